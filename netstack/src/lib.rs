@@ -1,0 +1,1 @@
+//! The sockets, DNS and gateway of the usrun sandbox.

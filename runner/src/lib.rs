@@ -1,0 +1,1 @@
+//! Run any command in an unprivileged sandbox, then review and commit what it changed.

@@ -1,0 +1,1 @@
+//! The process that serves the syscalls of a usrun sandbox.

@@ -1,0 +1,1 @@
+//! The copy-on-write file tree of the usrun sandbox.
