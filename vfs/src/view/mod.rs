@@ -1,0 +1,233 @@
+//! Which part of the host a guest sees.
+//!
+//! A [`View`] is plain data, built by the runner and sent to the sentry. It starts empty:
+//!
+//! - [`View::show`] adds a host path with all below it. Its ancestors appear, otherwise empty.
+//! - [`View::private`] adds an empty folder of the overlay's own, such as `/tmp`.
+//! - [`View::hide`] and [`View::exempt`], and their glob forms, take files out and put them back.
+//!   They form one ordered list, in which **the last rule that covers a path decides**. Showing
+//!   a path does not override them.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+/// Linux's limit on the symlinks in one path.
+pub(crate) const MAX_SYMLINKS: usize = 40;
+
+/// A view's pattern cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("the pattern {pattern:?} is not a valid glob: {reason}")]
+pub struct ViewError {
+    pattern: String,
+    reason: String,
+}
+
+/// The part of the host that a guest sees. See the [module](self) for the rules.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    /// The folder whose changes are committed by default: absolute, without symlinks.
+    #[serde(with = "path_bytes")]
+    pub project: PathBuf,
+    pub(crate) shown: BTreeSet<Vec<u8>>,
+    /// Folders that a shown path passes through before it leaves them by `..`.
+    pub(crate) passed: BTreeSet<Vec<u8>>,
+    pub(crate) private: Vec<(Vec<u8>, u32)>,
+    pub(crate) rules: Vec<Rule>,
+    pub(crate) root_owner: Option<(u32, u32)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Rule {
+    pub(crate) pattern: Pattern,
+    pub(crate) hides: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Pattern {
+    Path(Vec<u8>),
+    /// Matched against the part of a path that lies below `base`.
+    Glob {
+        base: Vec<u8>,
+        glob: String,
+    },
+}
+
+impl View {
+    /// A view of `project` alone.
+    pub fn new(project: impl AsRef<Path>) -> View {
+        let mut view = View {
+            project: Route::to(project.as_ref()).end,
+            shown: BTreeSet::new(),
+            passed: BTreeSet::new(),
+            private: Vec::new(),
+            rules: Vec::new(),
+            root_owner: None,
+        };
+        view.show(project);
+        view
+    }
+
+    /// Shows `path`, all below it, and every symlink on the way to it. It need not exist yet.
+    pub fn show(&mut self, path: impl AsRef<Path>) -> &mut View {
+        let route = Route::to(path.as_ref());
+        self.shown.extend(route.links.iter().chain([&route.end]).map(|path| bytes(path)));
+        self.passed.extend(route.left.iter().map(|path| bytes(path)));
+        self
+    }
+
+    /// Makes `path` a folder that starts empty but for what is shown below it, and whose files
+    /// never reach the host. If `path` itself is shown too, the host's folder wins.
+    pub fn private(&mut self, path: impl AsRef<Path>, mode: u32) -> &mut View {
+        let route = Route::to(path.as_ref());
+        self.shown.extend(route.links.iter().map(|path| bytes(path)));
+        self.private.push((bytes(&route.end), mode));
+        self
+    }
+
+    /// Hides `path` and all below it. If it is a symlink, its target is hidden too.
+    pub fn hide(&mut self, path: impl AsRef<Path>) -> &mut View {
+        self.add_path_rules(path.as_ref(), true)
+    }
+
+    /// Shows `path` and all below it, even if earlier rules hide it or a folder above it.
+    pub fn exempt(&mut self, path: impl AsRef<Path>) -> &mut View {
+        self.show(&path).add_path_rules(path.as_ref(), false)
+    }
+
+    /// Hides what matches `glob` below the folder `base`. `*` stays within one name and `**`
+    /// spans folders, so `**/.env` matches at any depth.
+    pub fn hide_glob(
+        &mut self,
+        base: impl AsRef<Path>,
+        glob: &str,
+    ) -> Result<&mut View, ViewError> {
+        self.add_glob_rule(base.as_ref(), glob, true)
+    }
+
+    /// Takes what matches `glob` below `base` out of earlier rules, if its folder is visible.
+    pub fn exempt_glob(
+        &mut self,
+        base: impl AsRef<Path>,
+        glob: &str,
+    ) -> Result<&mut View, ViewError> {
+        self.add_glob_rule(base.as_ref(), glob, false)
+    }
+
+    /// Makes the host's files of this real user and group appear to belong to root.
+    pub fn appear_as_root(&mut self, uid: u32, gid: u32) -> &mut View {
+        self.root_owner = Some((uid, gid));
+        self
+    }
+
+    /// The host paths below which the sentry reads files and lists folders. None lies below
+    /// another, none is a symlink, and all exist at the time of the call.
+    pub fn readable_roots(&self) -> Vec<PathBuf> {
+        let shown: BTreeSet<&Path> = self.shown.iter().map(|path| as_path(path)).collect();
+        shown
+            .iter()
+            .filter(|path| !path.ancestors().skip(1).any(|above| shown.contains(above)))
+            .filter(|path| path.symlink_metadata().is_ok_and(|found| !found.is_symlink()))
+            .map(|path| path.to_path_buf())
+            .collect()
+    }
+
+    fn add_path_rules(&mut self, path: &Path, hides: bool) -> &mut View {
+        let target = Route::to(path).end;
+        let named = match (path.parent(), path.file_name()) {
+            (Some(parent), Some(name)) => Route::to(parent).end.join(name),
+            _ => target.clone(),
+        };
+        for path in BTreeSet::from([named, target]) {
+            self.rules.push(Rule { pattern: Pattern::Path(bytes(&path)), hides });
+        }
+        self
+    }
+
+    fn add_glob_rule(
+        &mut self,
+        base: &Path,
+        glob: &str,
+        hides: bool,
+    ) -> Result<&mut View, ViewError> {
+        compile_glob(glob)?;
+        let pattern = Pattern::Glob { base: bytes(&Route::to(base).end), glob: glob.to_owned() };
+        self.rules.push(Rule { pattern, hides });
+        Ok(self)
+    }
+}
+
+pub(crate) fn compile_glob(glob: &str) -> Result<globset::Glob, ViewError> {
+    globset::GlobBuilder::new(glob)
+        .literal_separator(true)
+        .build()
+        .map_err(|error| ViewError { pattern: glob.to_owned(), reason: error.kind().to_string() })
+}
+
+/// How the host resolves a path. Unlike `canonicalize`, it tolerates a missing tail.
+struct Route {
+    end: PathBuf,
+    links: Vec<PathBuf>,
+    left: Vec<PathBuf>,
+}
+
+impl Route {
+    fn to(path: &Path) -> Route {
+        let mut route = Route { end: PathBuf::from("/"), links: Vec::new(), left: Vec::new() };
+        let mut rest = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+        loop {
+            let mut components = rest.components();
+            let Some(first) = components.next() else { return route };
+            let mut after = components.as_path().to_owned();
+            match first {
+                Component::RootDir => route.end = PathBuf::from("/"),
+                Component::CurDir | Component::Prefix(_) => {}
+                Component::ParentDir => {
+                    route.left.push(route.end.clone());
+                    route.end.pop();
+                }
+                Component::Normal(name) => {
+                    let next = route.end.join(name);
+                    match next.read_link() {
+                        Ok(target) if route.links.len() < MAX_SYMLINKS => {
+                            after = target.join(after);
+                            route.links.push(next);
+                        }
+                        _ => route.end = next,
+                    }
+                }
+            }
+            rest = after;
+        }
+    }
+}
+
+fn bytes(path: &Path) -> Vec<u8> {
+    path.as_os_str().as_bytes().to_vec()
+}
+
+pub(crate) fn as_path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+/// For `#[serde(with)]`: stores a `PathBuf` as bytes, since serde's own form needs UTF-8.
+pub mod path_bytes {
+    use std::ffi::OsString;
+    use std::os::unix::ffi::{OsStrExt, OsStringExt};
+    use std::path::{Path, PathBuf};
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    /// Writes the path's bytes.
+    pub fn serialize<S: Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
+        path.as_os_str().as_bytes().serialize(to)
+    }
+
+    /// Reads the path's bytes.
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<PathBuf, D::Error> {
+        Vec::deserialize(from).map(|bytes| OsString::from_vec(bytes).into())
+    }
+}
