@@ -1,0 +1,30 @@
+//! Starting the sentry: the usrun binary executed afresh, so that it holds none of the runner's
+//! memory or environment. Its standard input is the control socket.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use crate::Channel;
+use crate::protocol::{Event, Request};
+
+const SENTRY_NAME: &str = "usrun-sentry";
+/// All that the sentry keeps of the environment: settings for its diagnostics.
+const KEPT_VARIABLES: [&str; 3] = ["USRUN_LOG", "USRUN_WITHOUT", "RUST_BACKTRACE"];
+
+/// Starts `program`, which must call `main_if_sentry` first in its `main`, as a sentry.
+pub fn launch(program: &Path) -> io::Result<(Child, Channel<Request, Event>)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let kept = KEPT_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+    let child = Command::new(program)
+        .arg0(SENTRY_NAME)
+        .env_clear()
+        .envs(kept)
+        .stdin(OwnedFd::from(theirs))
+        .stdout(Stdio::null())
+        .spawn()?;
+    Ok((child, Channel::new(ours)))
+}

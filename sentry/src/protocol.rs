@@ -1,0 +1,122 @@
+//! The messages of the control socket, between the runner and the sentry.
+//!
+//! Both ends are the same binary, so nothing here is stored or versioned. The runner treats what
+//! it receives as untrusted: the sentry is the part of usrun that the guest talks to.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+/// The runner's own name for one command of the sandbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CommandId(pub u32);
+
+/// What the sentry needs before it can start anything.
+#[derive(Serialize, Deserialize)]
+pub struct Config {
+    /// The overlay's folder, as `vfs::Vfs::load` takes it. The runner holds its lock.
+    pub store: OsString,
+    /// What the guest sees of the host.
+    pub view: vfs::View,
+    /// The guest's network.
+    pub net: netstack::Config,
+    /// Commands start as uid 0, with no real privilege.
+    pub root: bool,
+    /// Which calls are reported as [`Event::Trace`].
+    pub strace: Strace,
+}
+
+/// Which of the guest's calls are logged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Strace {
+    /// None.
+    #[default]
+    Off,
+    /// Those that reach the sentry anyway.
+    Served,
+    /// All: even the pass rows go through the sentry.
+    All,
+}
+
+/// A program to start, in a session of its own.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Command {
+    /// The arguments. The first names the program, and is searched in the `PATH` of `env`.
+    pub args: Vec<OsString>,
+    /// The whole environment, as `NAME=VALUE`.
+    pub env: Vec<OsString>,
+    /// The working directory, as a guest path.
+    pub cwd: OsString,
+    /// The file mode creation mask.
+    pub umask: u32,
+    /// Signals that start out ignored: bit N-1 stands for signal N, as in `/proc/self/status`.
+    pub ignored_signals: u64,
+    /// Which of the three descriptors is a pseudo-terminal's slave and becomes the controlling
+    /// terminal, with the command as its foreground job.
+    pub terminal: Option<u8>,
+}
+
+/// From the runner to the sentry.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// The first message. Others may follow without waiting for [`Event::Ready`].
+    Configure(Box<Config>),
+    /// Starts a command. Three descriptors travel with it: its 0, 1 and 2, none of them a socket
+    /// or a directory.
+    Spawn(CommandId, Command),
+    /// Signals a command.
+    Signal {
+        /// The command; one that has ended is no error.
+        command: CommandId,
+        /// The signal's number.
+        signal: i32,
+        /// Its whole process group, not just its first process.
+        group: bool,
+    },
+    /// For the netstack, with any descriptors that travel with it.
+    Net(netstack::FromGateway),
+    /// Kills every guest, writes out the journal and exits 0. Closing the socket does the same.
+    Shutdown,
+}
+
+/// From the sentry to the runner.
+#[derive(Serialize, Deserialize)]
+pub enum Event {
+    /// The sandbox is set up.
+    Ready {
+        /// False where the kernel lacks Landlock, so that the filter stands alone.
+        landlock: bool,
+    },
+    /// The sentry cannot go on, and exits. The text names the cause and the way out.
+    Failed(String),
+    /// The command never ran. No [`Event::Exited`] follows.
+    NotStarted(CommandId, StartFailure),
+    /// The command's first process was stopped by this signal, as after Ctrl-Z.
+    Stopped(CommandId, i32),
+    /// The command's first process ended. Others that it started may still run.
+    Exited(CommandId, Exit),
+    /// One line of `--strace`, without a newline or control characters.
+    Trace(String),
+    /// For the gateway, with any descriptors that travel with it.
+    Net(netstack::ToGateway),
+}
+
+/// Why a command never ran, with an errno.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StartFailure {
+    /// The program was not found (ENOENT) or could not be executed.
+    Program(i32),
+    /// The working directory could not be entered.
+    WorkingDirectory(i32),
+    /// No process could be made, or its descriptors are unfit.
+    Process(i32),
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    /// It exited with this status.
+    Code(i32),
+    /// This signal killed it.
+    Signal(i32),
+}
