@@ -8,6 +8,8 @@
 //!   They form one ordered list, in which **the last rule that covers a path decides**. Showing
 //!   a path does not override them.
 
+pub mod defaults;
+
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -54,6 +56,10 @@ pub(crate) enum Pattern {
         base: Vec<u8>,
         glob: String,
     },
+    /// The files below `base` that [`defaults::is_private_env_file`] accepts.
+    EnvFiles {
+        base: Vec<u8>,
+    },
 }
 
 impl View {
@@ -76,6 +82,14 @@ impl View {
         let route = Route::to(path.as_ref());
         self.shown.extend(route.links.iter().chain([&route.end]).map(|path| bytes(path)));
         self.passed.extend(route.left.iter().map(|path| bytes(path)));
+        self
+    }
+
+    /// Makes the folder `path` exist, with nothing in it but what is shown.
+    pub fn show_empty(&mut self, path: impl AsRef<Path>) -> &mut View {
+        let route = Route::to(path.as_ref());
+        self.shown.extend(route.links.iter().map(|path| bytes(path)));
+        self.passed.extend(route.left.iter().chain([&route.end]).map(|path| bytes(path)));
         self
     }
 
@@ -106,6 +120,13 @@ impl View {
         glob: &str,
     ) -> Result<&mut View, ViewError> {
         self.add_glob_rule(base.as_ref(), glob, true)
+    }
+
+    /// Hides the private `.env` files below the folder `base`.
+    pub fn hide_env_files(&mut self, base: impl AsRef<Path>) -> &mut View {
+        let pattern = Pattern::EnvFiles { base: bytes(&Route::to(base.as_ref()).end) };
+        self.rules.push(Rule { pattern, hides: true });
+        self
     }
 
     /// Takes what matches `glob` below `base` out of earlier rules, if its folder is visible.

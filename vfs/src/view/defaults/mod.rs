@@ -1,0 +1,160 @@
+//! The view that a guest gets unless the user says otherwise.
+//!
+//! It holds the system folders, the project, and of the rest only programs, toolchains and
+//! harmless settings. Building it runs no program and scans no tree. What it reads in the project
+//! may come from an earlier guest, so that can show a program at most, never a folder of choice.
+
+mod env_files;
+mod git_index;
+mod places;
+mod programs;
+mod project;
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+pub use self::env_files::is_private_env_file;
+pub use self::project::project_of;
+use super::{Pattern, Rule, View, bytes};
+
+/// What a default view is built from.
+#[derive(Clone, Copy, Debug)]
+pub struct Surroundings<'a> {
+    /// See [`project_of`].
+    pub project: &'a Path,
+    /// The user's home folder.
+    pub home: Option<&'a Path>,
+    /// The guest's environment, which names toolchains.
+    pub variables: &'a BTreeMap<OsString, OsString>,
+    /// Programs that the guest must be able to run wherever they lie.
+    pub programs: &'a [PathBuf],
+    /// Paths that the user asked to show. Naming a credential shows it; naming a folder above
+    /// one does not.
+    pub shown: &'a [PathBuf],
+}
+
+impl Surroundings<'_> {
+    /// The value of a variable, if it is an absolute path.
+    fn path_in(&self, variable: &str) -> Option<&Path> {
+        self.variables.get(OsStr::new(variable)).map(Path::new).filter(|path| path.is_absolute())
+    }
+
+    /// Where an entry of a table in [`places`] lies: at its usual place, and wherever a variable
+    /// has moved it.
+    fn locate(&self, entry: &str) -> impl Iterator<Item = PathBuf> {
+        let moved = places::MOVABLE.iter().filter_map(move |(usual, variable)| {
+            let rest = entry.strip_prefix(usual)?;
+            let rest = if rest.is_empty() { rest } else { rest.strip_prefix('/')? };
+            Some(self.path_in(variable)?.join(rest).components().collect())
+        });
+        self.home.map(|home| home.join(entry)).into_iter().chain(moved)
+    }
+
+    /// Whether showing `folder` would show the whole home folder or the host's temporary files.
+    fn is_too_wide(&self, folder: &Path) -> bool {
+        let Ok(folder) = folder.canonicalize() else { return true };
+        let home = self.home.and_then(|home| home.canonicalize().ok());
+        home.is_some_and(|home| home.starts_with(&folder))
+            || places::PRIVATE.iter().any(|(private, _)| Path::new(private).starts_with(&folder))
+    }
+}
+
+/// Builds the default view.
+pub fn default_view(surroundings: &Surroundings) -> View {
+    let mut view = View::new(surroundings.project);
+    for (folder, mode) in places::PRIVATE {
+        view.private(folder, *mode);
+    }
+    show_system(&mut view, surroundings);
+    show_home(&mut view, surroundings);
+    programs::show(&mut view, surroundings);
+    if let Some(git_folder) = project::outside_git_folder(surroundings.project) {
+        view.show(git_folder);
+    }
+    let secret_settings = show_settings(&mut view, surroundings);
+    hide_credentials(&mut view, surroundings, secret_settings);
+    view
+}
+
+fn show_existing(view: &mut View, path: impl AsRef<Path>) {
+    if path.as_ref().exists() {
+        view.show(path);
+    }
+}
+
+fn show_system(view: &mut View, surroundings: &Surroundings) {
+    for folder in places::SYSTEM {
+        show_existing(view, folder);
+    }
+    for variable in places::CERTIFICATE_VARIABLES {
+        if let Some(path) = surroundings.path_in(variable)
+            && !places::is_in_system(path)
+            && !surroundings.is_too_wide(path)
+        {
+            view.show(path);
+        }
+    }
+}
+
+fn show_home(view: &mut View, surroundings: &Surroundings) {
+    if let Some(home) = surroundings.home {
+        view.show_empty(home);
+    }
+    for path in places::HOME_SHOWN.iter().flat_map(|entry| surroundings.locate(entry)) {
+        if path.exists() && !surroundings.is_too_wide(&path) {
+            view.show(path);
+        }
+    }
+}
+
+/// Shows the user's settings files, and returns those that it left out for a credential in them.
+fn show_settings(view: &mut View, surroundings: &Surroundings) -> Vec<PathBuf> {
+    let (harmless, secret): (Vec<_>, _) = (places::HOME_SETTINGS.iter())
+        .flat_map(|entry| surroundings.locate(entry))
+        .filter_map(|path| Some((project::read_small_file(&path)?, path)))
+        .partition(|(text, _)| !places::mentions_credential(text));
+    for (_, path) in harmless {
+        view.show(path);
+    }
+    secret.into_iter().map(|(_, path)| path).collect()
+}
+
+/// Adds the rules that hide, and those that show what the user chose, the narrowest last.
+fn hide_credentials(view: &mut View, surroundings: &Surroundings, secret_settings: Vec<PathBuf>) {
+    let home = surroundings.home.and_then(|home| home.canonicalize().ok());
+    let resolved = Surroundings { home: home.as_deref(), ..*surroundings };
+    let mut secrets: Vec<PathBuf> = (places::SYSTEM_SECRETS.iter().map(PathBuf::from))
+        .chain(places::HOME_SECRETS.iter().flat_map(|entry| resolved.locate(entry)))
+        .chain(places::SECRET_VARIABLES.iter().filter_map(|v| Some(resolved.path_in(v)?.into())))
+        .chain(secret_settings)
+        .collect();
+    secrets.retain(|secret| secret.as_os_str() != "/dev/null");
+    // A secret may be a symlink, and its target is as secret.
+    let targets: Vec<PathBuf> = (secrets.iter())
+        .filter(|secret| secret.exists())
+        .filter_map(|secret| secret.canonicalize().ok().filter(|target| target != secret))
+        .collect();
+    secrets.extend(targets);
+
+    let project = view.project.clone();
+    let chosen: Vec<PathBuf> = (surroundings.shown.iter().chain([&project]))
+        .map(|path| path.canonicalize().unwrap_or_else(|_| path.clone()))
+        .collect();
+    let mut rules: Vec<(&Path, bool)> = (secrets.iter().map(|path| (&**path, false)))
+        .chain(chosen.iter().map(|path| (&**path, true)))
+        .collect();
+    rules.sort_by_cached_key(|&(path, is_chosen)| (path.components().count(), is_chosen));
+    for (path, is_chosen) in rules {
+        view.rules.push(Rule { pattern: Pattern::Path(bytes(path)), hides: !is_chosen });
+    }
+
+    view.hide_env_files(&project);
+    for path in surroundings.shown {
+        if path.is_dir() {
+            view.show(path)
+        } else {
+            view.exempt(path)
+        };
+    }
+}
