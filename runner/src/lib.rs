@@ -1,1 +1,38 @@
 //! Run any command in an unprivileged sandbox, then review and commit what it changed.
+//!
+//! A [`Sandbox`] runs commands over a copy-on-write [`Overlay`] of the host's files, which lives
+//! in a [`State`] folder. The `usrun` command is built on this library.
+//!
+//! ```no_run
+//! use usrun::{Command, Sandbox};
+//!
+//! # async fn example() -> usrun::Result<()> {
+//! let sandbox = Sandbox::builder().sentry("/usr/bin/usrun").start().await?;
+//! let exit = sandbox.spawn(Command::new(["make", "test"]))?.wait().await?;
+//! let stopped = sandbox.stop().await;
+//! if !exit.is_success() {
+//!     stopped.overlay.discard()?;
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+#[doc(hidden)]
+pub mod cli;
+mod error;
+mod host;
+mod lock;
+mod overlay;
+mod sandbox;
+mod state;
+mod text;
+mod threads;
+
+pub use error::{Error, Result};
+pub use overlay::{LockedOverlay, Overlay};
+pub use sandbox::{Builder, Command, Exit, Process, ProcessEvent, Sandbox, Stopped};
+pub use state::State;
+
+/// Lets this program serve as its own sandboxes' sentry. Call it first in `main`: in a process
+/// that was started as a sentry, it never returns.
+pub fn init() {}

@@ -1,0 +1,68 @@
+//! usrun's own words on standard error: messages for the user, and `tracing` under `USRUN_LOG`.
+
+use std::io::{self, Write};
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
+
+use super::streams;
+
+/// Prints a message to the user. What came from a guest must have been escaped.
+macro_rules! say {
+    ($($format:tt)*) => {
+        $crate::cli::diagnostics::line(&format!("usrun: {}", format_args!($($format)*)))
+    };
+}
+pub(super) use say;
+
+/// Prints a line in one write. With nowhere to print it, there is nobody to tell either.
+pub(super) fn line(text: &str) {
+    let _ = Stderr.write_all(format!("{text}\n").as_bytes());
+}
+
+/// Standard error, with lines ended properly while the user's terminal is raw.
+struct Stderr;
+
+impl Write for Stderr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if streams::is_raw() && io::IsTerminal::is_terminal(&io::stderr()) {
+            let lines: Vec<&[u8]> = bytes.split(|byte| *byte == b'\n').collect();
+            io::stderr().write_all(&lines.join(&b"\r\n"[..])).map(|()| bytes.len())
+        } else {
+            io::stderr().write(bytes)
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Sends `tracing` events to standard error: warnings, or what `USRUN_LOG` selects, as in
+/// `debug` or `warn,usrun_vfs=trace`.
+pub(crate) fn init() {
+    let warnings = || Targets::new().with_default(LevelFilter::WARN);
+    let filter = match std::env::var("USRUN_LOG") {
+        Ok(setting) if !setting.is_empty() => setting.parse().unwrap_or_else(|error| {
+            say!("ignoring USRUN_LOG: {error}");
+            warnings()
+        }),
+        _ => warnings(),
+    };
+    let format = tracing_subscriber::fmt::layer()
+        .with_timer(tracing_subscriber::fmt::time::uptime())
+        .log_internal_errors(false)
+        .with_writer(|| Stderr);
+    let subscriber = tracing_subscriber::registry().with(filter).with(format);
+    let _ = tracing::subscriber::set_global_default(subscriber);
+}
+
+/// A panic aborts, so no destructor would do this.
+pub(super) fn restore_terminal_on_panic() {
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        streams::restore_after_panic();
+        print(panic);
+    }));
+}

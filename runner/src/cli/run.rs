@@ -1,0 +1,104 @@
+//! `usrun -- CMD`: one command in a sandbox of its own, on the user's streams.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use super::args::{RunOptions, Traced};
+use super::diagnostics::{self, say};
+use super::signals::{Forwarder, Inherited};
+use super::streams::Streams;
+use super::{EXIT_FAILED, aftermath, report};
+use crate::error::{Context, Error, Result};
+use crate::sandbox::{Builder, Command, Exit, Sandbox, Stopped};
+use crate::state::State;
+use crate::text::display;
+
+/// A run that is over.
+pub(super) struct Finished {
+    pub(super) stopped: Stopped,
+    pub(super) is_resumed: bool,
+    pub(super) succeeded: bool,
+    /// The variables withheld as credentials.
+    pub(super) withheld: Vec<String>,
+}
+
+pub(super) fn run(options: RunOptions) -> Result<u8> {
+    let state = State::from_env()?;
+    if let Some(name) = &options.name
+        && options.afterwards.discard
+        && state.overlay(name).is_ok()
+    {
+        return Err(Error::BadOption(format!(
+            "--discard would also drop the earlier runs of overlay {name}; \
+             run without it, then `usrun discard {name}`"
+        )));
+    }
+    let builder = builder(&options)?.state(state);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.to("start the event loop")?;
+    let (finished, status) = runtime.block_on(run_in(builder, &options))?;
+    Ok(if aftermath::settle(finished, &options)? { status } else { EXIT_FAILED })
+}
+
+fn builder(options: &RunOptions) -> Result<Builder> {
+    let mut builder = Sandbox::builder().intended_for(&options.command);
+    builder = options.name.iter().fold(builder, Builder::name);
+    builder = options.view.show.iter().fold(builder, Builder::show);
+    builder = options.view.hide.iter().fold(builder, Builder::hide);
+    for setting in &options.view.env {
+        let mut parts = setting.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+        builder = match (parts.next().filter(|name| !name.is_empty()), parts.next()) {
+            (Some(name), Some(value)) => builder.env(name, value),
+            (Some(name), None) => builder.pass_env(name),
+            (None, _) => return Err(Error::BadOption("--env takes NAME or NAME=VALUE".to_owned())),
+        };
+    }
+    if options.view.root {
+        builder = builder.root(true);
+    }
+    if let Some(traced) = options.messages.strace {
+        builder = builder.strace(traced == Traced::All, diagnostics::line);
+    }
+    Ok(builder)
+}
+
+/// Starts the sandbox, runs the command to its end, and stops the sandbox.
+async fn run_in(builder: Builder, options: &RunOptions) -> Result<(Finished, u8)> {
+    let inherited = Inherited::read()?;
+    let sandbox = builder.start().await?;
+    if !sandbox.has_landlock() {
+        say!("this kernel has no Landlock, so the syscall filter is the only layer");
+    }
+    let is_resumed = sandbox.is_resumed();
+    let withheld = sandbox.withheld_variables().iter().map(display).collect();
+
+    let mut command = Command::new(&options.command).umask(inherited.umask);
+    command.ignored_signals = inherited.ignored_signals;
+    let (outcome, mut stopped) = attach(sandbox, command, inherited).await;
+    let outcome = stopped.failure.take().map_or(outcome, Err);
+    let succeeded = matches!(outcome, Ok(exit) if exit.is_success());
+    let status = outcome.map_or_else(|error| report(&error), Exit::shell_status);
+    Ok((Finished { stopped, is_resumed, succeeded, withheld }, status))
+}
+
+/// Runs `command` on usrun's own streams and signals, and gives them back whatever happens.
+async fn attach(
+    sandbox: Sandbox,
+    command: Command,
+    inherited: Inherited,
+) -> (Result<Exit>, Stopped) {
+    // Signals are caught first, so that none can leave the terminal raw.
+    let forwarder = Forwarder::new(inherited).to("catch signals");
+    let (forwarder, (streams, command)) =
+        match forwarder.and_then(|forwarder| Ok((forwarder, Streams::connect(command)?))) {
+            Ok(connected) => connected,
+            Err(error) => return (Err(error), sandbox.stop().await),
+        };
+    let outcome = match sandbox.spawn(command) {
+        Ok(mut process) => forwarder.supervise(&mut process, streams.terminal.as_ref()).await,
+        Err(error) => Err(error),
+    };
+    let stopped = sandbox.stop().await;
+    streams.finish(|| drop(forwarder));
+    (outcome, stopped)
+}

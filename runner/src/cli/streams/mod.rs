@@ -1,0 +1,97 @@
+//! Turns usrun's own descriptors 0 to 2 into ones that a guest may hold.
+//!
+//! Files and pipes pass as they are. The user's terminal is replaced by a pseudo-terminal, and a
+//! socket or a second terminal by a pipe.
+
+mod modes;
+mod relay;
+mod terminal;
+
+use std::io::{self, IsTerminal};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::thread::JoinHandle;
+
+use rustix::fs::{FileType, fstat};
+
+pub(super) use self::terminal::{Terminal, is_raw, restore_after_panic};
+use crate::error::{Context, Error, Result};
+use crate::sandbox::Command;
+
+/// What one of the three descriptors leads to. Equal ones share a stand-in, which keeps the order
+/// of what is written to them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Target {
+    ControllingTerminal,
+    OtherTerminal { device: u64 },
+    Socket { inode: u64 },
+    Harmless,
+}
+
+impl Target {
+    fn of(descriptor: BorrowedFd<'_>) -> Result<Target> {
+        let stat = fstat(descriptor).to("inspect the standard streams")?;
+        Ok(match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Socket => Target::Socket { inode: stat.st_ino },
+            FileType::Directory => {
+                let problem = "standard input, output or error is a folder; use a file or a pipe";
+                return Err(Error::BadOption(problem.to_owned()));
+            }
+            _ if !descriptor.is_terminal() => Target::Harmless,
+            _ if rustix::termios::tcgetsid(descriptor).is_ok() => Target::ControllingTerminal,
+            _ => Target::OtherTerminal { device: stat.st_rdev },
+        })
+    }
+}
+
+/// The relays that stand between the user's streams and a command.
+pub(super) struct Streams {
+    pub(super) terminal: Option<Terminal>,
+    outputs: Vec<JoinHandle<()>>,
+}
+
+impl Streams {
+    /// Gives `command` its three descriptors.
+    pub(super) fn connect(command: Command) -> Result<(Streams, Command)> {
+        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+        let own = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
+        let targets = [Target::of(own[0])?, Target::of(own[1])?, Target::of(own[2])?];
+        let chosen = (targets.iter().find(|target| **target == Target::ControllingTerminal))
+            .or_else(|| {
+                targets.iter().find(|target| matches!(target, Target::OtherTerminal { .. }))
+            });
+        let on_terminal = [0, 1, 2].map(|n| (Some(&targets[n]) == chosen).then_some(own[n]));
+        let terminal = Terminal::open(on_terminal).to("set up a pseudo-terminal")?;
+
+        let mut streams = Streams { terminal, outputs: Vec::new() };
+        let mut stand_in = |number: usize| -> io::Result<OwnedFd> {
+            match &streams.terminal {
+                Some(terminal) if on_terminal[number].is_some() => terminal.slave(),
+                _ if targets[number] == Target::Harmless => own[number].try_clone_to_owned(),
+                _ if number == 0 => relay::input(own[number]),
+                _ => relay::output(own[number]).map(|(pipe, thread)| {
+                    streams.outputs.push(thread);
+                    pipe
+                }),
+            }
+        };
+        let mut stand_ins = || -> io::Result<[OwnedFd; 3]> {
+            let (input, output) = (stand_in(0)?, stand_in(1)?);
+            let is_shared = targets[2] == targets[1] && targets[2] != Target::Harmless;
+            let error = if is_shared { output.try_clone()? } else { stand_in(2)? };
+            Ok([input, output, error])
+        };
+        let [input, output, error] = stand_ins().to("connect the standard streams")?;
+        Ok((streams, command.stdin(input).stdout(output).stderr(error)))
+    }
+
+    /// Delivers the last output and gives the terminal back. The sandbox must have stopped.
+    ///
+    /// `terminal_restored` is called before the wait for a reader that may never read.
+    pub(super) fn finish(self, terminal_restored: impl FnOnce()) {
+        drop(self.terminal);
+        terminal_restored();
+        for thread in self.outputs {
+            let _ = thread.join();
+        }
+    }
+}

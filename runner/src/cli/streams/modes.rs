@@ -1,0 +1,109 @@
+//! Follows the modes that a guest switches on the user's terminal, so that a guest that dies
+//! without tidying up leaves no alternate screen, hidden cursor or mouse reporting behind.
+
+use std::fmt::Write;
+
+/// DEC private modes, each with its normal setting.
+#[rustfmt::skip]
+const MODES: [(u32, bool); 15] = [
+    (2026, false), (47, false), (1047, false), (1049, false), // synchronised output, screens
+    (1, false), (7, true), (25, true), // cursor keys, wrapping, cursor
+    (1000, false), (1002, false), (1003, false), (1005, false), (1006, false), (1015, false), // mouse
+    (1004, false), (2004, false), // focus reports, bracketed paste
+];
+
+const ESCAPE: u8 = 0x1b;
+const LONGEST_SEQUENCE: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Modes {
+    /// The control sequence being read, after its ESC.
+    sequence: Option<Vec<u8>>,
+    is_changed: [bool; MODES.len()],
+    has_attributes: bool,
+    /// Entries pushed on the stack of kitty's keyboard protocol.
+    keyboard_depth: u32,
+}
+
+impl Modes {
+    /// Takes the guest's output, cut anywhere.
+    pub(super) fn observe(&mut self, output: &[u8]) {
+        for &byte in output {
+            match (&mut self.sequence, byte) {
+                (_, ESCAPE) => self.sequence = Some(Vec::new()),
+                (None, _) => {}
+                (Some(sequence), b'[') if sequence.is_empty() => sequence.push(byte),
+                (Some(sequence), b' '..=b'?')
+                    if (1..LONGEST_SEQUENCE).contains(&sequence.len()) =>
+                {
+                    sequence.push(byte);
+                }
+                (Some(_), _) => {
+                    let sequence = self.sequence.take().unwrap_or_default();
+                    if let Some(parameters) = String::from_utf8_lossy(&sequence).strip_prefix('[') {
+                        self.apply(parameters, byte);
+                    }
+                }
+            }
+        }
+    }
+
+    fn apply(&mut self, parameters: &str, command: u8) {
+        match (parameters.split_at_checked(1), command) {
+            (Some(("?", numbers)), b'h' | b'l') => {
+                for number in numbers.split(';').filter_map(|number| number.parse::<u32>().ok()) {
+                    if let Some(index) = MODES.iter().position(|(mode, _)| *mode == number) {
+                        self.is_changed[index] = (command == b'h') != MODES[index].1;
+                    }
+                }
+            }
+            (Some((">", _)), b'u') => self.keyboard_depth = self.keyboard_depth.saturating_add(1),
+            (Some(("<", count)), b'u') => {
+                self.keyboard_depth =
+                    self.keyboard_depth.saturating_sub(count.parse().unwrap_or(1));
+            }
+            (_, b'm') => self.has_attributes = !matches!(parameters, "" | "0" | "00"),
+            _ => {}
+        }
+    }
+
+    /// What returns the terminal to normal; nothing after a guest that tidied up.
+    pub(super) fn reset(&self) -> String {
+        let mut reset = String::new();
+        if self.keyboard_depth > 0 {
+            let _ = write!(reset, "\x1b[<{}u", self.keyboard_depth);
+        }
+        for ((mode, normal), _) in MODES.iter().zip(self.is_changed).filter(|(_, changed)| *changed)
+        {
+            let _ = write!(reset, "\x1b[?{mode}{}", if *normal { 'h' } else { 'l' });
+        }
+        if self.has_attributes {
+            reset.push_str("\x1b[0m");
+        }
+        reset
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reset_after(output: &str) -> String {
+        let mut modes = Modes::default();
+        output.as_bytes().chunks(3).for_each(|chunk| modes.observe(chunk));
+        modes.reset()
+    }
+
+    #[test]
+    fn a_tidy_guest_needs_no_reset() {
+        assert_eq!(reset_after("\x1b[?1049h\x1b[31mred\x1b[m\x1b[?1049l [?25l"), "");
+    }
+
+    #[test]
+    fn what_is_left_on_is_switched_off() {
+        assert_eq!(
+            reset_after("\x1b[?1049;1000h\x1b[?25l\x1b[>1u\x1b[8m"),
+            "\x1b[<1u\x1b[?1049l\x1b[?25h\x1b[?1000l\x1b[0m"
+        );
+    }
+}

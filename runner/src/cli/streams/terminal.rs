@@ -1,0 +1,360 @@
+//! The guest's pseudo-terminal, and the thread that joins it to the user's terminal.
+//!
+//! With input and output both on the terminal, usrun has it to itself: the user's terminal is raw
+//! and the guest's does the line editing and sends the signals. Otherwise usrun may be part of a
+//! pipeline that shares it, so the user's terminal keeps doing that work (the guest's is put in
+//! EXTPROC mode) and changes only when the guest asks, as for a password.
+//!
+//! Lock order: the relay, then `BORROWED`.
+
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::unistd::{getpgrp, read, tcgetpgrp, write};
+use parking_lot::Mutex;
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{
+    LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios, tcgetattr, tcgetsid,
+    tcgetwinsize, tcsetattr, tcsetwinsize,
+};
+
+use super::modes::Modes;
+use super::relay::write_all;
+use crate::{host, threads};
+
+/// How often to look again at what sends no event: a return to the foreground, another program
+/// giving the terminal back, the guest reading a line.
+const RECHECK_MILLIS: u8 = 50;
+
+/// More reads than it takes to empty a pseudo-terminal, and a bound if the guest still writes.
+const DRAIN_READS: usize = 256;
+
+/// The user's terminal while usrun has changed its settings.
+struct Borrowed {
+    devices: Arc<Devices>,
+    original: Termios,
+    is_raw: bool,
+}
+
+static BORROWED: Mutex<Option<Borrowed>> = Mutex::new(None);
+
+/// Whether a line written to the user's terminal now needs its own carriage return.
+pub(in crate::cli) fn is_raw() -> bool {
+    BORROWED.lock().as_ref().is_some_and(|borrowed| borrowed.is_raw)
+}
+
+/// Gives the terminal back on the way to an abort.
+pub(in crate::cli) fn restore_after_panic() {
+    if !BORROWED.is_locked() {
+        give_back();
+    }
+}
+
+fn give_back() {
+    if let Some(Borrowed { devices, original, .. }) = BORROWED.lock().take() {
+        let _ = tcsetattr(&devices.input, OptionalActions::Now, &original);
+    }
+}
+
+/// Whether this process may read `terminal` and change its settings.
+pub(in crate::cli) fn is_foreground(terminal: impl AsFd) -> bool {
+    // Job control applies only to the controlling terminal, and for another the call fails.
+    tcgetpgrp(terminal).map_or(true, |group| group == getpgrp())
+}
+
+struct Devices {
+    input: OwnedFd,
+    output: OwnedFd,
+    master: OwnedFd,
+    /// Held so that the master stays usable while the guest has the slave closed.
+    slave: OwnedFd,
+}
+
+/// A running relay. Dropping it delivers the last output and restores the user's terminal.
+pub(in crate::cli) struct Terminal {
+    devices: Arc<Devices>,
+    relay: Arc<Mutex<Relay>>,
+    /// A byte wakes the thread; closing ends it.
+    thread: Option<(PipeWriter, JoinHandle<()>)>,
+}
+
+impl Terminal {
+    /// Makes a stand-in for the terminal that those of descriptors 0 to 2 lead to, if any do.
+    pub(super) fn open(streams: [Option<BorrowedFd<'_>>; 3]) -> io::Result<Option<Terminal>> {
+        let [stdin, stdout, stderr] = streams;
+        let Some(output) = stdout.or(stderr).or(stdin) else { return Ok(None) };
+        let (input, output) = match reopen_if_controlling(output) {
+            Some(terminal) => (terminal.try_clone()?, terminal),
+            None => (stdin.unwrap_or(output).try_clone_to_owned()?, output.try_clone_to_owned()?),
+        };
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = pty::openpt(flags)?;
+        pty::unlockpt(&master)?;
+        let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
+        rustix::io::ioctl_fionbio(&master, true)?;
+        host::enable_packet_mode(master.as_fd())?;
+
+        let is_exclusive = stdin.is_some() && stdout.is_some();
+        let mut initial = tcgetattr(&input)?;
+        if !is_foreground(&input)
+            || !is_exclusive && !initial.local_modes.contains(LocalModes::ICANON)
+        {
+            // These settings are a shell's or a pager's own.
+            initial = tcgetattr(&slave)?;
+        }
+        initial.local_modes.set(LocalModes::EXTPROC, !is_exclusive);
+        tcsetattr(&slave, OptionalActions::Now, &initial)?;
+
+        let devices = Arc::new(Devices { input, output, master, slave });
+        let relay = Arc::new(Mutex::new(Relay {
+            devices: Arc::clone(&devices),
+            is_exclusive,
+            is_stdin: stdin.is_some(),
+            initial,
+            is_active: false,
+            is_suspended: true,
+            is_hung_up: false,
+            typed: Vec::new(),
+            modes: Modes::default(),
+        }));
+        let (woken, wake) = io::pipe()?;
+        let mut terminal = Terminal { devices, relay: Arc::clone(&relay), thread: None };
+        terminal.resume();
+        terminal.thread = Some((wake, threads::spawn("terminal", move || run(&relay, &woken))?));
+        Ok(Some(terminal))
+    }
+
+    pub(super) fn slave(&self) -> io::Result<OwnedFd> {
+        self.devices.slave.try_clone()
+    }
+
+    /// Gives the guest's terminal the size of the user's.
+    pub(in crate::cli) fn resize(&self) {
+        self.devices.copy_size();
+    }
+
+    /// Gives the user's terminal back before usrun stops.
+    pub(in crate::cli) fn suspend(&self) {
+        let mut relay = self.relay.lock();
+        for _ in 0..DRAIN_READS {
+            if !relay.show_output() {
+                break;
+            }
+        }
+        (relay.is_suspended, relay.is_active) = (true, false);
+        give_back();
+    }
+
+    /// Takes the user's terminal again, as soon as usrun is in the foreground.
+    pub(in crate::cli) fn resume(&self) {
+        let mut relay = self.relay.lock();
+        (relay.is_suspended, relay.is_active) = (false, false);
+        relay.activate();
+        drop(relay);
+        self.resize();
+        if let Some((wake, _)) = &self.thread {
+            let _ = (&*wake).write(&[0]);
+        }
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        if let Some((wake, thread)) = self.thread.take() {
+            drop(wake);
+            let _ = thread.join();
+        }
+        self.suspend();
+        let _ = write_all(self.devices.output.as_fd(), self.relay.lock().modes.reset().as_bytes());
+    }
+}
+
+/// A description of usrun's own, which reads and writes however the stream was opened, and which
+/// can be non-blocking without the shell noticing.
+fn reopen_if_controlling(terminal: BorrowedFd<'_>) -> Option<OwnedFd> {
+    tcgetsid(terminal).ok()?;
+    let mut options = File::options();
+    options.read(true).write(true).custom_flags(libc::O_NONBLOCK);
+    options.open("/dev/tty").ok().map(OwnedFd::from)
+}
+
+impl Devices {
+    fn copy_size(&self) {
+        let _ = tcgetwinsize(&self.output).and_then(|size| tcsetwinsize(&self.master, size));
+    }
+}
+
+fn is_readable(descriptor: impl AsFd) -> bool {
+    poll(&mut [PollFd::new(descriptor.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+}
+
+fn is_canonical(terminal: impl AsFd) -> bool {
+    tcgetattr(terminal).is_ok_and(|settings| settings.local_modes.contains(LocalModes::ICANON))
+}
+
+/// The relay thread's life.
+fn run(relay: &Mutex<Relay>, mut woken: &PipeReader) {
+    let devices = Arc::clone(&relay.lock().devices);
+    loop {
+        let wait = relay.lock().step();
+        let mut master_events = PollFlags::POLLIN;
+        master_events.set(PollFlags::POLLOUT, wait == Wait::Room);
+        let mut watched = [
+            PollFd::new(woken.as_fd(), PollFlags::POLLIN),
+            PollFd::new(devices.master.as_fd(), master_events),
+            PollFd::new(devices.input.as_fd(), PollFlags::POLLIN),
+        ];
+        let count = if wait == Wait::Keys { 3 } else { 2 };
+        let _ = poll(&mut watched[..count], (wait == Wait::Time).then_some(RECHECK_MILLIS));
+        if watched[0].any() == Some(true) && !matches!(woken.read(&mut [0; 64]), Ok(1..)) {
+            return;
+        }
+    }
+}
+
+/// What input waits for. The guest's output is always awaited.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wait {
+    Nothing,
+    Keys,
+    Room,
+    Time,
+}
+
+struct Relay {
+    devices: Arc<Devices>,
+    /// Input and output are both on the terminal.
+    is_exclusive: bool,
+    is_stdin: bool,
+    /// The settings that the guest's terminal began with.
+    initial: Termios,
+    /// usrun is in the foreground and the user's terminal is set up.
+    is_active: bool,
+    is_suspended: bool,
+    is_hung_up: bool,
+    /// Read from the user and not yet taken by the guest's terminal.
+    typed: Vec<u8>,
+    modes: Modes,
+}
+
+impl Relay {
+    fn step(&mut self) -> Wait {
+        self.show_output();
+        if self.is_suspended || self.is_hung_up {
+            return Wait::Nothing;
+        }
+        self.activate();
+        if !self.is_active {
+            return Wait::Time;
+        }
+        if self.typed.is_empty() {
+            if !self.is_stdin && BORROWED.lock().is_none() {
+                return Wait::Nothing;
+            } else if !is_readable(&self.devices.input) {
+                return Wait::Keys;
+            } else if !self.may_read() {
+                return Wait::Time;
+            }
+            self.read_keys();
+        }
+        match write(&self.devices.master, &self.typed) {
+            Ok(count) => drop(self.typed.drain(..count)),
+            Err(Errno::EAGAIN) => {}
+            Err(_) => self.typed.clear(),
+        }
+        if self.typed.is_empty() { Wait::Keys } else { Wait::Room }
+    }
+
+    fn activate(&mut self) {
+        if !self.is_active && is_foreground(&self.devices.input) {
+            self.is_active = true;
+            self.devices.copy_size();
+            self.adjust_settings();
+        }
+    }
+
+    /// Sets the user's terminal as the guest needs it now.
+    fn adjust_settings(&self) {
+        let Devices { input, slave, .. } = &*self.devices;
+        let (Ok(current), Ok(mut wanted)) = (tcgetattr(input), tcgetattr(slave)) else { return };
+        if !self.is_exclusive && !wanted.local_modes.contains(LocalModes::EXTPROC) {
+            wanted.local_modes.insert(LocalModes::EXTPROC);
+            let _ = tcsetattr(slave, OptionalActions::Now, &wanted);
+        }
+        let flags = |of: &Termios| (of.local_modes, of.input_modes);
+        if !self.is_exclusive && flags(&wanted) == flags(&self.initial) {
+            return give_back();
+        }
+        let mut borrowed = BORROWED.lock();
+        let borrowed = borrowed.get_or_insert_with(|| Borrowed {
+            devices: Arc::clone(&self.devices),
+            original: current,
+            is_raw: self.is_exclusive,
+        });
+        let mut settings = borrowed.original.clone();
+        if self.is_exclusive {
+            settings.make_raw();
+        } else {
+            settings.input_modes = wanted.input_modes;
+            settings.local_modes = wanted.local_modes - LocalModes::EXTPROC;
+            settings.special_codes[SpecialCodeIndex::VMIN] = 1;
+        }
+        let _ = tcsetattr(input, OptionalActions::Now, &settings);
+    }
+
+    /// Whether what was typed is meant for the guest, and the guest ready for it.
+    fn may_read(&self) -> bool {
+        let Devices { input, slave, .. } = &*self.devices;
+        if self.is_exclusive {
+            true
+        } else if is_canonical(input) {
+            // In EXTPROC mode only a pause keeps lines, and an end of file, apart.
+            !is_readable(slave)
+        } else {
+            BORROWED.lock().is_some()
+        }
+    }
+
+    fn read_keys(&mut self) {
+        let mut buffer = [0; 4096];
+        match read(&self.devices.input, &mut buffer) {
+            Ok(0) if is_canonical(&self.devices.input) => {
+                self.typed.push(self.initial.special_codes[SpecialCodeIndex::VEOF]);
+            }
+            Ok(count @ 1..) => self.typed.extend(&buffer[..count]),
+            Err(Errno::EAGAIN | Errno::EINTR) => {}
+            Err(Errno::EIO) if !is_foreground(&self.devices.input) => self.is_active = false,
+            Ok(0) | Err(_) => self.is_hung_up = true,
+        }
+    }
+
+    /// Handles one packet from the guest's terminal, and says whether there was one.
+    fn show_output(&mut self) -> bool {
+        let mut buffer = [0; 8192];
+        let Ok(count @ 1..) = read(&self.devices.master, &mut buffer) else { return false };
+        if buffer[0] != 0 {
+            if self.is_active && !self.is_exclusive {
+                self.adjust_settings();
+            }
+            return true;
+        }
+        let mut output = buffer[1..count].to_vec();
+        self.modes.observe(&output);
+        let adds_returns = OutputModes::OPOST | OutputModes::ONLCR;
+        if !is_raw()
+            && tcgetattr(&self.devices.output).is_ok_and(|s| s.output_modes.contains(adds_returns))
+        {
+            let mut next = buffer[1..count].iter().skip(1);
+            output.retain(|byte| (*byte, next.next()) != (b'\r', Some(&b'\n')));
+        }
+        // After a hang-up the output goes nowhere, and the guest must still not block on it.
+        let _ = write_all(self.devices.output.as_fd(), &output);
+        true
+    }
+}

@@ -1,0 +1,5 @@
+//! The `usrun` command.
+
+fn main() -> std::process::ExitCode {
+    usrun::cli::main()
+}

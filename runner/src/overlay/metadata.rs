@@ -1,0 +1,129 @@
+//! `overlay.json`: what the runner records about an overlay.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::error::{Context, Error, Result};
+
+pub(super) const FILE_NAME: &str = "overlay.json";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Metadata {
+    version: u32,
+    pub(crate) project: Bytes,
+    /// The last command run in it.
+    pub(crate) command: Vec<Bytes>,
+    pub(crate) created: SystemTime,
+    pub(crate) last_used: SystemTime,
+    /// The `--persist` paths of a run that has not yet copied them out for the last time.
+    pub(crate) persisted: Vec<Bytes>,
+}
+
+impl Metadata {
+    pub(crate) fn new(project: &Path) -> Metadata {
+        let now = SystemTime::now();
+        Metadata {
+            version: VERSION,
+            project: Bytes::new(project),
+            command: Vec::new(),
+            created: now,
+            last_used: now,
+            persisted: Vec::new(),
+        }
+    }
+
+    pub(crate) fn read(folder: &Path) -> Result<Option<Metadata>> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let path = folder.join(FILE_NAME);
+        let text = match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            text => text.at("read", &path)?,
+        };
+        let damaged = |error: serde_json::Error| Error::Damaged {
+            path: path.clone(),
+            problem: error.to_string(),
+        };
+        match serde_json::from_slice(&text).map_err(damaged)? {
+            Versioned { version } if version > VERSION => Err(Error::NewerFormat { path, version }),
+            _ => serde_json::from_slice(&text).map(Some).map_err(damaged),
+        }
+    }
+
+    /// Replaces the file in one step.
+    pub(crate) fn write(&self, folder: &Path) -> Result<()> {
+        let (draft, path) = (folder.join("overlay.json.new"), folder.join(FILE_NAME));
+        let text = serde_json::to_vec(self).at("write", &path)?;
+        File::create(&draft).and_then(|mut file| file.write_all(&text)).at("write", &draft)?;
+        std::fs::rename(&draft, &path).at("write", &path)
+    }
+}
+
+/// A path or argument. In JSON it is a string, or an array of bytes if it is not UTF-8.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Bytes(pub(crate) OsString);
+
+impl Bytes {
+    pub(crate) fn new(value: impl AsRef<OsStr>) -> Bytes {
+        Bytes(value.as_ref().to_owned())
+    }
+}
+
+impl Serialize for Bytes {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        match self.0.to_str() {
+            Some(text) => text.serialize(to),
+            None => self.0.as_bytes().serialize(to),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Bytes {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Bytes, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Stored {
+            Text(String),
+            Raw(Vec<u8>),
+        }
+        Ok(Bytes(match Stored::deserialize(from)? {
+            Stored::Text(text) => text.into(),
+            Stored::Raw(bytes) => OsString::from_vec(bytes),
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = r#"{"version":1,"project":"/srv/app","command":["cat",[97,255]],"created":{"secs_since_epoch":1700000000,"nanos_since_epoch":0},"last_used":{"secs_since_epoch":1700000060,"nanos_since_epoch":5},"persisted":["/srv/login"]}"#;
+
+    fn read(text: &str) -> Result<Option<Metadata>> {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join(FILE_NAME), text).unwrap();
+        Metadata::read(folder.path())
+    }
+
+    #[test]
+    fn version_1_reads_and_writes_back_the_same() {
+        let metadata = read(VERSION_1).unwrap().unwrap();
+        assert_eq!(metadata.command[1].0.as_bytes(), b"a\xff");
+        assert_eq!(serde_json::to_string(&metadata).unwrap(), VERSION_1);
+    }
+
+    #[test]
+    fn newer_and_damaged_files_are_told_apart() {
+        assert!(matches!(read(r#"{"version":2}"#), Err(Error::NewerFormat { version: 2, .. })));
+        assert!(matches!(read(&VERSION_1[..40]), Err(Error::Damaged { .. })));
+    }
+}

@@ -1,0 +1,214 @@
+//! Named overlays in the state folder: finding, locking, creating and removing them.
+
+mod metadata;
+mod name;
+
+use std::ffi::OsStr;
+use std::io::ErrorKind;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+pub(crate) use self::metadata::{Bytes, Metadata};
+pub(crate) use self::name::check_name;
+use crate::error::{Context, Error, Result};
+use crate::lock::Lock;
+use crate::state::{self, State};
+
+const LOCK_NAME: &str = "lock";
+
+/// How long a lock may take to come free: a killed run's sentry holds it while it winds down.
+const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+
+/// The changes of earlier runs, kept under a name. It can be read while a sandbox uses it.
+#[derive(Clone, Debug)]
+pub struct Overlay {
+    state: State,
+    name: String,
+    metadata: Metadata,
+}
+
+impl Overlay {
+    pub(crate) fn read(state: &State, name: &str) -> Result<Option<Overlay>> {
+        check_name(name)?;
+        let metadata = Metadata::read(&state.overlays_folder().join(name))?;
+        Ok(metadata.map(|metadata| Overlay { state: state.clone(), name: name.into(), metadata }))
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The folder whose changes a commit applies.
+    pub fn project(&self) -> &Path {
+        Path::new(&self.metadata.project.0)
+    }
+
+    /// The last command run in it.
+    pub fn command(&self) -> impl Iterator<Item = &OsStr> {
+        self.metadata.command.iter().map(|word| &*word.0)
+    }
+
+    /// When it was made.
+    pub fn created(&self) -> SystemTime {
+        self.metadata.created
+    }
+
+    /// When its last run started.
+    pub fn last_used(&self) -> SystemTime {
+        self.metadata.last_used
+    }
+
+    /// Whether a sandbox or another command holds it now.
+    pub fn is_busy(&self) -> bool {
+        Lock::is_taken(&self.folder().join(LOCK_NAME))
+    }
+
+    /// Takes the overlay for changing it.
+    pub fn lock(&self) -> Result<LockedOverlay> {
+        let claim = Claim::take(&self.state, &self.name)?;
+        match Overlay::read(&self.state, &self.name)? {
+            Some(overlay) => Ok(LockedOverlay { overlay, lock: claim.lock }),
+            None => claim.remove().and(Err(Error::NoSuchOverlay(self.name.clone()))),
+        }
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.state.overlays_folder().join(&self.name)
+    }
+
+    pub(crate) fn store(&self) -> PathBuf {
+        self.folder().join("store")
+    }
+}
+
+/// An overlay that nothing else runs or changes.
+#[derive(Debug)]
+pub struct LockedOverlay {
+    overlay: Overlay,
+    pub(crate) lock: Lock,
+}
+
+impl Deref for LockedOverlay {
+    type Target = Overlay;
+
+    fn deref(&self) -> &Overlay {
+        &self.overlay
+    }
+}
+
+impl LockedOverlay {
+    /// Makes an empty overlay, under `name` or under one made up from the project's.
+    pub(crate) fn create(
+        state: &State,
+        name: Option<&str>,
+        metadata: Metadata,
+    ) -> Result<LockedOverlay> {
+        let claim = match name {
+            Some(name) => Claim::take_unused(state, name)?,
+            None => Claim::take_any(state, Path::new(&metadata.project.0))?,
+        };
+        claim.fill(state, metadata)
+    }
+
+    /// Changes what is recorded about the overlay.
+    pub(crate) fn update(&mut self, change: impl FnOnce(&mut Metadata)) -> Result<()> {
+        change(&mut self.overlay.metadata);
+        self.overlay.metadata.write(&self.overlay.folder())
+    }
+
+    /// Removes the overlay with all its changes.
+    pub fn discard(self) -> Result<()> {
+        Claim { folder: self.folder(), name: self.overlay.name, lock: self.lock }.remove()
+    }
+}
+
+/// A name whose lock is held, whether or not an overlay has it.
+pub(crate) struct Claim {
+    name: String,
+    folder: PathBuf,
+    lock: Lock,
+}
+
+impl Claim {
+    pub(crate) fn take(state: &State, name: &str) -> Result<Claim> {
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        loop {
+            match Claim::try_take(state, name)? {
+                Some(claim) => return Ok(claim),
+                None if Instant::now() >= deadline => return Err(Error::Busy(name.to_owned())),
+                None => std::thread::sleep(Duration::from_millis(10)),
+            }
+        }
+    }
+
+    pub(crate) fn try_take(state: &State, name: &str) -> Result<Option<Claim>> {
+        check_name(name)?;
+        let folder = state.overlays_folder().join(name);
+        state::make_private_folder(&folder)?;
+        match Lock::try_take(&folder.join(LOCK_NAME)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            lock => {
+                Ok(lock.at("lock", &folder)?.map(|lock| Claim { name: name.into(), folder, lock }))
+            }
+        }
+    }
+
+    fn take_unused(state: &State, name: &str) -> Result<Claim> {
+        let is_used = || state.overlays_folder().join(name).join(metadata::FILE_NAME).exists();
+        match Claim::take(state, name) {
+            Ok(_) | Err(Error::Busy(_)) if is_used() => Err(Error::NameTaken(name.to_owned())),
+            claim => claim?.emptied(),
+        }
+    }
+
+    fn take_any(state: &State, project: &Path) -> Result<Claim> {
+        loop {
+            let name = name::make_up(project);
+            if !state.overlays_folder().join(&name).exists()
+                && let Some(claim) = Claim::try_take(state, &name)?
+                && !claim.has_overlay()
+            {
+                return Ok(claim);
+            }
+        }
+    }
+
+    pub(crate) fn has_overlay(&self) -> bool {
+        self.folder.join(metadata::FILE_NAME).exists()
+    }
+
+    fn fill(self, state: &State, metadata: Metadata) -> Result<LockedOverlay> {
+        metadata.write(&self.folder)?;
+        let overlay = Overlay { state: state.clone(), name: self.name, metadata };
+        Ok(LockedOverlay { overlay, lock: self.lock })
+    }
+
+    /// Removes all but the lock. The metadata goes first, so that an interruption leaves debris
+    /// and not half an overlay.
+    fn emptied(self) -> Result<Claim> {
+        let mut names = state::names_in(&self.folder)?;
+        names.sort_by_key(|name| name != metadata::FILE_NAME);
+        for name in names.iter().filter(|name| *name != LOCK_NAME) {
+            let path = self.folder.join(name);
+            let remove = if path.is_dir() { std::fs::remove_dir_all } else { std::fs::remove_file };
+            remove(path.clone()).at("remove", &path)?;
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn remove(self) -> Result<()> {
+        let claim = self.emptied()?;
+        std::fs::remove_file(claim.folder.join(LOCK_NAME)).at("remove", &claim.folder)?;
+        match std::fs::remove_dir(&claim.folder) {
+            // Another run has claimed the name already.
+            Err(error)
+                if matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::NotFound) =>
+            {
+                Ok(())
+            }
+            result => result.at("remove", &claim.folder),
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! A sandbox's settings, and how they become a view and an overlay.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use nix::unistd::{AccessFlags, access, getegid, geteuid};
+use sentry::protocol::{Config, Strace};
+use vfs::View;
+use vfs::view::defaults::{Surroundings, default_view, project_of};
+
+use super::Sandbox;
+use super::environment::Environment;
+use super::link::{Link, Observers, TraceSink};
+use crate::error::{Context, Error, Result};
+use crate::overlay::{Bytes, LockedOverlay, Metadata, Overlay};
+use crate::state::{self, State};
+use crate::text::display;
+
+/// The settings of a [`Sandbox`]. The defaults are those of the command line.
+#[derive(Default)]
+#[must_use]
+pub struct Builder {
+    state: Option<State>,
+    name: Option<String>,
+    working_folder: Option<PathBuf>,
+    command: Vec<OsString>,
+    shown: Vec<PathBuf>,
+    hidden: Vec<OsString>,
+    variables: Vec<(OsString, Option<OsString>)>,
+    root: Option<bool>,
+    strace: Option<(Strace, TraceSink)>,
+    sentry: Option<PathBuf>,
+}
+
+impl Builder {
+    /// Keeps the overlay in `state` rather than in [`State::from_env`].
+    pub fn state(mut self, state: State) -> Self {
+        self.state = Some(state);
+        self
+    }
+
+    /// Creates or resumes the overlay of this name.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// Where commands start, which decides the project. Relative paths in other settings start
+    /// here too.
+    pub fn working_folder(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.working_folder = Some(folder.into());
+        self
+    }
+
+    /// Names the command that the sandbox is for: its program is visible wherever it lies, and
+    /// listings show it.
+    pub fn intended_for(mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.command = args.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Shows a host path. Credentials below it stay hidden unless they are named themselves.
+    pub fn show(mut self, path: impl Into<PathBuf>) -> Self {
+        self.shown.push(path.into());
+        self
+    }
+
+    /// Hides a path, or what a glob matches; one without a slash matches throughout the project.
+    pub fn hide(mut self, path_or_glob: impl Into<OsString>) -> Self {
+        self.hidden.push(path_or_glob.into());
+        self
+    }
+
+    /// Sets an environment variable.
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.variables.push((name.into(), Some(value.into())));
+        self
+    }
+
+    /// Passes one of this process's variables, even if it looks like a credential.
+    pub fn pass_env(mut self, name: impl Into<OsString>) -> Self {
+        self.variables.push((name.into(), None));
+        self
+    }
+
+    /// Whether commands run as uid 0, with no real privilege. By default they do if root starts
+    /// the sandbox.
+    pub fn root(mut self, root: bool) -> Self {
+        self.root = Some(root);
+        self
+    }
+
+    /// Passes `sink` a line for each syscall that the sentry serves, or with `all` for every one.
+    pub fn strace(mut self, all: bool, sink: impl FnMut(&str) + Send + 'static) -> Self {
+        self.strace = Some((if all { Strace::All } else { Strace::Served }, Box::new(sink)));
+        self
+    }
+
+    /// The `usrun` binary to run as the sentry. Without it this program is run again, and must
+    /// call [`init`](crate::init) first in `main`.
+    pub fn sentry(mut self, program: impl Into<PathBuf>) -> Self {
+        self.sentry = Some(program.into());
+        self
+    }
+
+    /// Starts the sandbox, with no command in it yet.
+    pub async fn start(mut self) -> Result<Sandbox> {
+        let (strace, trace) = self.strace.take().unzip();
+        // The sentry loads while the rest is prepared.
+        let program = self.sentry.as_deref().unwrap_or(Path::new("/proc/self/exe"));
+        let mut link = Link::launch(program, Observers { trace })?;
+
+        let state = self.state.take().map_or_else(State::from_env, Ok)?;
+        let folder = self.working_folder.as_deref().unwrap_or(Path::new("."));
+        let folder = folder.canonicalize().at("enter", folder)?;
+        let environment = Environment::new(std::env::vars_os(), &self.variables);
+        let root = self.root.unwrap_or_else(|| geteuid().is_root());
+        let mut view = self.view(&state, &folder, &environment)?;
+        if root {
+            view.appear_as_root(geteuid().as_raw(), getegid().as_raw());
+        }
+        let (overlay, is_resumed) = self.overlay(&state, &view.project)?;
+        let config = Config {
+            store: overlay.store().into(),
+            view,
+            net: netstack::Config::default(),
+            root,
+            strace: strace.unwrap_or_default(),
+        };
+        match link.configure(config, &overlay.lock).await {
+            Ok(has_landlock) => {
+                Ok(Sandbox { link, overlay, is_resumed, folder, environment, has_landlock })
+            }
+            Err(error) => {
+                let _ = link.close().await;
+                if !is_resumed {
+                    overlay.discard()?;
+                }
+                Err(error)
+            }
+        }
+    }
+
+    fn view(&self, state: &State, folder: &Path, environment: &Environment) -> Result<View> {
+        let home = state::home();
+        let project = project_of(folder, home.as_deref());
+        if project.starts_with(state.path()) {
+            let path = state.path().to_owned();
+            return Err(Error::UnfitState { path, problem: "the project lies inside it" });
+        }
+        let expand = |path: &Path| match (path.strip_prefix("~"), &home) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => folder.join(path),
+        };
+        let shown: Vec<PathBuf> = self.shown.iter().map(|path| expand(path)).collect();
+        for path in &shown {
+            path.metadata().at("show", path)?;
+        }
+        let search_path = environment.variables.get(OsStr::new("PATH"));
+        let program = self.command.first().and_then(|name| find_program(name, search_path, folder));
+        let mut view = default_view(&Surroundings {
+            project: &project,
+            home: home.as_deref(),
+            variables: &environment.variables,
+            programs: program.as_slice(),
+            shown: &shown,
+        });
+        for pattern in &self.hidden {
+            let path = expand(Path::new(pattern));
+            view.hide(&path);
+            if let Some((base, glob)) = split_glob(pattern, &path, &project)? {
+                view.hide_glob(base, &glob).map_err(|error| Error::BadOption(error.to_string()))?;
+            }
+        }
+        view.hide(state.path());
+        Ok(view)
+    }
+
+    /// The locked overlay, and whether it existed before.
+    fn overlay(&self, state: &State, project: &Path) -> Result<(LockedOverlay, bool)> {
+        let record_run = |metadata: &mut Metadata| {
+            metadata.command = self.command.iter().map(Bytes::new).collect();
+            metadata.last_used = SystemTime::now();
+        };
+        let name = self.name.as_deref();
+        let Some(existing) = name.map_or(Ok(None), |name| Overlay::read(state, name))? else {
+            let mut metadata = Metadata::new(project);
+            record_run(&mut metadata);
+            return Ok((LockedOverlay::create(state, name, metadata)?, false));
+        };
+        let mut overlay = existing.lock()?;
+        if overlay.project() != project {
+            let (name, project) = (overlay.name().into(), overlay.project().into());
+            return Err(Error::OtherProject { name, project });
+        }
+        overlay.update(record_run)?;
+        Ok((overlay, true))
+    }
+}
+
+/// Where the host would find the program `name`.
+fn find_program(name: &OsStr, search_path: Option<&OsString>, folder: &Path) -> Option<PathBuf> {
+    if name.as_bytes().contains(&b'/') {
+        return Some(folder.join(name));
+    }
+    std::env::split_paths(search_path?)
+        .map(|entry| folder.join(entry).join(name))
+        .find(|path| access(path, AccessFlags::X_OK).is_ok() && path.is_file())
+}
+
+/// If `pattern`, whose absolute form is `path`, is a glob: the folder it starts from and the rest.
+fn split_glob(pattern: &OsStr, path: &Path, project: &Path) -> Result<Option<(PathBuf, String)>> {
+    let is_glob = |name: &OsStr| name.as_bytes().iter().any(|byte| b"*?[{".contains(byte));
+    // The working folder's own name may hold brackets, so count from the pattern's end.
+    let names = Path::new(pattern).iter().skip_while(|name| !is_glob(name)).count();
+    let Some(base) = path.ancestors().nth(names).filter(|_| names > 0) else { return Ok(None) };
+    let glob = path.strip_prefix(base).ok().and_then(Path::to_str).ok_or_else(|| {
+        Error::BadOption(format!("the glob {} is not UTF-8; name the paths", display(pattern)))
+    })?;
+    Ok(Some(if Path::new(pattern).iter().count() == 1 {
+        (project.to_owned(), format!("**/{glob}"))
+    } else {
+        (base.to_owned(), glob.to_owned())
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn globs_start_at_their_last_plain_folder() {
+        let split = |pattern: &str| {
+            let path = Path::new("/p/[id]").join(pattern);
+            split_glob(pattern.as_ref(), &path, Path::new("/p")).unwrap()
+        };
+        assert_eq!(split("notes.txt"), None);
+        assert_eq!(split("*.pem"), Some(("/p".into(), "**/*.pem".into())));
+        assert_eq!(split("./*.pem"), Some(("/p/[id]".into(), "*.pem".into())));
+        assert_eq!(split("/srv/*/keys/"), Some(("/srv".into(), "*/keys".into())));
+    }
+}

@@ -1,0 +1,166 @@
+//! The runner's end of the control socket.
+//!
+//! Owns the sentry process, and one thread that receives its events and hands each to whoever
+//! waits for it. The lock on the routes is a leaf.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::process::Child;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sentry::protocol::{CommandId, Config, Event, Request};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::error::{Context, Error, Result};
+use crate::lock::Lock;
+use crate::threads;
+
+pub(super) type TraceSink = Box<dyn FnMut(&str) + Send>;
+
+/// Those who take the events that belong to no command.
+pub(super) struct Observers {
+    pub(super) trace: Option<TraceSink>,
+}
+
+/// What the sandbox, its processes and the receiving thread share.
+pub(crate) struct Control {
+    channel: sentry::Channel<Request, Event>,
+    routes: Mutex<Routes>,
+}
+
+#[derive(Default)]
+struct Routes {
+    ready: Option<oneshot::Sender<bool>>,
+    commands: HashMap<CommandId, mpsc::UnboundedSender<Event>>,
+    last_id: u32,
+    /// Why the sentry is gone, once it is.
+    ending: Option<String>,
+}
+
+impl Control {
+    /// Sends a request. If the sentry is gone, the receiving thread finds out why and tells
+    /// those who wait, so that is no error here.
+    pub(crate) fn send(&self, request: &Request, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+        use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
+        match self.channel.send(request, descriptors) {
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Ok(()),
+            result => result.to("send a request to the sentry"),
+        }
+    }
+
+    /// An id for a new command, and where its events will arrive.
+    pub(super) fn add_command(&self) -> Result<(CommandId, mpsc::UnboundedReceiver<Event>)> {
+        let mut routes = self.routes.lock();
+        if let Some(ending) = &routes.ending {
+            return Err(Error::Sandbox(ending.clone()));
+        }
+        routes.last_id = routes.last_id.wrapping_add(1);
+        let id = CommandId(routes.last_id);
+        let (sender, receiver) = mpsc::unbounded_channel();
+        routes.commands.insert(id, sender);
+        Ok((id, receiver))
+    }
+
+    /// The error for one whose events stopped coming.
+    pub(super) fn ending(&self) -> Error {
+        Error::Sandbox(self.routes.lock().ending.clone().unwrap_or_else(|| STOPPED.to_owned()))
+    }
+
+    /// Delivers events until the sentry closes its end or fails.
+    fn receive_all(&self, mut observers: Observers) -> Result<(), String> {
+        let unreadable = |error| format!("the sentry sent an unreadable message: {error}");
+        while let Some((event, _descriptors)) = self.channel.receive().map_err(unreadable)? {
+            match event {
+                Event::Ready { landlock } => {
+                    if let Some(ready) = self.routes.lock().ready.take() {
+                        let _ = ready.send(landlock);
+                    }
+                }
+                Event::Failed(reason) => return Err(reason),
+                Event::Stopped(id, _) => {
+                    if let Some(command) = self.routes.lock().commands.get(&id) {
+                        let _ = command.send(event);
+                    }
+                }
+                Event::NotStarted(id, _) | Event::Exited(id, _) => {
+                    if let Some(command) = self.routes.lock().commands.remove(&id) {
+                        let _ = command.send(event);
+                    }
+                }
+                Event::Trace(line) => {
+                    if let Some(trace) = &mut observers.trace {
+                        trace(&crate::text::escape(line.as_bytes()));
+                    }
+                }
+                Event::Net(_) => tracing::debug!("network message with no gateway"),
+            }
+        }
+        Ok(())
+    }
+
+    /// The receiving thread's life. Returns once the sentry is dead.
+    fn serve(&self, mut sentry: Child, observers: Observers) -> Result<(), String> {
+        let received = self.receive_all(observers);
+        if received.is_err() {
+            self.hang_up();
+        }
+        let outcome = match sentry.wait() {
+            Ok(status) if !status.success() => received
+                .and(Err(format!("the sentry died ({status}), and every guest process with it"))),
+            // The wait fails only where SIGCHLD is ignored, and then after the sentry's end.
+            _ => received,
+        };
+        let ending = outcome.clone().err().unwrap_or_else(|| STOPPED.to_owned());
+        *self.routes.lock() = Routes { ending: Some(ending), ..Routes::default() };
+        outcome
+    }
+
+    /// Makes the sentry end the sandbox, even if it has stopped reading requests.
+    fn hang_up(&self) {
+        let _ = rustix::net::shutdown(self.channel.as_fd(), rustix::net::Shutdown::Write);
+    }
+}
+
+const STOPPED: &str = "the sandbox was stopped";
+
+/// A running sentry. Dropping this ends it.
+pub(super) struct Link {
+    pub(super) control: Arc<Control>,
+    ready: oneshot::Receiver<bool>,
+    ended: oneshot::Receiver<Result<(), String>>,
+}
+
+impl Link {
+    pub(super) fn launch(program: &Path, observers: Observers) -> Result<Link> {
+        let (sentry, channel) = sentry::launch(program).at("start the sentry from", program)?;
+        let (report_ready, ready) = oneshot::channel();
+        let (report_end, ended) = oneshot::channel();
+        let routes = Mutex::new(Routes { ready: Some(report_ready), ..Routes::default() });
+        let control = Arc::new(Control { channel, routes });
+        let shared = Arc::clone(&control);
+        threads::spawn("sentry events", move || report_end.send(shared.serve(sentry, observers)))
+            .to("start a thread")?;
+        Ok(Link { control, ready, ended })
+    }
+
+    /// Sets the sandbox up, and says whether Landlock backs the filter. The sentry shares the
+    /// overlay's lock, which thus outlasts it even if the runner is killed.
+    pub(super) async fn configure(&mut self, config: Config, lock: &Lock) -> Result<bool> {
+        self.control.send(&Request::Configure(Box::new(config)), &[lock.as_fd()])?;
+        (&mut self.ready).await.map_err(|_| self.control.ending())
+    }
+
+    /// Ends every guest process and waits until the sentry has written the overlay out.
+    pub(super) async fn close(mut self) -> Result<()> {
+        self.control.send(&Request::Shutdown, &[])?;
+        (&mut self.ended).await.map_err(|_| self.control.ending())?.map_err(Error::Sandbox)
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.control.hang_up();
+    }
+}

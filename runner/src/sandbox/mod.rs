@@ -1,0 +1,103 @@
+//! A running sandbox: one sentry, one locked overlay, and any number of commands.
+
+mod builder;
+mod environment;
+mod link;
+mod process;
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::IsTerminal;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use sentry::protocol::{self, Request};
+
+pub use self::builder::Builder;
+use self::environment::Environment;
+use self::link::Link;
+pub use self::process::{Command, Exit, Process, ProcessEvent};
+use crate::error::{Context, Error, Result};
+use crate::overlay::{LockedOverlay, Overlay};
+
+/// A running sandbox. Dropping it kills its processes and keeps its overlay.
+pub struct Sandbox {
+    link: Link,
+    overlay: LockedOverlay,
+    is_resumed: bool,
+    folder: PathBuf,
+    environment: Environment,
+    has_landlock: bool,
+}
+
+/// What a sandbox leaves behind.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Stopped {
+    /// Its changes, to commit, discard or keep.
+    pub overlay: LockedOverlay,
+    /// What its commands tried and were refused, a line of inert text each.
+    pub refusals: Vec<String>,
+    /// Why it ended badly, if it did. The overlay then holds what had been written out.
+    pub failure: Option<Error>,
+}
+
+impl Sandbox {
+    /// Starts describing a sandbox.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// The overlay that takes its changes.
+    pub fn overlay(&self) -> &Overlay {
+        &self.overlay
+    }
+
+    /// Whether the overlay holds earlier runs.
+    pub fn is_resumed(&self) -> bool {
+        self.is_resumed
+    }
+
+    /// Whether Landlock backs the syscall filter. Some kernels are built without it.
+    pub fn has_landlock(&self) -> bool {
+        self.has_landlock
+    }
+
+    /// The variables that commands do not inherit because they look like credentials.
+    pub fn withheld_variables(&self) -> &[OsString] {
+        &self.environment.withheld
+    }
+
+    /// Starts a command. If it cannot be executed, waiting for it says so.
+    pub fn spawn(&self, command: Command) -> Result<Process> {
+        let Some(program) = command.args.first().cloned() else {
+            return Err(Error::BadOption("the command is empty".to_owned()));
+        };
+        let null =
+            File::options().read(true).write(true).open("/dev/null").at("open", "/dev/null")?;
+        let stdio: [BorrowedFd<'_>; 3] =
+            command.stdio.each_ref().map(|given| given.as_ref().map_or(null.as_fd(), AsFd::as_fd));
+        let terminal = (0..).zip(stdio).find(|(_, fd)| fd.is_terminal()).map(|(number, _)| number);
+        let assignment =
+            |(name, value): (&OsString, &OsString)| [&**name, value].join(OsStr::new("="));
+        let request = protocol::Command {
+            args: command.args,
+            env: self.environment.variables.iter().map(assignment).collect(),
+            cwd: self.folder.clone().into(),
+            umask: command.umask,
+            ignored_signals: command.ignored_signals,
+            terminal,
+        };
+        let control = Arc::clone(&self.link.control);
+        let (id, events) = control.add_command()?;
+        control.send(&Request::Spawn(id, request), &stdio)?;
+        Ok(Process { id, program, control, events, exit: None })
+    }
+
+    /// Kills every process of the sandbox and waits until the overlay is written out.
+    pub async fn stop(self) -> Stopped {
+        let failure = self.link.close().await.err();
+        Stopped { overlay: self.overlay, refusals: Vec::new(), failure }
+    }
+}

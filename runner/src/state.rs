@@ -1,0 +1,122 @@
+//! The folder where usrun keeps overlays between runs.
+//!
+//! ```text
+//! overlays/NAME/lock           held by whoever runs or changes the overlay
+//! overlays/NAME/overlay.json   its project and last command; without it the folder is debris
+//! overlays/NAME/store/         the changes, in vfs's format
+//! commits/                     what `undo` needs
+//! ```
+
+use std::fs::DirBuilder;
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use nix::unistd::geteuid;
+
+use crate::error::{Context, Error, Result};
+use crate::overlay::{self, Overlay};
+
+/// A state folder: private to the user, and never visible to a guest.
+#[derive(Clone, Debug)]
+pub struct State {
+    root: PathBuf,
+}
+
+impl State {
+    /// Opens `$USRUN_HOME`, by default `$XDG_STATE_HOME/usrun`, or a private temporary folder
+    /// where that cannot be written.
+    pub fn from_env() -> Result<State> {
+        if let Some(folder) = std::env::var_os("USRUN_HOME").filter(|value| !value.is_empty()) {
+            return State::open(folder);
+        }
+        let usual = std::env::var_os("XDG_STATE_HOME")
+            .map(PathBuf::from)
+            .filter(|folder| folder.is_absolute())
+            .or_else(|| Some(home()?.join(".local/state")));
+        match usual.map(|folder| State::open(folder.join("usrun"))) {
+            Some(Ok(state)) => return Ok(state),
+            Some(Err(error)) => tracing::debug!(%error, "keeping state in a temporary folder"),
+            None => {}
+        }
+        let folder = std::env::temp_dir().join(format!("usrun-{}", geteuid()));
+        if folder.is_symlink() {
+            return Err(Error::UnfitState { path: folder, problem: "it is a symlink" });
+        }
+        State::open(folder)
+    }
+
+    /// Opens the state folder at `path`, making it if need be.
+    pub fn open(path: impl AsRef<Path>) -> Result<State> {
+        let path = path.as_ref();
+        make_private_folder(path)?;
+        let root = path.canonicalize().at("open", path)?;
+        let metadata = root.metadata().at("open", path)?;
+        let unfit = |problem| Err(Error::UnfitState { path: path.to_owned(), problem });
+        if metadata.uid() != geteuid().as_raw() {
+            return unfit("it belongs to another user");
+        } else if metadata.mode() & 0o002 != 0 {
+            return unfit("other users can write to it");
+        }
+        let state = State { root };
+        make_private_folder(&state.overlays_folder())?;
+        Ok(state)
+    }
+
+    /// Where the folder is.
+    pub fn path(&self) -> &Path {
+        &self.root
+    }
+
+    /// The overlay of this name.
+    pub fn overlay(&self, name: &str) -> Result<Overlay> {
+        Overlay::read(self, name)?.ok_or_else(|| Error::NoSuchOverlay(name.to_owned()))
+    }
+
+    /// All overlays, the most recently used first. One that cannot be read is logged and left out.
+    pub fn overlays(&self) -> Result<Vec<Overlay>> {
+        let mut overlays = Vec::new();
+        for name in self.overlay_names()? {
+            match Overlay::read(self, &name) {
+                Ok(overlay) => overlays.extend(overlay),
+                Err(error) => tracing::warn!("{error}"),
+            }
+        }
+        overlays.sort_by_key(|overlay| std::cmp::Reverse(overlay.last_used()));
+        Ok(overlays)
+    }
+
+    /// The names of the overlays' folders, debris included.
+    pub(crate) fn overlay_names(&self) -> Result<Vec<String>> {
+        let mut names = names_in(&self.overlays_folder())?;
+        names.retain(|name| overlay::check_name(name).is_ok());
+        Ok(names)
+    }
+
+    pub(crate) fn overlays_folder(&self) -> PathBuf {
+        self.root.join("overlays")
+    }
+}
+
+/// The user's home folder.
+pub(crate) fn home() -> Option<PathBuf> {
+    std::env::home_dir().filter(|home| home.is_absolute())
+}
+
+pub(crate) fn make_private_folder(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).at("create", path)
+}
+
+/// The sorted names in one of usrun's own folders, which may not have been made yet.
+pub(crate) fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let entries = match folder.read_dir() {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.at("list", folder)?,
+    };
+    let mut names = Vec::new();
+    for entry in entries {
+        names.extend(entry.at("list", folder)?.file_name().into_string());
+    }
+    names.sort();
+    Ok(names)
+}
