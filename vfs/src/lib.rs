@@ -1,7 +1,21 @@
 //! The copy-on-write file tree of the usrun sandbox.
+//!
+//! - A [`View`] says which part of the host a guest sees.
+//! - A [`Vfs`] is the live tree over that view. It never writes to the host: every change goes
+//!   to a store, a folder with a journal and numbered content files.
+//!
+//! `docs/overlay.md` describes the formats and the guarantees.
 
+mod bytes_path;
+mod host;
+mod lower;
+mod ring;
+mod store;
+mod tree;
 mod types;
 pub mod view;
 
+pub use store::StoreError;
+pub use tree::{At, Foreign, Node, Opened, Vfs, WriteDenial};
 pub use types::*;
 pub use view::{View, ViewError};

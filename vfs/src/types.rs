@@ -140,7 +140,7 @@ impl Time {
 }
 
 /// What `stat` reports.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stat {
     /// The device that holds the file.
     pub dev: u64,
@@ -170,6 +170,23 @@ pub struct Stat {
     pub ctime: Time,
     /// The creation, where it is known.
     pub btime: Option<Time>,
+}
+
+impl Stat {
+    /// The type that `mode` names; a regular file if it names none.
+    pub fn kind(&self) -> Kind {
+        Kind::of_mode(self.mode).unwrap_or(Kind::File)
+    }
+
+    /// The mode without its type.
+    pub fn permissions(&self) -> u32 {
+        self.mode & 0o7777
+    }
+
+    /// The device and inode numbers.
+    pub fn id(&self) -> FileId {
+        FileId { dev: self.dev, ino: self.ino }
+    }
 }
 
 /// A real file of the host kernel.

@@ -10,12 +10,16 @@
 
 pub mod defaults;
 
+pub(crate) mod sight;
+
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+
+use self::sight::{Appearance, Sight};
+use crate::bytes_path::as_path;
 
 /// Linux's limit on the symlinks in one path.
 pub(crate) const MAX_SYMLINKS: usize = 40;
@@ -26,6 +30,13 @@ pub(crate) const MAX_SYMLINKS: usize = 40;
 pub struct ViewError {
     pattern: String,
     reason: String,
+}
+
+impl From<globset::Error> for ViewError {
+    fn from(error: globset::Error) -> ViewError {
+        let pattern = error.glob().unwrap_or_default().to_owned();
+        ViewError { pattern, reason: error.kind().to_string() }
+    }
 }
 
 /// The part of the host that a guest sees. See the [module](self) for the rules.
@@ -156,6 +167,14 @@ impl View {
             .collect()
     }
 
+    /// Whether the guest sees the host's file or folder at `path`, which has no symlinks.
+    pub fn is_visible(&self, path: impl AsRef<Path>) -> bool {
+        Sight::new(self).is_ok_and(|sight| {
+            let appearance = sight.appearance(&sight.scope_of(&bytes(path.as_ref())));
+            matches!(appearance, Appearance::Shown | Appearance::Passage)
+        })
+    }
+
     fn add_path_rules(&mut self, path: &Path, hides: bool) -> &mut View {
         let target = Route::to(path).end;
         let named = match (path.parent(), path.file_name()) {
@@ -182,10 +201,7 @@ impl View {
 }
 
 pub(crate) fn compile_glob(glob: &str) -> Result<globset::Glob, ViewError> {
-    globset::GlobBuilder::new(glob)
-        .literal_separator(true)
-        .build()
-        .map_err(|error| ViewError { pattern: glob.to_owned(), reason: error.kind().to_string() })
+    Ok(globset::GlobBuilder::new(glob).literal_separator(true).build()?)
 }
 
 /// How the host resolves a path. Unlike `canonicalize`, it tolerates a missing tail.
@@ -228,10 +244,6 @@ impl Route {
 
 fn bytes(path: &Path) -> Vec<u8> {
     path.as_os_str().as_bytes().to_vec()
-}
-
-pub(crate) fn as_path(bytes: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(bytes))
 }
 
 /// For `#[serde(with)]`: stores a `PathBuf` as bytes, since serde's own form needs UTF-8.

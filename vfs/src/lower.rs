@@ -1,0 +1,214 @@
+//! The host's tree as the view shows it: the read-only layer under the overlay.
+//!
+//! It owns a bounded set of held folder descriptors and remembers nothing else. Every answer
+//! goes by a file's path on the host, which is why no rename in the overlay can uncover a hidden
+//! file. Its locks are leaves.
+
+use std::hash::BuildHasher;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
+
+use crate::bytes_path::{join, split};
+use crate::host::{self, FOLDER_HANDLE, FOLDER_READ, if_present};
+use crate::ring::Ring;
+use crate::view::sight::{Appearance, Scope, Sight};
+use crate::{DirEntry, Kind, Result, Stat, Time, View, ViewError};
+
+/// How long an answer from the host is trusted, in milliseconds. An answer can come through a
+/// descriptor that is as old again, so a change on the host shows within twice this.
+pub const FRESH_FOR: i64 = 400;
+/// The most folder descriptors held at once.
+const HELD_FOLDERS: usize = 128;
+/// Inode numbers of folders that the view invents start here.
+const FIRST_INVENTED_INO: u64 = 1 << 51;
+
+/// A path on the host whose names can be looked up.
+pub struct HostFolder {
+    pub path: Box<[u8]>,
+    pub scope: Scope,
+    /// A held descriptor, and the tick at which it stops being trusted.
+    handle: Mutex<(Weak<OwnedFd>, i64)>,
+}
+
+impl HostFolder {
+    fn new(path: Vec<u8>, scope: Scope) -> Arc<HostFolder> {
+        Arc::new(HostFolder { path: path.into(), scope, handle: Mutex::default() })
+    }
+}
+
+/// Where on the host a file came from. The root's name is empty.
+#[derive(Clone)]
+pub struct Origin {
+    pub folder: Arc<HostFolder>,
+    pub name: Arc<[u8]>,
+}
+
+impl Origin {
+    pub fn path(&self) -> Vec<u8> {
+        join(&self.folder.path, &self.name)
+    }
+}
+
+/// Translates owners for `--root`, where the real user appears as root.
+#[derive(Clone, Copy)]
+pub struct Owners(Option<(u32, u32)>);
+
+impl Owners {
+    pub fn to_guest(self, stat: Stat) -> Stat {
+        self.0.map_or(stat, |real| Self::replace(stat, real, (0, 0)))
+    }
+
+    pub fn to_host(self, stat: Stat) -> Stat {
+        self.0.map_or(stat, |real| Self::replace(stat, (0, 0), real))
+    }
+
+    fn replace(stat: Stat, from: (u32, u32), to: (u32, u32)) -> Stat {
+        let uid = if stat.uid == from.0 { to.0 } else { stat.uid };
+        let gid = if stat.gid == from.1 { to.1 } else { stat.gid };
+        Stat { uid, gid, ..stat }
+    }
+}
+
+pub struct Lower {
+    pub sight: Sight,
+    pub owners: Owners,
+    held: Ring<Arc<OwnedFd>>,
+    /// What an invented folder's status starts from.
+    template: Stat,
+}
+
+impl Lower {
+    /// Invented folders take their device and owner from `store`.
+    pub fn new(view: &View, store: &Stat) -> std::result::Result<Lower, ViewError> {
+        let born = store.btime.unwrap_or_else(Time::now);
+        Ok(Lower {
+            sight: Sight::new(view)?,
+            owners: Owners(view.root_owner),
+            held: Ring::new(HELD_FOLDERS),
+            template: Stat { atime: born, mtime: born, ctime: born, size: 4096, ..*store },
+        })
+    }
+
+    pub fn folder_at(&self, path: &[u8]) -> Arc<HostFolder> {
+        HostFolder::new(path.to_vec(), self.sight.scope_of(path))
+    }
+
+    pub fn origin_at(&self, path: &[u8]) -> Origin {
+        let (folder, name) = split(path);
+        Origin { folder: self.folder_at(folder), name: name.into() }
+    }
+
+    /// The folder that `origin` names.
+    pub fn enter(&self, origin: &Origin) -> Arc<HostFolder> {
+        HostFolder::new(origin.path(), self.scope(&origin.folder, &origin.name))
+    }
+
+    pub fn appearance(&self, folder: &HostFolder, name: &[u8]) -> Appearance {
+        self.sight.appearance(&self.scope(folder, name))
+    }
+
+    fn scope(&self, folder: &HostFolder, name: &[u8]) -> Scope {
+        if name.is_empty() {
+            return folder.scope;
+        }
+        self.sight.child(&folder.scope, &folder.path, name)
+    }
+
+    /// The status of `name` as the guest sees it, if it exists for the guest.
+    pub fn stat(&self, folder: &HostFolder, name: &[u8]) -> Result<Option<Stat>> {
+        let scope = self.scope(folder, name);
+        let appearance = self.sight.appearance(&scope);
+        if appearance == Appearance::Absent {
+            return Ok(None);
+        }
+        let real = match self.handle(folder).and_then(|handle| host::stat_at(&handle, name)) {
+            // The guest's permissions were checked, so it is a virtual root or has changed the
+            // mode. A folder that the real user cannot enter is then empty.
+            Err(Errno::EACCES) => None,
+            other => if_present(other)?,
+        };
+        let real_folder = real.filter(|real| real.kind() == Kind::Directory);
+        let invented = |mode| self.invent(&join(&folder.path, name), &scope, real_folder, mode);
+        let seen = match appearance {
+            Appearance::Private(mode) => Some(invented(mode)),
+            _ if real_folder.is_none() && self.sight.leads_to_private(&scope) => {
+                Some(invented(0o755))
+            }
+            Appearance::Shown => real,
+            Appearance::Passage | Appearance::Absent => real_folder,
+        };
+        Ok(seen.map(|stat| self.owners.to_guest(stat)))
+    }
+
+    fn invent(&self, path: &[u8], scope: &Scope, real: Option<Stat>, mode: u32) -> Stat {
+        let ino = FIRST_INVENTED_INO + FxBuildHasher.hash_one(path) % FIRST_INVENTED_INO;
+        let Stat { dev, ino, uid, gid, .. } = real.unwrap_or(Stat { ino, ..self.template });
+        // `find` trusts a link count that is too low, but not one that is too high.
+        let nlink = 2 + self.sight.landmarks_in(scope).count() as u64;
+        Stat { dev, ino, uid, gid, nlink, mode: libc::S_IFDIR | mode, ..self.template }
+    }
+
+    pub fn read_link(&self, folder: &HostFolder, name: &[u8]) -> Result<Vec<u8>> {
+        host::read_link(self.handle(folder)?, name)
+    }
+
+    /// Opens a file for reading, and returns it with its real status.
+    pub fn open(&self, origin: &Origin, flags: OFlag) -> Result<(OwnedFd, Stat)> {
+        let file = host::open(&origin.path(), flags | OFlag::O_NOCTTY)?;
+        let stat = host::stat(&file)?;
+        Ok((file, stat))
+    }
+
+    /// The visible entries of a folder, without `.` and `..`.
+    pub fn list(&self, folder: &HostFolder) -> Result<Vec<DirEntry>> {
+        let mut entries = Vec::new();
+        let mut to_ask: Vec<Box<[u8]>> =
+            self.sight.landmarks_in(&folder.scope).map(Box::from).collect();
+        let landmarks = to_ask.len();
+        if folder.scope.is_shown() {
+            let opened = match host::open(&folder.path, FOLDER_READ) {
+                Err(Errno::EACCES) => None,
+                other => if_present(other)?,
+            };
+            let visit = |name: &[u8], ino, kind| match kind {
+                _ if to_ask[..landmarks].binary_search_by(|known| (**known).cmp(name)).is_ok() => {}
+                _ if !self.scope(folder, name).is_shown() => {}
+                Some(kind) => entries.push(DirEntry { name: name.into(), ino, kind }),
+                None => to_ask.push(name.into()),
+            };
+            if let Some(opened) = opened {
+                if_present(host::read_folder(opened, visit))?;
+            }
+        }
+        for name in to_ask {
+            if let Some(stat) = self.stat(folder, &name)? {
+                entries.push(DirEntry { name, ino: stat.ino, kind: stat.kind() });
+            }
+        }
+        Ok(entries)
+    }
+
+    /// Stops trusting the held descriptor of a folder that may have been replaced.
+    pub fn distrust(&self, folder: &HostFolder) {
+        *folder.handle.lock() = Default::default();
+    }
+
+    fn handle(&self, folder: &HostFolder) -> Result<Arc<OwnedFd>> {
+        let now = host::ticks();
+        {
+            let (handle, expires) = &*folder.handle.lock();
+            if let Some(handle) = handle.upgrade().filter(|_| now < *expires) {
+                return Ok(handle);
+            }
+        }
+        let handle = Arc::new(host::open(&folder.path, FOLDER_HANDLE)?);
+        *folder.handle.lock() = (Arc::downgrade(&handle), now + FRESH_FOR);
+        self.held.hold(Arc::clone(&handle));
+        Ok(handle)
+    }
+}

@@ -1,0 +1,64 @@
+//! An overlay on disk: a folder that holds a journal and flat, numbered content files.
+//!
+//! No name or symlink that a guest chose exists in it.
+
+pub mod contents;
+pub mod frames;
+pub mod journal;
+pub mod record;
+pub mod snapshot;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::ViewError;
+
+/// An overlay's files cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StoreError {
+    /// A host call failed.
+    #[error("cannot {action} {path:?}: {source}")]
+    Io {
+        /// What was being done, as a verb.
+        action: &'static str,
+        /// The file that it was being done to.
+        path: PathBuf,
+        /// The cause.
+        source: io::Error,
+    },
+    /// The file is from a later release.
+    #[error("{path:?} has format {found}, and this usrun reads up to {known}: upgrade usrun")]
+    NewerFormat {
+        /// The file.
+        path: PathBuf,
+        /// Its version.
+        found: u32,
+        /// The newest version that this release reads.
+        known: u32,
+    },
+    /// The file is not what its name says.
+    #[error("{path:?} is damaged or was not written by usrun; it has been left as it is")]
+    Damaged {
+        /// The file.
+        path: PathBuf,
+    },
+    /// The view is invalid.
+    #[error(transparent)]
+    View(#[from] ViewError),
+}
+
+/// Adds what was being done, and to which file, to a failed host call.
+pub trait Doing<T> {
+    fn doing(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, StoreError>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, StoreError> {
+        self.map_err(|source| StoreError::Io {
+            action,
+            path: path.as_ref().to_owned(),
+            source: source.into(),
+        })
+    }
+}

@@ -1,0 +1,183 @@
+//! A journal, replayed into plain data.
+//!
+//! The live tree is built from a snapshot, and review works on one. The sentry writes the
+//! journal, so nothing in it is trusted: names and paths are checked, and a snapshot that has
+//! been read is a tree in which every entry leads to a node and every stored file has content.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::contents::Contents;
+use super::frames::each_value;
+use super::record::{Attributes, Identity, JOURNAL_FORMAT, Number, Own, ROOT, Record, Xattrs};
+use super::{StoreError, journal};
+use crate::bytes_path::{is_normal, is_valid_name};
+use crate::{Kind, View};
+
+/// Far above any number that a real overlay reaches, and low enough to make an inode number of.
+const NUMBER_LIMIT: Number = 1 << 48;
+
+#[derive(Clone, Debug, Default)]
+pub struct SavedNode {
+    pub origin: Option<Box<[u8]>>,
+    pub target: Option<Box<[u8]>>,
+    pub attributes: Attributes,
+    pub xattrs: Xattrs,
+    pub entries: BTreeMap<Box<[u8]>, SavedEntry>,
+}
+
+impl SavedNode {
+    pub fn kind(&self) -> Kind {
+        self.attributes.stat.kind()
+    }
+
+    pub fn owns(&self, what: Own) -> bool {
+        self.attributes.own.intersects(what)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SavedEntry {
+    pub node: Option<Number>,
+    pub covers: bool,
+}
+
+/// The version of a host file that a change started from.
+#[derive(Clone, Copy, Debug)]
+pub struct Base {
+    pub identity: Identity,
+    /// The content file that holds its text, if that was saved.
+    pub saved: Option<Number>,
+}
+
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub view: Option<View>,
+    pub nodes: FxHashMap<Number, SavedNode>,
+    pub bases: FxHashMap<Box<[u8]>, Base>,
+    /// The highest number in use, by a node or a content file.
+    pub last_number: Number,
+    /// The length of the journal's good part.
+    pub length: u64,
+    /// The content files that existed just after the journal was read.
+    present: FxHashSet<Number>,
+}
+
+impl Snapshot {
+    pub fn read(store: &Path, contents: &Contents) -> Result<Snapshot, StoreError> {
+        let mut snapshot = Snapshot { last_number: ROOT, ..Snapshot::default() };
+        let path = journal::path_in(store);
+        if path.exists() {
+            snapshot.length = JOURNAL_FORMAT
+                .read(&path, |payload| each_value(payload, |record| snapshot.apply(record)))?;
+        }
+        snapshot.present = contents.present()?;
+        let numbers = snapshot.present.iter().copied().filter(|&number| number < NUMBER_LIMIT);
+        snapshot.last_number = numbers.fold(snapshot.last_number, Number::max);
+        snapshot.drop_lost_content();
+        snapshot.drop_unreachable();
+        Ok(snapshot)
+    }
+
+    /// Returns `None` for a record that no sentry writes.
+    fn apply(&mut self, record: Record) -> Option<()> {
+        match record {
+            Record::View(view) => self.view = Some(view.into_owned()),
+            Record::Node { node, origin, target, attributes } => {
+                let is_link = Kind::of_mode(attributes.stat.mode)? == Kind::Symlink;
+                let valid = origin.is_none_or(is_normal) && target.is_some() == is_link;
+                (valid && node < NUMBER_LIMIT).then_some(())?;
+                self.last_number = self.last_number.max(node);
+                let (origin, target) = (origin.map(Box::from), target.map(Box::from));
+                self.nodes
+                    .insert(node, SavedNode { origin, target, attributes, ..Default::default() });
+            }
+            Record::Attributes { node, attributes } => {
+                if let Some(node) = self.nodes.get_mut(&node) {
+                    (node.kind() == attributes.stat.kind()).then_some(())?;
+                    node.attributes = attributes;
+                }
+            }
+            Record::Xattr { node, name, value } => {
+                if let Some(node) = self.nodes.get_mut(&node) {
+                    node.xattrs.insert(name.into(), value.map(Box::from));
+                }
+            }
+            Record::Forget { node } => drop(self.nodes.remove(&node)),
+            Record::Entry { folder, name, node, covers } => {
+                is_valid_name(name).then_some(())?;
+                if let Some(folder) = self.nodes.get_mut(&folder) {
+                    (folder.kind() == Kind::Directory).then_some(())?;
+                    if node.is_some() || covers {
+                        folder.entries.insert(name.into(), SavedEntry { node, covers });
+                    } else {
+                        folder.entries.remove(name);
+                    }
+                }
+            }
+            Record::Base { path, identity } => {
+                if self.bases.get(path).is_none_or(|base| base.identity != identity) {
+                    self.bases.insert(path.into(), Base { identity, saved: None });
+                }
+            }
+            Record::Saved { path, identity, content } => {
+                if let Some(base) = self.bases.get_mut(path).filter(|b| b.identity == identity) {
+                    base.saved = Some(content);
+                }
+            }
+        }
+        Some(())
+    }
+
+    /// A content file is missing only if the record of its removal was lost or is yet to be read.
+    /// The host's file, if there is one, is then the closest earlier state.
+    fn drop_lost_content(&mut self) {
+        let present = &self.present;
+        self.nodes.retain(|number, node| {
+            if node.kind() != Kind::File || !present.contains(number) {
+                node.attributes.own.remove(Own::CONTENT);
+            }
+            node.kind() != Kind::File || node.owns(Own::CONTENT) || node.origin.is_some()
+        });
+        for base in self.bases.values_mut() {
+            base.saved.take_if(|saved| !present.contains(saved));
+        }
+    }
+
+    /// Drops entries that lead nowhere or to a folder twice, and nodes that no name leads to.
+    pub fn drop_unreachable(&mut self) {
+        let mut reached = FxHashSet::from_iter([ROOT]);
+        let mut folders = vec![ROOT];
+        while let Some(number) = folders.pop() {
+            let Some(folder) = self.nodes.get_mut(&number) else { continue };
+            let mut entries = std::mem::take(&mut folder.entries);
+            entries.retain(|_, entry| {
+                let Some(child) = entry.node else { return true };
+                let Some(node) = self.nodes.get(&child) else { return false };
+                let first_time = reached.insert(child);
+                if node.kind() == Kind::Directory && first_time {
+                    folders.push(child);
+                }
+                first_time || node.kind() != Kind::Directory
+            });
+            self.nodes.entry(number).and_modify(|folder| folder.entries = entries);
+        }
+        self.nodes.retain(|number, node| {
+            reached.contains(number) || (node.owns(Own::LINKS) && node.kind() != Kind::Directory)
+        });
+    }
+
+    /// The content files that the snapshot needs.
+    pub fn content_in_use(&self) -> impl Iterator<Item = Number> {
+        let stored = self.nodes.iter().filter(|(_, node)| node.owns(Own::CONTENT));
+        stored.map(|(&number, _)| number).chain(self.bases.values().filter_map(|base| base.saved))
+    }
+
+    /// Removes the content files that nothing needs. No sandbox may be using the store.
+    pub fn sweep(&self, contents: &Contents) {
+        let in_use: FxHashSet<Number> = self.content_in_use().collect();
+        self.present.difference(&in_use).for_each(|&number| contents.remove(number));
+    }
+}

@@ -1,0 +1,158 @@
+//! Building the live tree from a store. The host is asked for nothing but its root.
+
+use std::borrow::Cow;
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::Vfs;
+use super::cache::Caches;
+use super::edit::Ledger;
+use super::node::{Content, Cover, Entry, Folder, Name, Node, Place, State};
+use crate::bytes_path::{as_bytes, split};
+use crate::lower::{HostFolder, Lower, Origin};
+use crate::store::contents::{self, Contents};
+use crate::store::journal::Journal;
+use crate::store::record::{Number, Own, ROOT, Record};
+use crate::store::snapshot::{SavedNode, Snapshot};
+use crate::store::{Doing, StoreError};
+use crate::view::sight::Appearance;
+use crate::{Kind, View, host};
+
+impl Vfs {
+    /// Opens the overlay in the folder `store`, which is created if need be, under `view`.
+    /// The caller must keep other runs out of it.
+    pub fn load(store: &Path, view: View) -> Result<Vfs, StoreError> {
+        let folder = store.join(contents::FOLDER_NAME);
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder).doing("create", &folder)?;
+        let contents = Arc::new(Contents::open(store)?);
+        let snapshot = Snapshot::read(store, &contents)?;
+        snapshot.sweep(&contents);
+        contents.number_from(snapshot.last_number + 1);
+        let journal = Journal::open(store, snapshot.length)?;
+        let lower = Lower::new(&view, &host::stat(contents.folder()).doing("inspect", &folder)?)?;
+
+        let mut ledger = Ledger::default();
+        if snapshot.view.as_ref() != Some(&view) {
+            ledger.frames.push(&Record::View(Cow::Borrowed(&view)));
+        }
+        let caches = Caches::new();
+        let mut builder =
+            Builder { lower: &lower, contents: &contents, folders: Default::default() };
+        let mut nodes = builder.build(snapshot.nodes);
+        for (&number, node) in &nodes {
+            if node.read().attributes.own.contains(Own::LINKS) {
+                ledger.linked.insert(number, caches.share(node.clone()));
+            }
+        }
+        let root = match nodes.remove(&ROOT).filter(Node::is_folder) {
+            Some(root) => root,
+            None => clean_root(&lower).doing("inspect", "/")?,
+        };
+        let vfs = Vfs {
+            root,
+            project: as_bytes(&view.project).into(),
+            lower,
+            contents,
+            caches,
+            journal: Mutex::new(journal),
+            ledger: Mutex::new(ledger),
+            journal_is_due: false.into(),
+            clock_was_read: false.into(),
+            opened: Mutex::default(),
+            mount_folders: Mutex::default(),
+        };
+        vfs.flush().doing("write the journal in", store)?;
+        Ok(vfs)
+    }
+}
+
+fn clean_root(lower: &Lower) -> crate::Result<Node> {
+    let origin = lower.origin_at(b"/");
+    let mut state = State { number: ROOT, ..State::default() };
+    state.attributes.stat = lower.stat(&origin.folder, b"")?.ok_or(Errno::ENOENT)?;
+    state.folder = Some(Folder::over(Some(Arc::clone(&origin.folder))));
+    state.origin = Some(origin);
+    Ok(Node::new(state))
+}
+
+struct Builder<'a> {
+    lower: &'a Lower,
+    contents: &'a Arc<Contents>,
+    folders: FxHashMap<Box<[u8]>, Arc<HostFolder>>,
+}
+
+impl Builder<'_> {
+    fn build(&mut self, saved: FxHashMap<Number, SavedNode>) -> FxHashMap<Number, Node> {
+        let mut nodes = FxHashMap::default();
+        let mut folders = Vec::new();
+        for (number, mut saved) in saved {
+            let entries = std::mem::take(&mut saved.entries);
+            let Some(node) = self.node(number, saved) else { continue };
+            if !entries.is_empty() {
+                folders.push((node.clone(), entries));
+            }
+            nodes.insert(number, node);
+        }
+        for (folder, entries) in folders {
+            for (name, saved) in entries {
+                let name = Name::from(name);
+                let node = saved.node.and_then(|number| nodes.get(&number)).cloned();
+                if let Some(node) = &node {
+                    node.write().add_place(Place { folder: folder.clone(), name: name.clone() });
+                }
+                let cover = if saved.covers { Cover::Unsaved } else { Cover::Nothing };
+                if let Ok(folder) = folder.write().folder_mut() {
+                    folder.entries.insert(name, Entry { node, cover });
+                }
+            }
+        }
+        nodes
+    }
+
+    /// Returns `None` for a file whose origin this run's view hides. Its names then read as
+    /// removed, and the journal keeps it for a later run.
+    fn node(&mut self, number: Number, saved: SavedNode) -> Option<Node> {
+        let origin = saved
+            .origin
+            .as_deref()
+            .map(split)
+            .map(|(folder, name)| Origin { folder: self.host_folder(folder), name: name.into() });
+        let is_folder = saved.kind() == Kind::Directory;
+        if let Some(Origin { folder, name }) = &origin
+            && self.lower.appearance(folder, name) == Appearance::Absent
+        {
+            return None;
+        }
+        let mut attributes = saved.attributes;
+        attributes.stat = self.lower.owners.to_guest(attributes.stat);
+        let content = || Content { store: Arc::clone(self.contents), id: None, durable: true };
+        Some(Node::new(State {
+            attributes,
+            number,
+            recorded: true,
+            unlinked: number != ROOT,
+            content: saved.owns(Own::CONTENT).then(content),
+            folder: is_folder
+                .then(|| Folder::over(saved.origin.as_deref().map(|path| self.host_folder(path)))),
+            origin,
+            target: saved.target.map(Name::from),
+            xattrs: saved.xattrs,
+            ..State::default()
+        }))
+    }
+
+    fn host_folder(&mut self, path: &[u8]) -> Arc<HostFolder> {
+        if let Some(known) = self.folders.get(path) {
+            return Arc::clone(known);
+        }
+        let folder = self.lower.folder_at(path);
+        self.folders.insert(path.into(), Arc::clone(&folder));
+        folder
+    }
+}

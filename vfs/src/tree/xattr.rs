@@ -1,0 +1,148 @@
+//! Extended attributes.
+//!
+//! A host file's `user.*` attributes show through. `security.*` and `trusted.*` exist only in
+//! the overlay, and `system.*`, which holds ACLs, is not supported.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+
+use super::permission::{self, READ, WRITE};
+use super::{Node, Vfs};
+use crate::host::{self, NAME_MAX, XATTR_SIZE_MAX};
+use crate::store::record::Record;
+use crate::view::sight::Appearance;
+use crate::{Caller, Kind, Result, XattrMode};
+
+/// The most bytes of names and values that the overlay keeps for one file.
+const MAX_XATTR_BYTES: usize = 2 * XATTR_SIZE_MAX;
+
+impl Vfs {
+    /// One attribute's value.
+    pub fn get_xattr(&self, caller: &Caller, node: &Node, name: &[u8]) -> Result<Vec<u8>> {
+        self.check_xattr(caller, node, name, READ)?;
+        self.xattr_value(node, name)?.ok_or(Errno::ENODATA)
+    }
+
+    /// The attributes' names, each followed by a NUL.
+    pub fn list_xattrs(&self, caller: &Caller, node: &Node) -> Result<Vec<u8>> {
+        let mut names = match self.open_for_xattrs(node) {
+            Some(file) => host::xattr_names(file.as_fd())?,
+            None => Vec::new(),
+        };
+        let state = node.read();
+        names.retain(|name| name.starts_with(b"user.") && !state.xattrs.contains_key(&**name));
+        let own = state.xattrs.iter().filter(|(_, value)| value.is_some());
+        names.extend(own.map(|(name, _)| name.to_vec()));
+        names.retain(|name| caller.credentials.is_root() || !name.starts_with(b"trusted."));
+        Ok(names.into_iter().flat_map(|name| name.into_iter().chain([0])).collect())
+    }
+
+    /// Sets an attribute.
+    pub fn set_xattr(
+        &self,
+        caller: &Caller,
+        node: &Node,
+        name: &[u8],
+        value: &[u8],
+        mode: XattrMode,
+    ) -> Result<()> {
+        if value.len() > XATTR_SIZE_MAX {
+            return Err(Errno::E2BIG);
+        }
+        self.change_xattr(caller, node, name, Some(value), mode)
+    }
+
+    /// Removes an attribute.
+    pub fn remove_xattr(&self, caller: &Caller, node: &Node, name: &[u8]) -> Result<()> {
+        self.change_xattr(caller, node, name, None, XattrMode::Replace)
+    }
+
+    fn change_xattr(
+        &self,
+        caller: &Caller,
+        node: &Node,
+        name: &[u8],
+        value: Option<&[u8]>,
+        mode: XattrMode,
+    ) -> Result<()> {
+        self.check_xattr(caller, node, name, WRITE)?;
+        let existed = mode != XattrMode::Any && self.xattr_value(node, name)?.is_some();
+        let mut edit = self.edit()?;
+        let others: usize = {
+            let state = node.read();
+            match (mode, state.xattrs.get(name).map_or(existed, Option::is_some)) {
+                (XattrMode::Create, true) => return Err(Errno::EEXIST),
+                (XattrMode::Replace, false) => return Err(Errno::ENODATA),
+                _ => {}
+            }
+            let others = state.xattrs.iter().filter(|(other, _)| ***other != *name);
+            others.map(|(name, value)| name.len() + value.as_ref().map_or(0, |v| v.len())).sum()
+        };
+        if value.is_some_and(|value| others + name.len() + value.len() > MAX_XATTR_BYTES) {
+            return Err(Errno::ENOSPC);
+        }
+        let mut recorded_as = None;
+        edit.update(node, |state| {
+            if value.is_some() || state.origin.is_some() {
+                state.xattrs.insert(name.into(), value.map(Box::from));
+            } else {
+                state.xattrs.remove(name);
+            }
+            recorded_as = state.recorded.then_some(state.number);
+        });
+        if let Some(node) = recorded_as {
+            edit.log(&Record::Xattr { node, name, value });
+        }
+        Ok(())
+    }
+
+    fn xattr_value(&self, node: &Node, name: &[u8]) -> Result<Option<Vec<u8>>> {
+        if let Some(value) = node.read().xattrs.get(name) {
+            return Ok(value.as_deref().map(Vec::from));
+        }
+        let file = name.starts_with(b"user.").then(|| self.open_for_xattrs(node)).flatten();
+        match file.map(|file| host::get_xattr(file.as_fd(), name)) {
+            None | Some(Err(Errno::ENODATA | Errno::EOPNOTSUPP)) => Ok(None),
+            Some(value) => value.map(Some),
+        }
+    }
+
+    /// The node's origin, if it can have `user.*` attributes and the real user can read them.
+    fn open_for_xattrs(&self, node: &Node) -> Option<OwnedFd> {
+        let origin = node.read().origin.clone()?;
+        let can_have_them = matches!(node.kind(), Kind::File | Kind::Directory)
+            && self.lower.appearance(&origin.folder, &origin.name) == Appearance::Shown;
+        let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
+        can_have_them.then(|| host::open(&origin.path(), flags).ok()).flatten()
+    }
+
+    fn check_xattr(&self, caller: &Caller, node: &Node, name: &[u8], wanted: u32) -> Result<()> {
+        if name.is_empty() || name.len() > NAME_MAX {
+            return Err(Errno::ERANGE);
+        }
+        if node.foreign().is_some() {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        let (credentials, stat) = (caller.credentials, self.access_stat(node)?);
+        let refusal = if wanted == WRITE { Errno::EPERM } else { Errno::ENODATA };
+        let dot = name.iter().position(|&byte| byte == b'.').map_or(0, |dot| dot + 1);
+        match &name[..dot] {
+            b"trusted." if !credentials.is_root() => return Err(refusal),
+            b"security." if !credentials.is_root() && wanted == WRITE => return Err(refusal),
+            b"trusted." | b"security." => {}
+            b"user." if !matches!(node.kind(), Kind::File | Kind::Directory) => {
+                return Err(refusal);
+            }
+            b"user." => {
+                if node.is_folder() && stat.mode & libc::S_ISVTX != 0 && wanted == WRITE {
+                    permission::check_owner(credentials, &stat)?;
+                }
+                permission::check(credentials, &stat, wanted)?;
+            }
+            _ => return Err(Errno::EOPNOTSUPP),
+        }
+        if dot == name.len() { Err(Errno::EINVAL) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,187 @@
+//! A view, compiled to answer one name at a time. It never changes, and asks the host nothing
+//! except about a file that is named like a `.env` file.
+
+use std::collections::BTreeMap;
+
+use globset::{Candidate, GlobSet, GlobSetBuilder};
+
+use super::defaults::is_private_env_file;
+use super::{Pattern, View, ViewError, compile_glob};
+use crate::bytes_path::{as_path, below, join, names};
+
+/// How a host path appears to the guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Appearance {
+    /// It does not exist.
+    Absent,
+    /// As on the host.
+    Shown,
+    /// As a folder that holds only the way to what is shown below it.
+    Passage,
+    /// As an empty folder of the overlay's own, with this mode.
+    Private(u32),
+}
+
+/// What the view has decided about a path, and hands down to the names below it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scope {
+    /// The path's place in the tree of paths that the view names, if it has one.
+    landmark: Option<usize>,
+    shown: bool,
+    private: bool,
+    /// The last rule that covers the path, and whether it hides.
+    ruling: Option<(usize, bool)>,
+}
+
+impl Scope {
+    /// Whether a rule hides the path, as opposed to its never having been shown.
+    pub fn is_hidden(&self) -> bool {
+        self.ruling.is_some_and(|(_, hides)| hides)
+    }
+
+    /// Whether the host's own file is what the guest sees.
+    pub fn is_shown(&self) -> bool {
+        self.shown && !self.is_hidden()
+    }
+
+    /// Whether files made here stay in the overlay for good.
+    #[expect(dead_code)]
+    pub fn is_private(&self) -> bool {
+        self.private
+    }
+}
+
+#[derive(Default)]
+struct Landmark {
+    children: BTreeMap<Box<[u8]>, usize>,
+    shown: bool,
+    private: Option<u32>,
+    ruling: Option<(usize, bool)>,
+    leads_to_visible: bool,
+    leads_to_private: bool,
+}
+
+struct Globs {
+    base: Vec<u8>,
+    set: GlobSet,
+    rulings: Vec<(usize, bool)>,
+}
+
+pub struct Sight {
+    landmarks: Vec<Landmark>,
+    globs: Vec<Globs>,
+    /// The folders below which `.env` files are hidden, each with its rule's rank.
+    env_files: Vec<(Vec<u8>, usize)>,
+}
+
+impl Sight {
+    pub fn new(view: &View) -> Result<Sight, ViewError> {
+        let landmarks = vec![Landmark::default()];
+        let mut sight = Sight { landmarks, globs: Vec::new(), env_files: Vec::new() };
+        let mut globs: BTreeMap<&[u8], (GlobSetBuilder, Vec<_>)> = BTreeMap::new();
+        for (rank, rule) in view.rules.iter().enumerate() {
+            match &rule.pattern {
+                Pattern::Path(path) => sight.mark(path, |_| {}).ruling = Some((rank, rule.hides)),
+                Pattern::EnvFiles { base } => sight.env_files.push((base.clone(), rank)),
+                Pattern::Glob { base, glob } => {
+                    let (set, rulings) =
+                        globs.entry(base).or_insert_with(|| (GlobSetBuilder::new(), Vec::new()));
+                    set.add(compile_glob(glob)?);
+                    rulings.push((rank, rule.hides));
+                }
+            }
+        }
+        for (base, (set, rulings)) in globs {
+            sight.globs.push(Globs { base: base.to_vec(), set: set.build()?, rulings });
+        }
+        for path in &view.shown {
+            sight.mark(path, |_| {}).shown = true;
+        }
+        for (path, mode) in &view.private {
+            sight.mark(path, |on_the_way| on_the_way.leads_to_private = true).private = Some(*mode);
+        }
+        for path in view.shown.iter().chain(&view.passed) {
+            if !sight.scope_of(path).is_hidden() {
+                sight.mark(path, |on_the_way| on_the_way.leads_to_visible = true);
+            }
+        }
+        Ok(sight)
+    }
+
+    /// Adds `path` to the landmarks, and visits it and each folder above it.
+    fn mark(&mut self, path: &[u8], visit: impl Fn(&mut Landmark)) -> &mut Landmark {
+        let mut at = 0;
+        for name in names(path) {
+            let next = self.landmarks.len();
+            at = *self.landmarks[at].children.entry(name.into()).or_insert(next);
+            if at == next {
+                self.landmarks.push(Landmark::default());
+            }
+            visit(&mut self.landmarks[at]);
+        }
+        &mut self.landmarks[at]
+    }
+
+    pub fn root(&self) -> Scope {
+        let root = &self.landmarks[0];
+        Scope { landmark: Some(0), shown: root.shown, private: false, ruling: root.ruling }
+    }
+
+    /// The scope of `name` in the folder at `folder`, whose scope is `above`.
+    pub fn child(&self, above: &Scope, folder: &[u8], name: &[u8]) -> Scope {
+        let landmark = above.landmark.and_then(|at| self.landmarks[at].children.get(name).copied());
+        let mut scope = Scope { landmark, ..*above };
+        if let Some(landmark) = landmark.map(|at| &self.landmarks[at]) {
+            if landmark.shown || landmark.private.is_some() {
+                (scope.shown, scope.private) = (landmark.shown, !landmark.shown);
+            }
+            scope.ruling = scope.ruling.max(landmark.ruling);
+        }
+        for (base, rank) in self.env_files.iter().filter(|_| name.starts_with(b".env")) {
+            if below(folder, base).is_some() && is_private_env_file(as_path(&join(folder, name))) {
+                scope.ruling = scope.ruling.max(Some((*rank, true)));
+            }
+        }
+        for globs in &self.globs {
+            let Some(rest) = below(folder, &globs.base) else { continue };
+            let relative = join(rest, name);
+            let relative = relative.strip_prefix(b"/").unwrap_or(&relative);
+            let matches = globs.set.matches_candidate(&Candidate::new(as_path(relative)));
+            let rulings = matches.into_iter().map(|index| globs.rulings[index]);
+            let ruling = rulings.filter(|&(_, hides)| hides || !above.is_hidden()).max();
+            scope.ruling = scope.ruling.max(ruling);
+        }
+        scope
+    }
+
+    pub fn scope_of(&self, path: &[u8]) -> Scope {
+        let mut folder = b"/".to_vec();
+        names(path).fold(self.root(), |above, name| {
+            let scope = self.child(&above, &folder, name);
+            folder = join(&folder, name);
+            scope
+        })
+    }
+
+    pub fn appearance(&self, scope: &Scope) -> Appearance {
+        match scope.landmark.map(|at| &self.landmarks[at]) {
+            _ if scope.is_shown() => Appearance::Shown,
+            Some(Landmark { private: Some(mode), shown: false, .. }) => Appearance::Private(*mode),
+            Some(landmark) if landmark.leads_to_visible || landmark.leads_to_private => {
+                Appearance::Passage
+            }
+            _ if scope.landmark == Some(0) => Appearance::Passage,
+            _ => Appearance::Absent,
+        }
+    }
+
+    /// Whether the folder must exist for the guest even if the host lacks it.
+    pub fn leads_to_private(&self, scope: &Scope) -> bool {
+        scope.landmark.is_some_and(|at| self.landmarks[at].leads_to_private)
+    }
+
+    /// The names in this folder that the view mentions.
+    pub fn landmarks_in(&self, scope: &Scope) -> impl Iterator<Item = &[u8]> {
+        scope.landmark.into_iter().flat_map(|at| self.landmarks[at].children.keys()).map(|n| &**n)
+    }
+}
