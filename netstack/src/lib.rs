@@ -1,5 +1,35 @@
 //! The sockets, DNS and gateway of the usrun sandbox.
+//!
+//! Two halves run in two processes. [`Network`], in the sentry, holds the guest's sockets and can
+//! open none on the host. [`Gateway`], in the runner, applies the [`Policy`], answers DNS, dials,
+//! and hands connected sockets over.
 
+mod address;
+mod gateway;
+mod host;
+mod interfaces;
+mod policy;
 mod protocol;
+mod site;
+mod stack;
 
-pub use protocol::{Config, FromGateway, RESOLV_CONF, ToGateway};
+pub use address::{Address, Family, SocketFile};
+pub use gateway::{Gateway, GatewayError, Proxies, ProxyError, Reason, Refusal, Refusals};
+pub use interfaces::{INTERFACES, Interface, RESOLV_CONF, hosts_file};
+pub use policy::{HostEntry, Policy, Publication, Rule, RuleError};
+pub use protocol::{Config, FromGateway, ToGateway, Transport};
+pub use stack::{
+    Accepted, Arrival, Control, Description, Envelope, Handled, Handling, Kind, MAX_DATAGRAM,
+    Marks, Network, Peer, Progress, SocketId, Stack, StackGuard, TABLES, Waiter, option_handling,
+};
+
+/// Property tests use a fixed seed, so that a failure can be repeated.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases: 1024,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(0x7573_7275),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -1,10 +1,9 @@
 //! What the stack, inside the sentry, and the gateway, inside the runner, say to each other.
 //! A message may have one descriptor travelling beside it.
 
-use serde::{Deserialize, Serialize};
+use std::net::SocketAddr;
 
-/// The guest's `/etc/resolv.conf`.
-pub const RESOLV_CONF: &str = "nameserver 10.0.2.3\noptions edns0\n";
+use serde::{Deserialize, Serialize};
 
 /// What the stack needs to know of the policy. Every decision is the gateway's.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -12,12 +11,50 @@ pub const RESOLV_CONF: &str = "nameserver 10.0.2.3\noptions edns0\n";
 pub struct Config {
     /// Send every packet to the gateway, for a capture file.
     pub capture: bool,
+    /// The paths at which the guest finds unix sockets of the host.
+    pub host_sockets: Vec<Vec<u8>>,
+}
+
+/// The protocol of a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Transport {
+    /// TCP.
+    Tcp,
+    /// UDP.
+    Udp,
+    /// ICMP echo, which has no port.
+    Ping,
 }
 
 /// A request or report from the stack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ToGateway {
+    /// Asks for a connected socket.
+    Dial {
+        /// Repeated in the answer.
+        id: u64,
+        /// The kind of socket.
+        transport: Transport,
+        /// The destination as the guest sees it.
+        address: SocketAddr,
+    },
+    /// Asks to join the stream beside the message to a unix socket of the host.
+    Bridge {
+        /// Repeated in the answer.
+        id: u64,
+        /// An index into [`Config::host_sockets`].
+        index: usize,
+    },
+    /// A flow was ended because the guest did not keep to the site that it had dialled.
+    WrongSite {
+        /// The name that was dialled.
+        site: String,
+        /// The port that was dialled.
+        port: u16,
+        /// The name that the guest then asked for, if it could be read.
+        named: Option<String>,
+    },
     /// One IP packet, for the capture file.
     Packet(Vec<u8>),
 }
@@ -26,6 +63,20 @@ pub enum ToGateway {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum FromGateway {
+    /// A request succeeded. After a dial, the socket travels beside the message.
+    Connected {
+        /// The request's.
+        id: u64,
+        /// The only name that TLS and HTTP may ask for on this connection.
+        site: Option<String>,
+    },
+    /// A request failed or was refused.
+    Failed {
+        /// The request's.
+        id: u64,
+        /// What the guest is told.
+        errno: i32,
+    },
     /// A connection to a published port, whose socket travels beside the message.
     Inbound {
         /// The guest's port.

@@ -1,0 +1,183 @@
+//! Turns a destination that the guest named into a connected socket, if the policy allows it.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use socket2::{Domain, Protocol, SockRef, Socket, TcpKeepalive, Type};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::task::JoinSet;
+
+use super::{Reason, Shared, dns};
+use crate::interfaces::{GATEWAY_V4, GATEWAY_V6};
+use crate::protocol::Transport;
+
+/// How long one address is tried alone before the next joins in, as RFC 8305 advises.
+const HEAD_START: Duration = Duration::from_millis(250);
+const KEEPALIVE: Duration = Duration::from_secs(60);
+const DNS_PORT: u16 = 53;
+
+/// Gives the socket, and the name that it was dialled for.
+pub(super) async fn dial(
+    shared: &Arc<Shared>,
+    transport: Transport,
+    address: SocketAddr,
+) -> io::Result<(OwnedFd, Option<String>)> {
+    let ip = address.ip().to_canonical();
+    if ip == GATEWAY_V4 || ip == GATEWAY_V6 {
+        return match address.port() {
+            DNS_PORT => Ok((dns::open(shared.clone(), transport)?, None)),
+            _ => Err(Errno::ECONNREFUSED.into()),
+        };
+    }
+    let port = (transport != Transport::Ping).then_some(address.port());
+    let name = shared.names.lock().name_at(ip);
+    let host = name.clone().unwrap_or_else(|| ip.to_string());
+    match &name {
+        Some(name) => {
+            shared.policy.check_name(name, port).map_err(|why| shared.refuse(name, port, why))?
+        }
+        None => check_address(shared, transport, ip, port)?,
+    }
+    let is_direct =
+        ip.is_loopback() || transport != Transport::Tcp || !shared.policy.added(&host).is_empty();
+    if !is_direct && let Some(proxy) = shared.policy.proxies.for_destination(&host, address.port())
+    {
+        let fd = proxy.open(shared, &host, address.port()).await;
+        return Ok((
+            fd.map_err(|failure| shared.refuse(&host, port, Reason::Proxy(failure)))?,
+            name,
+        ));
+    }
+    let mut addresses = match &name {
+        Some(name) => resolve(shared, name, port).await?,
+        None => vec![ip],
+    };
+    if transport == Transport::Tcp {
+        return Ok((hand_over(connect(addresses, address.port()).await?)?, name));
+    }
+    // A datagram cannot tell which address answers, and an echo message has its version in it.
+    addresses.sort_by_key(|found| found.is_ipv6());
+    addresses.retain(|found| transport == Transport::Udp || found.is_ipv4() == ip.is_ipv4());
+    let mut attempts =
+        addresses.into_iter().map(|found| associate(transport, (found, address.port()).into()));
+    let first = attempts.next().unwrap_or(Err(Errno::ENETUNREACH.into()));
+    Ok((first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))?, None))
+}
+
+fn check_address(
+    shared: &Shared,
+    transport: Transport,
+    ip: IpAddr,
+    port: Option<u16>,
+) -> io::Result<()> {
+    shared.policy.check_address(ip, port).map_err(|why| match port {
+        _ if !ip.is_loopback() => shared.refuse(&ip.to_string(), port, why),
+        Some(port) if transport == Transport::Tcp && host_listens(port) => {
+            shared.refuse("localhost", Some(port), why)
+        }
+        // The guest was looking for a server of its own, which is no news.
+        _ => Errno::ECONNREFUSED.into(),
+    })
+}
+
+/// Whether the host has a listener on the port, found without connecting to it.
+fn host_listens(port: u16) -> bool {
+    let suffix = format!(":{port:04X}");
+    ["/proc/net/tcp", "/proc/net/tcp6"]
+        .into_iter()
+        .filter_map(|path| std::fs::File::open(path).ok())
+        .any(|table| {
+            let rows = io::BufRead::lines(io::BufReader::new(table)).skip(1).map_while(Result::ok);
+            // Listeners come first, so the many connections of a busy host are not read.
+            let mut listeners = rows.take_while(|row| row.split_whitespace().nth(3) == Some("0A"));
+            listeners.any(|row| {
+                row.split_whitespace().nth(1).is_some_and(|local| local.ends_with(&suffix))
+            })
+        })
+}
+
+/// The addresses of an allowed name that may be dialled. Those very addresses are then used, so
+/// no second answer can lead elsewhere.
+async fn resolve(shared: &Shared, name: &str, port: Option<u16>) -> io::Result<Vec<IpAddr>> {
+    let mut addresses = shared.policy.added(name);
+    if addresses.is_empty() {
+        addresses = shared.resolver.addresses(name).await?;
+    }
+    let mut refusal = None;
+    addresses.retain(|&address| {
+        let verdict = shared.policy.check_resolved(name, address, port);
+        verdict.map_err(|why| refusal.get_or_insert(why)).is_ok()
+    });
+    match refusal {
+        Some(why) if addresses.is_empty() => Err(shared.refuse(name, port, why)),
+        _ => Ok(addresses),
+    }
+}
+
+/// Connects to whichever address answers first.
+pub(super) async fn connect(addresses: Vec<IpAddr>, port: u16) -> io::Result<TcpStream> {
+    let mut waiting = addresses.into_iter();
+    let mut attempts = JoinSet::new();
+    let mut failure = io::Error::from(Errno::EHOSTUNREACH);
+    loop {
+        if let Some(address) = waiting.next() {
+            attempts.spawn(TcpStream::connect((address, port)));
+        }
+        let patience = if waiting.len() > 0 { HEAD_START } else { Duration::MAX };
+        match tokio::time::timeout(patience, attempts.join_next()).await {
+            Ok(None) => return Err(failure),
+            Ok(Some(Ok(Ok(stream)))) => return Ok(stream),
+            // A refusal says more than an address family that the host lacks.
+            Ok(Some(Ok(Err(error)))) if failure.kind() != io::ErrorKind::ConnectionRefused => {
+                failure = error
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Readies a connection for the stack, which passes on each write as it comes and cannot tell by
+/// itself that a silent peer has died.
+pub(super) fn hand_over(stream: TcpStream) -> io::Result<OwnedFd> {
+    stream.set_nodelay(true)?;
+    SockRef::from(&stream).set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 4),
+    )?;
+    Ok(stream.into_std()?.into())
+}
+
+fn associate(transport: Transport, address: SocketAddr) -> io::Result<OwnedFd> {
+    let protocol = match (transport, address) {
+        (Transport::Ping, SocketAddr::V4(_)) => Protocol::ICMPV4,
+        (Transport::Ping, SocketAddr::V6(_)) => Protocol::ICMPV6,
+        _ => Protocol::UDP,
+    };
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, Some(protocol))?;
+    socket.connect(&address.into())?;
+    Ok(socket.into())
+}
+
+/// Makes a stream for the stack, and gives the gateway's end of it.
+pub(super) fn local_stream() -> io::Result<(UnixStream, OwnedFd)> {
+    let (own, other) = UnixStream::pair()?;
+    Ok((own, other.into_std()?.into()))
+}
+
+/// Connects to a unix socket of the host, and relays bytes between it and the guest.
+pub(super) async fn bridge(
+    shared: &Shared,
+    index: usize,
+    guest: Option<OwnedFd>,
+) -> io::Result<()> {
+    let path = shared.policy.host_sockets.get(index).ok_or(Errno::ECONNREFUSED)?;
+    let guest = std::os::unix::net::UnixStream::from(guest.ok_or(Errno::ENFILE)?);
+    guest.set_nonblocking(true)?;
+    let mut guest = UnixStream::from_std(guest)?;
+    let mut host = UnixStream::connect(path).await?;
+    tokio::spawn(async move { tokio::io::copy_bidirectional(&mut guest, &mut host).await });
+    Ok(())
+}

@@ -1,0 +1,226 @@
+//! The runner's half of the network: it decides, looks names up, dials, and hands sockets over.
+//!
+//! Owns one thread with a tokio runtime, started by the first request or by a published port.
+//! Each request is a task of its own, so a slow host delays no other. Its locks are leaves.
+
+mod capture;
+mod dial;
+mod dns;
+mod names;
+mod proxy;
+mod refusals;
+mod resolver;
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use parking_lot::Mutex;
+use tokio::runtime;
+use tokio::sync::oneshot;
+
+use self::capture::Capture;
+pub use self::proxy::{Proxies, ProxyError};
+pub use self::refusals::{Reason, Refusal, Refusals};
+use crate::policy::Policy;
+use crate::protocol::{Config, FromGateway, ToGateway};
+
+/// The most lookups that run at once, each on a thread of its own.
+const MAX_LOOKUPS: usize = 32;
+
+/// Why the gateway could not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum GatewayError {
+    /// A port of the host could not be bound.
+    #[error("cannot publish {0}: {1}; choose another port of the host")]
+    Publish(SocketAddr, io::Error),
+    /// The capture file could not be written.
+    #[error("cannot write the packet capture {path}: {1}", path = .0.display())]
+    Capture(PathBuf, io::Error),
+    /// The host has no room for the thread or its descriptors.
+    #[error("cannot start the gateway: {0}")]
+    Start(io::Error),
+}
+
+/// What the tasks share.
+struct Shared {
+    policy: Policy,
+    names: Mutex<names::Names>,
+    resolver: resolver::Resolver,
+    refusals: Mutex<Refusals>,
+    sender: Box<dyn Fn(FromGateway, Option<OwnedFd>) + Send + Sync>,
+}
+
+impl Shared {
+    fn answer(&self, id: u64, outcome: io::Result<(Option<OwnedFd>, Option<String>)>) {
+        match outcome {
+            Ok((fd, site)) => (self.sender)(FromGateway::Connected { id, site }, fd),
+            Err(error) => self.fail(id, &error),
+        }
+    }
+
+    fn fail(&self, id: u64, error: &io::Error) {
+        let errno = error.raw_os_error().unwrap_or(Errno::EHOSTUNREACH as i32);
+        (self.sender)(FromGateway::Failed { id, errno }, None);
+    }
+
+    /// Records a refusal, and gives the error that the guest sees for it.
+    fn refuse(&self, host: &str, port: Option<u16>, reason: Reason) -> io::Error {
+        tracing::debug!(host, port, ?reason, "refused");
+        self.refusals.lock().add(Refusal { host: host.to_owned(), port, reason });
+        Errno::ECONNREFUSED.into()
+    }
+}
+
+struct Worker {
+    runtime: runtime::Handle,
+    stop: oneshot::Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+/// The gateway of one sandbox. Dropping it closes its ports and ends its work.
+pub struct Gateway {
+    shared: Arc<Shared>,
+    capture: Option<Mutex<Capture>>,
+    worker: Mutex<Option<Worker>>,
+}
+
+impl Gateway {
+    /// Opens the published ports and the capture file. Answers go to the stack through `sender`.
+    pub fn start(
+        policy: Policy,
+        sender: impl Fn(FromGateway, Option<OwnedFd>) + Send + Sync + 'static,
+    ) -> Result<Gateway, GatewayError> {
+        let mut listeners = Vec::new();
+        for publication in &policy.published {
+            let failed = |error| GatewayError::Publish(publication.host, error);
+            let listener = TcpListener::bind(publication.host).map_err(failed)?;
+            listener.set_nonblocking(true).map_err(failed)?;
+            listeners.push((listener, publication.port));
+        }
+        let capture = policy.capture.as_deref().map(Capture::create).transpose()?.map(Mutex::new);
+        let shared = Arc::new(Shared {
+            resolver: resolver::Resolver::new(policy.name_server),
+            policy,
+            names: Mutex::default(),
+            refusals: Mutex::default(),
+            sender: Box::new(sender),
+        });
+        let gateway = Gateway { shared, capture, worker: Mutex::new(None) };
+        for (listener, port) in listeners {
+            gateway
+                .spawn(publish(gateway.shared.clone(), listener, port))
+                .map_err(GatewayError::Start)?;
+        }
+        Ok(gateway)
+    }
+
+    /// What the stack is to be made with.
+    pub fn config(&self) -> Config {
+        let paths = self.shared.policy.host_sockets.iter();
+        Config {
+            capture: self.capture.is_some(),
+            host_sockets: paths.map(|path| path.as_os_str().as_bytes().to_vec()).collect(),
+        }
+    }
+
+    /// Takes in a message from the stack. It never waits for the network.
+    pub fn handle(&self, message: ToGateway, fd: Option<OwnedFd>) {
+        let shared = self.shared.clone();
+        let (id, spawned) = match message {
+            ToGateway::Dial { id, transport, address } => {
+                let task = async move {
+                    let dialled = dial::dial(&shared, transport, address).await;
+                    shared.answer(id, dialled.map(|(fd, site)| (Some(fd), site)));
+                };
+                (id, self.spawn(task))
+            }
+            ToGateway::Bridge { id, index } => {
+                let task = async move {
+                    shared
+                        .answer(id, dial::bridge(&shared, index, fd).await.map(|()| (None, None)));
+                };
+                (id, self.spawn(task))
+            }
+            ToGateway::WrongSite { site, port, named } => {
+                return drop(shared.refuse(&site, Some(port), Reason::WrongSite(named)));
+            }
+            ToGateway::Packet(packet) => {
+                return self.capture.iter().for_each(|capture| capture.lock().write(&packet));
+            }
+        };
+        if let Err(error) = spawned {
+            self.shared.fail(id, &error);
+        }
+    }
+
+    /// What has been refused so far.
+    pub fn refusals(&self) -> Refusals {
+        self.shared.refusals.lock().clone()
+    }
+
+    /// Why the capture file is incomplete, if it is.
+    pub fn capture_failure(&self) -> Option<GatewayError> {
+        self.capture.as_ref()?.lock().take_failure()
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> io::Result<()> {
+        let mut slot = self.worker.lock();
+        let worker = match &mut *slot {
+            Some(worker) => worker,
+            empty => empty.insert(Worker::start()?),
+        };
+        worker.runtime.spawn(task);
+        Ok(())
+    }
+}
+
+impl Worker {
+    fn start() -> io::Result<Worker> {
+        let (report, started) = std::sync::mpsc::channel();
+        let (stop, stopped) = oneshot::channel();
+        let thread = std::thread::Builder::new().name("gateway".into()).spawn(move || {
+            // Signals are for the threads of the program that asked for a sandbox.
+            let _ = nix::sys::signal::SigSet::all().thread_block();
+            let mut builder = runtime::Builder::new_current_thread();
+            match builder.enable_all().max_blocking_threads(MAX_LOOKUPS).build() {
+                Ok(runtime) => {
+                    let _ = report.send(Ok(runtime.handle().clone()));
+                    let _ = runtime.block_on(stopped);
+                    // A lookup cannot be cancelled, and is not worth waiting for.
+                    runtime.shutdown_background();
+                }
+                Err(error) => drop(report.send(Err(error))),
+            }
+        })?;
+        Ok(Worker { runtime: started.recv().map_err(io::Error::other)??, stop, thread })
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        if let Some(Worker { stop, thread, .. }) = self.worker.get_mut().take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+/// Hands each connection to a published port over to the stack.
+async fn publish(shared: Arc<Shared>, listener: TcpListener, port: u16) {
+    let Ok(listener) = tokio::net::TcpListener::from_std(listener) else { return };
+    loop {
+        match listener.accept().await.and_then(|(stream, _)| dial::hand_over(stream)) {
+            Ok(fd) => (shared.sender)(FromGateway::Inbound { port }, Some(fd)),
+            // Out of descriptors, most likely: give others time to close.
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}

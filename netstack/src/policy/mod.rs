@@ -1,0 +1,125 @@
+//! What the guest may reach. Everything here is a pure decision: no lookup, no packet.
+
+mod rule;
+mod space;
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+pub(crate) use self::rule::is_host_name;
+pub use self::rule::{HostEntry, Publication, Rule, RuleError};
+use self::space::Space;
+use crate::gateway::{Proxies, Reason};
+
+/// Sockets whose servers run commands or start containers for whoever connects.
+const POWERFUL_SOCKETS: [&str; 12] = [
+    "docker",
+    "containerd",
+    "podman",
+    "crio",
+    "buildkit",
+    "lxd",
+    "incus",
+    "libvirt",
+    "snapd",
+    "systemd",
+    "bus",
+    "tmux",
+];
+
+/// The network's settings. The default lets nothing out and nothing in.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Policy {
+    /// The destinations that may be reached.
+    pub allow: Vec<Rule>,
+    /// The destinations that may not, whatever else allows them.
+    pub deny: Vec<Rule>,
+    /// Addresses for names, used in place of a lookup.
+    pub hosts: Vec<HostEntry>,
+    /// The ports of the host that lead into the guest.
+    pub published: Vec<Publication>,
+    /// The absolute paths of the host's unix sockets that may be reached.
+    pub host_sockets: Vec<PathBuf>,
+    /// Where the guest's packets are written.
+    pub capture: Option<PathBuf>,
+    /// The name server to ask in place of the host's resolver.
+    pub name_server: Option<SocketAddr>,
+    /// The host's proxies.
+    pub proxies: Proxies,
+}
+
+impl Policy {
+    /// What allows more than its author may think, a sentence each.
+    pub fn warnings(&self) -> Vec<String> {
+        let is_powerful = |path: &&PathBuf| {
+            let path = path.to_string_lossy();
+            path.split(|c: char| !c.is_ascii_alphanumeric())
+                .any(|word| POWERFUL_SOCKETS.contains(&word))
+        };
+        let sockets = self.host_sockets.iter().filter(is_powerful);
+        let sockets = sockets.map(|path| {
+            format!("{} can run anything on the host, outside the sandbox", path.display())
+        });
+        self.allow.iter().filter_map(Rule::warning).chain(sockets).collect()
+    }
+
+    fn check_denied(
+        &self,
+        port: Option<u16>,
+        applies: impl Fn(&Rule) -> bool,
+    ) -> Result<(), Reason> {
+        match self.deny.iter().find(|rule| applies(rule) && rule.covers_port(port)) {
+            Some(rule) => Err(Reason::Denied(rule.to_string())),
+            None => Ok(()),
+        }
+    }
+
+    fn check(
+        &self,
+        port: Option<u16>,
+        denies: impl Fn(&Rule) -> bool,
+        allows: impl Fn(&Rule) -> bool,
+    ) -> Result<(), Reason> {
+        self.check_denied(port, denies)?;
+        let is_allowed = self
+            .allow
+            .iter()
+            .any(|rule| allows(rule) && port.is_none_or(|port| rule.allows_port(port)));
+        if is_allowed { Ok(()) } else { Err(Reason::NotAllowed) }
+    }
+
+    /// Whether a name may be reached on a port. Without one: on any, as a lookup or a ping asks.
+    pub(crate) fn check_name(&self, name: &str, port: Option<u16>) -> Result<(), Reason> {
+        self.check(port, |rule| rule.names(name), |rule| rule.names(name))
+    }
+
+    /// Whether the guest may dial an address itself.
+    pub(crate) fn check_address(&self, address: IpAddr, port: Option<u16>) -> Result<(), Reason> {
+        self.check(port, |rule| rule.contains(address), |rule| rule.opens(address))
+    }
+
+    /// Whether an allowed name may lead to this address.
+    pub(crate) fn check_resolved(
+        &self,
+        name: &str,
+        address: IpAddr,
+        port: Option<u16>,
+    ) -> Result<(), Reason> {
+        let is_vouched_for =
+            Space::of(address) == Space::Public || self.added(name).contains(&address);
+        match self.check_address(address, port) {
+            Err(Reason::NotAllowed) if is_vouched_for => Ok(()),
+            Err(Reason::NotAllowed) => Err(Reason::PrivateAddress(address)),
+            verdict => verdict,
+        }
+    }
+
+    /// The addresses that the user gave for a name.
+    pub(crate) fn added(&self, name: &str) -> Vec<IpAddr> {
+        self.hosts.iter().filter(|entry| entry.name == name).map(|entry| entry.address).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests;

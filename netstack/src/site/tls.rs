@@ -1,0 +1,70 @@
+//! Finds the server names in a TLS ClientHello, which may be split over records.
+
+use super::{MAX_HEAD, Malformed};
+
+const HANDSHAKE: u8 = 22;
+const CLIENT_HELLO: u8 = 1;
+const SERVER_NAME: usize = 0;
+
+pub(super) fn is_handshake(bytes: &[u8]) -> bool {
+    bytes.starts_with(&[HANDSHAKE, 3])
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn take(&mut self, count: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..count)
+    }
+
+    fn number(&mut self, width: usize) -> Option<usize> {
+        Some(self.take(width)?.iter().fold(0, |sum, &byte| sum << 8 | usize::from(byte)))
+    }
+
+    /// A field that begins with its length.
+    fn vector(&mut self, width: usize) -> Option<Reader<'a>> {
+        let length = self.number(width)?;
+        self.take(length).map(Reader)
+    }
+}
+
+/// The names in the hello at the start of the stream, or `None` while it is incomplete.
+pub(super) fn server_names(stream: &[u8]) -> Result<Option<Vec<Vec<u8>>>, Malformed> {
+    let mut records = Reader(stream);
+    let mut message = Vec::new();
+    while let (Some(header), Some(fragment)) = (records.take(3), records.vector(2)) {
+        message.extend_from_slice(fragment.0);
+        if !is_handshake(header) || fragment.0.is_empty() || message[0] != CLIENT_HELLO {
+            return Err(Malformed);
+        }
+        let mut rest = Reader(&message[1..]);
+        match rest.number(3) {
+            Some(length) if length > MAX_HEAD => return Err(Malformed),
+            Some(length) if length <= rest.0.len() => {
+                return names_in(Reader(&rest.0[..length])).map(Some).ok_or(Malformed);
+            }
+            _ => {}
+        }
+    }
+    Ok(None)
+}
+
+fn names_in(mut hello: Reader) -> Option<Vec<Vec<u8>>> {
+    let _version_and_random = hello.take(34)?;
+    let (_session, _ciphers, _compression) = (hello.vector(1)?, hello.vector(2)?, hello.vector(1)?);
+    let mut names = Vec::new();
+    if hello.0.is_empty() {
+        return Some(names);
+    }
+    let mut extensions = hello.vector(2)?;
+    while !extensions.0.is_empty() {
+        let (kind, mut extension) = (extensions.number(2)?, extensions.vector(2)?);
+        if kind == SERVER_NAME {
+            let mut list = extension.vector(2)?;
+            while list.take(1).is_some() {
+                names.push(list.vector(2)?.0.to_vec());
+            }
+        }
+    }
+    hello.0.is_empty().then_some(names)
+}

@@ -1,0 +1,51 @@
+//! Which of the guest's sockets are still open.
+//!
+//! A close usually shows as a hang-up on the stack's end. It does not where the stack has given
+//! that end away, closed it, or seen both directions shut down. An epoll set holds no reference
+//! to its members and drops each at its last close, so a set that nobody waits on can tell.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use nix::Result;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use rustc_hash::FxHashSet;
+
+use super::socket::SocketId;
+
+const LEAST_THRESHOLD: usize = 256;
+
+pub(super) struct Census {
+    members: Epoll,
+    threshold: usize,
+}
+
+impl Census {
+    pub fn new() -> Result<Census> {
+        Ok(Census {
+            members: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            threshold: LEAST_THRESHOLD,
+        })
+    }
+
+    pub fn enrol(&self, guest_end: &OwnedFd, id: SocketId) -> Result<()> {
+        self.members.add(guest_end, EpollEvent::new(EpollFlags::EPOLLONESHOT, id.0))
+    }
+
+    /// Whether so many records have gathered that a count costs little for each.
+    pub fn is_due(&self, records: usize) -> bool {
+        records >= self.threshold
+    }
+
+    pub fn schedule(&mut self, records: usize) {
+        self.threshold = LEAST_THRESHOLD.max(2 * records);
+    }
+
+    pub fn open_sockets(&self) -> std::io::Result<FxHashSet<SocketId>> {
+        let path = format!("/proc/self/fdinfo/{}", self.members.0.as_raw_fd());
+        let member = |line: &str| {
+            let data = line.split_once("data:")?.1.split_whitespace().next()?;
+            u64::from_str_radix(data, 16).ok().map(SocketId)
+        };
+        Ok(std::fs::read_to_string(path)?.lines().filter_map(member).collect())
+    }
+}

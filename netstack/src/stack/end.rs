@@ -1,0 +1,178 @@
+//! The descriptor behind one side of a TCP connection: the stack's end of a guest's socket, or a
+//! socket of the host.
+//!
+//! A unix socket reads ECONNRESET only if its peer closes with data unread. So that a reset can
+//! be passed on at any time, the last byte from the guest is only peeked at and stays in the
+//! queue as a *marker*.
+
+use std::os::fd::OwnedFd;
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::sys::epoll::EpollFlags;
+use nix::sys::socket::{self, Shutdown, sockopt};
+
+use super::poller::{Interest, Poller, Token};
+use super::socket::{Kind, kernel_pair};
+use crate::host;
+
+/// How many bytes make a new unix socket unwritable: more than a quarter of its send buffer.
+pub(super) fn filler_size() -> Result<usize> {
+    let (sample, _) = kernel_pair(Kind::Stream, false)?;
+    Ok(socket::getsockopt(&sample, sockopt::SndBuf)? / 4)
+}
+
+/// Makes the guest's end unwritable until [`drain`], so that polling for the end of a
+/// `connect` waits.
+pub(super) fn fill(guest_end: &OwnedFd, size: usize) -> Result<()> {
+    static ZEROS: [u8; 65536] = [0; 65536];
+    let mut left = size;
+    while left > 0 {
+        left -= host::send(guest_end, &ZEROS[..left.min(ZEROS.len())])?;
+    }
+    mark(guest_end)
+}
+
+/// Writes the first marker.
+pub(super) fn mark(guest_end: &OwnedFd) -> Result<()> {
+    host::send(guest_end, &[0]).map(drop)
+}
+
+/// Takes the filler out, and leaves the marker.
+pub(super) fn drain(end: &OwnedFd, size: usize, scratch: &mut [u8]) -> Result<()> {
+    let mut left = size;
+    while left > 0 {
+        let room = left.min(scratch.len());
+        match host::receive(end, &mut scratch[..room])? {
+            0 => return Err(Errno::ECONNRESET),
+            count => left -= count,
+        }
+    }
+    Ok(())
+}
+
+/// What reading gave.
+pub(super) enum Input {
+    Bytes(usize),
+    Nothing,
+    Finished,
+    Reset,
+}
+
+pub(super) struct End {
+    fd: OwnedFd,
+    token: Token,
+    /// Every event seen so far, less those that have been used up.
+    seen: EpollFlags,
+    interest: Interest,
+}
+
+impl End {
+    /// Takes over a descriptor that is watched for input.
+    pub fn new(fd: OwnedFd, token: Token) -> End {
+        End { fd, token, seen: EpollFlags::EPOLLOUT, interest: Interest::Input }
+    }
+
+    pub fn fd(&self) -> &OwnedFd {
+        &self.fd
+    }
+
+    pub fn is_guest(&self) -> bool {
+        matches!(self.token, Token::Socket(_))
+    }
+
+    pub fn note(&mut self, events: EpollFlags) {
+        self.seen |= events;
+        if events.intersects(EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR) {
+            self.seen |= EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT;
+        }
+    }
+
+    /// Whether nothing more can pass in either direction, beyond what is queued.
+    pub fn has_hung_up(&self) -> bool {
+        self.seen.contains(EpollFlags::EPOLLHUP)
+    }
+
+    pub fn may_have_input(&self) -> bool {
+        self.seen.contains(EpollFlags::EPOLLIN)
+    }
+
+    pub fn read(&mut self, buffer: &mut [u8]) -> Input {
+        let result =
+            if self.is_guest() { self.read_guest(buffer) } else { host::receive(&self.fd, buffer) };
+        match result {
+            Ok(0) => Input::Finished,
+            Ok(count) => Input::Bytes(count),
+            Err(Errno::EAGAIN) => {
+                self.seen.remove(EpollFlags::EPOLLIN);
+                Input::Nothing
+            }
+            Err(_) => Input::Reset,
+        }
+    }
+
+    fn read_guest(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        let fresh = host::unread(&self.fd)?.saturating_sub(1);
+        let count = fresh.min(buffer.len());
+        let is_last = self.seen.contains(EpollFlags::EPOLLRDHUP);
+        if count == 0 {
+            return match is_last {
+                // The guest closed its end with data unread.
+                true if self.seen.contains(EpollFlags::EPOLLERR) => Err(Errno::ECONNRESET),
+                true => Ok(0),
+                false => Err(Errno::EAGAIN),
+            };
+        }
+        let (taken, marker) = buffer[..count].split_at_mut(count - 1);
+        if host::skip_and_receive(&self.fd, taken)? != count {
+            // Only descriptors or urgent data, which TCP cannot carry, cut a read short.
+            return Err(Errno::EPROTO);
+        }
+        host::peek(&self.fd, marker)?;
+        if count == fresh && !is_last {
+            self.seen.remove(EpollFlags::EPOLLIN);
+        }
+        Ok(count)
+    }
+
+    /// Writes what fits, which may be nothing. An error means that nobody reads any more.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<usize> {
+        if !self.seen.contains(EpollFlags::EPOLLOUT) {
+            return Ok(0);
+        }
+        let result = host::send(&self.fd, bytes);
+        if result == Err(Errno::EAGAIN) {
+            self.seen.remove(EpollFlags::EPOLLOUT);
+            return Ok(0);
+        }
+        result
+    }
+
+    /// Asks to be told of room for output exactly while there is none.
+    pub fn update_interest(&mut self, poller: &Poller) {
+        let has_room = self.seen.contains(EpollFlags::EPOLLOUT);
+        let interest = if has_room { Interest::Input } else { Interest::InputAndRoom };
+        if std::mem::replace(&mut self.interest, interest) != interest {
+            poller.rewatch(&self.fd, self.token, interest);
+        }
+    }
+
+    /// Closes so that the reader sees the end of the stream and no error.
+    pub fn close(self) {
+        if self.is_guest() && !self.seen.contains(EpollFlags::EPOLLERR) {
+            host::shut_down(&self.fd, Shutdown::Both);
+            while host::receive(&self.fd, &mut [0; 4096]) == Ok(4096) {}
+        }
+    }
+
+    /// Closes so that the reader gets ECONNRESET.
+    pub fn reset(self) {
+        if !self.is_guest() {
+            reset_host_socket(self.fd);
+        }
+    }
+}
+
+pub(super) fn reset_host_socket(fd: OwnedFd) {
+    let _ = socket::setsockopt(&fd, sockopt::Linger, &libc::linger { l_onoff: 1, l_linger: 0 });
+}

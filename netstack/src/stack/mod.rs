@@ -1,0 +1,174 @@
+//! The guest's sockets.
+//!
+//! The descriptor that the guest holds is one end of a unix socket pair, so reading, writing and
+//! polling need no help. The stack holds the other end, keeps the addresses and options, and one
+//! thread moves the data.
+//!
+//! One lock guards all of it, and nothing blocks under it. Messages to the gateway and wake-ups
+//! are collected, and sent when the lock has been released.
+
+mod census;
+mod connection;
+mod datagram;
+mod end;
+mod link;
+mod listener;
+mod mailbox;
+mod netlink;
+mod network;
+mod options;
+mod packets;
+mod poller;
+mod ports;
+mod socket;
+mod tables;
+mod tcp;
+mod udp;
+mod unix;
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::sys::epoll::EpollFlags;
+use rustc_hash::FxHashMap;
+
+pub use self::datagram::{Arrival, MAX_DATAGRAM};
+pub use self::listener::Accepted;
+pub use self::mailbox::{Control, Envelope, Marks};
+pub use self::network::{Network, StackGuard};
+pub use self::options::{Handling, option_handling};
+use self::poller::{Poller, Token};
+pub use self::socket::{Description, Handled, Kind, Peer, SocketId};
+use self::socket::{Socket, State};
+pub use self::tables::TABLES;
+use crate::protocol::{Config, FromGateway, ToGateway};
+
+/// How far a call that may have to wait has come.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// It succeeded.
+    Done,
+    /// It cannot finish yet. A caller that blocks leaves a [`Waiter`] and asks again when woken;
+    /// one that does not block gets this error.
+    Wait(Errno),
+    /// The descriptor is spent, and [`Stack::renew`] must replace it before another attempt.
+    Renew,
+}
+
+/// A blocked caller.
+pub struct Waiter {
+    /// The thread, which waits for one thing at a time.
+    pub thread: i32,
+    /// Makes it ask again.
+    pub wake: Box<dyn FnOnce() + Send>,
+}
+
+/// What is left to do once the lock is released.
+#[derive(Default)]
+struct Deferred {
+    messages: Vec<(ToGateway, Option<OwnedFd>)>,
+    woken: Vec<Waiter>,
+}
+
+/// A request that the gateway has not answered yet.
+enum Request {
+    Tcp(SocketId),
+    Bridge(SocketId),
+    Flow,
+}
+
+/// Every socket of one sandbox.
+pub struct Stack {
+    sockets: FxHashMap<SocketId, Socket>,
+    connections: FxHashMap<u64, connection::Connection>,
+    flows: FxHashMap<u64, udp::Flow>,
+    requests: FxHashMap<u64, Request>,
+    ports: ports::Ports,
+    unix_names: unix::Names,
+    census: census::Census,
+    scale: mailbox::Scale,
+    wire: link::Wire,
+    poller: Poller,
+    /// Those that stopped with work left, so that one busy flow cannot hold up the others.
+    unfinished: VecDeque<Token>,
+    deferred: Deferred,
+    /// Room for the largest datagram.
+    scratch: Vec<u8>,
+    filler_size: usize,
+    capture: bool,
+    last_id: u64,
+}
+
+impl Stack {
+    fn new(config: &Config, poller: Poller) -> Result<Stack> {
+        Ok(Stack {
+            sockets: FxHashMap::default(),
+            connections: FxHashMap::default(),
+            flows: FxHashMap::default(),
+            requests: FxHashMap::default(),
+            ports: ports::Ports::default(),
+            unix_names: unix::Names::default(),
+            census: census::Census::new()?,
+            scale: mailbox::Scale::new()?,
+            wire: link::Wire::new(config.capture),
+            poller,
+            unfinished: VecDeque::new(),
+            deferred: Deferred::default(),
+            scratch: vec![0; datagram::MAX_DATAGRAM],
+            filler_size: end::filler_size()?,
+            capture: config.capture,
+            last_id: 0,
+        })
+    }
+
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    fn tell_gateway(&mut self, message: ToGateway) {
+        self.deferred.messages.push((message, None));
+    }
+
+    fn on_event(&mut self, token: Token, events: EpollFlags) {
+        match token {
+            Token::Socket(id) => self.on_socket_event(id, events),
+            Token::Connection(id) => self.on_host_event(id, events),
+            Token::Flow(id) => self.on_flow_event(id),
+        }
+    }
+
+    fn on_socket_event(&mut self, id: SocketId, events: EpollFlags) {
+        let Some(socket) = self.sockets.get(&id) else { return };
+        match socket.state {
+            State::Connected { connection, side } => {
+                self.on_guest_event(id, connection, side, events);
+            }
+            State::Datagram(_) => self.on_datagram_event(id, events),
+            _ if events.contains(EpollFlags::EPOLLHUP) && socket.end.is_some() => self.remove(id),
+            _ => {}
+        }
+    }
+
+    fn on_gateway_message(&mut self, message: FromGateway, fd: Option<OwnedFd>) {
+        let (id, outcome) = match message {
+            FromGateway::Connected { id, site } => (id, Ok(site)),
+            FromGateway::Failed { id, errno } => (id, Err(Errno::from_raw(errno))),
+            FromGateway::Inbound { port } => {
+                return fd.into_iter().for_each(|fd| self.on_inbound(port, fd));
+            }
+        };
+        // A descriptor is lost on its way only when this process has no room for it.
+        let fd = fd.ok_or(Errno::ENFILE);
+        match self.requests.remove(&id) {
+            Some(Request::Tcp(socket)) => {
+                self.on_dialled(socket, outcome.and_then(|site| Ok((fd?, site))));
+            }
+            Some(Request::Bridge(socket)) => self.on_bridged(socket, outcome.map(drop)),
+            Some(Request::Flow) => self.on_flow_dialled(id, outcome.and(fd)),
+            None => {}
+        }
+    }
+}

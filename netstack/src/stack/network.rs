@@ -1,0 +1,135 @@
+//! The handle to the stack: its lock and its thread, both made at the first socket.
+
+use std::mem;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::sys::epoll::{EpollEvent, EpollFlags};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::Stack;
+use super::poller::Poller;
+use crate::protocol::{Config, FromGateway, ToGateway};
+
+type Sender = dyn Fn(ToGateway, Option<OwnedFd>) + Send + Sync;
+
+/// The network of one sandbox. Its thread lasts as long as the process.
+pub struct Network {
+    config: Config,
+    sender: Arc<Sender>,
+    stack: OnceLock<Arc<Mutex<Stack>>>,
+    starting: Mutex<()>,
+}
+
+impl Network {
+    /// Makes a network that reaches its gateway through `sender`. Nothing is started yet.
+    pub fn new(
+        config: Config,
+        sender: impl Fn(ToGateway, Option<OwnedFd>) + Send + Sync + 'static,
+    ) -> Network {
+        Network {
+            config,
+            sender: Arc::new(sender),
+            stack: OnceLock::new(),
+            starting: Mutex::new(()),
+        }
+    }
+
+    /// What the network was made with.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Locks the stack, starting it if need be.
+    pub fn lock(&self) -> Result<StackGuard<'_>> {
+        let stack = match self.stack.get() {
+            Some(stack) => stack,
+            None => self.start()?,
+        };
+        Ok(StackGuard { stack: stack.lock(), sender: &*self.sender, is_visitor: true })
+    }
+
+    /// Takes in a message from the gateway.
+    pub fn from_gateway(&self, message: FromGateway, fd: Option<OwnedFd>) {
+        match self.lock() {
+            Ok(mut stack) => stack.on_gateway_message(message, fd),
+            Err(error) => tracing::warn!(%error, "cannot start the network"),
+        }
+    }
+
+    fn start(&self) -> Result<&Arc<Mutex<Stack>>> {
+        let _starting = self.starting.lock();
+        if let Some(stack) = self.stack.get() {
+            return Ok(stack);
+        }
+        let poller = Poller::new()?;
+        let stack = Arc::new(Mutex::new(Stack::new(&self.config, poller.clone())?));
+        let (shared, sender) = (stack.clone(), self.sender.clone());
+        std::thread::Builder::new()
+            .name("network".into())
+            .spawn(move || run(&shared, &poller, &*sender))
+            .map_err(|_| Errno::ENOBUFS)?;
+        Ok(self.stack.get_or_init(|| stack))
+    }
+}
+
+fn run(stack: &Mutex<Stack>, poller: &Poller, sender: &Sender) {
+    let lock = || StackGuard { stack: stack.lock(), sender, is_visitor: false };
+    let mut events = [EpollEvent::empty(); 64];
+    let mut unfinished = Vec::new();
+    loop {
+        for (token, events) in poller.wait(&mut events, unfinished.is_empty()) {
+            lock().on_event(token, events);
+        }
+        for token in unfinished.drain(..) {
+            lock().on_event(token, EpollFlags::empty());
+        }
+        unfinished.extend(stack.lock().unfinished.drain(..));
+        unfinished.sort_unstable();
+        unfinished.dedup();
+    }
+}
+
+/// The locked stack.
+pub struct StackGuard<'a> {
+    stack: MutexGuard<'a, Stack>,
+    sender: &'a Sender,
+    /// The holder is not the stack's thread, which may be asleep.
+    is_visitor: bool,
+}
+
+impl Deref for StackGuard<'_> {
+    type Target = Stack;
+
+    fn deref(&self) -> &Stack {
+        &self.stack
+    }
+}
+
+impl DerefMut for StackGuard<'_> {
+    fn deref_mut(&mut self) -> &mut Stack {
+        &mut self.stack
+    }
+}
+
+impl Drop for StackGuard<'_> {
+    fn drop(&mut self) {
+        let stack = &mut *self.stack;
+        let mut deferred = mem::take(&mut stack.deferred);
+        let packets = stack.wire.take_captured().map(|packet| (ToGateway::Packet(packet), None));
+        deferred.messages.extend(packets);
+        if self.is_visitor && !stack.unfinished.is_empty() {
+            stack.poller.interrupt();
+        }
+        if deferred.messages.is_empty() && deferred.woken.is_empty() {
+            return;
+        }
+        MutexGuard::unlocked(&mut self.stack, || {
+            deferred.messages.into_iter().for_each(|(message, fd)| (self.sender)(message, fd));
+            deferred.woken.into_iter().for_each(|waiter| (waiter.wake)());
+        });
+    }
+}
