@@ -7,7 +7,9 @@ use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use usrun_netstack::{Address, Config, Description, Marks, Network, Peer, Progress, SocketId};
+use usrun_netstack::{
+    Address, Config, Description, Inbox, Marks, Network, Peer, Progress, SocketId,
+};
 
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(20));
 
@@ -114,11 +116,12 @@ fn envelopes_keep_step_with_datagrams_that_are_read_unseen() {
             .unwrap();
     }
     for (port, length) in (1000..).zip(lengths) {
-        let next = guest.0.lock().unwrap().begin_receive(receiver, 1, 1).unwrap().unwrap();
+        let next = guest.0.lock().unwrap().begin_receive(receiver, 1, 1);
+        let Ok(Inbox::Ready(next)) = next else { panic!("{next:?}") };
         assert_eq!(next[0].0.source, loopback(port));
         assert_eq!(reader.recv(&mut vec![0; 65536]).unwrap(), length);
     }
-    assert!(guest.0.lock().unwrap().begin_receive(receiver, 1, 1).unwrap().is_none());
+    assert!(matches!(guest.0.lock().unwrap().begin_receive(receiver, 1, 1), Ok(Inbox::Empty)));
 }
 
 #[test]

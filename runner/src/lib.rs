@@ -22,6 +22,7 @@ pub mod cli;
 mod error;
 mod host;
 mod lock;
+mod network;
 mod overlay;
 mod sandbox;
 mod state;
@@ -29,6 +30,7 @@ mod text;
 mod threads;
 
 pub use error::{Error, Result};
+pub use network::Network;
 pub use overlay::{LockedOverlay, Overlay};
 pub use sandbox::{Builder, Command, Exit, Process, ProcessEvent, Sandbox, Stopped};
 pub use state::State;

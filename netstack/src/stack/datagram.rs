@@ -25,6 +25,19 @@ const WHOLE_QUEUE: usize = 4096;
 /// A datagram that is next to be read: its envelope, and the ancillary messages that go with it.
 pub type Arrival = (Envelope, Vec<Control>);
 
+/// What a thread that wants to receive finds.
+#[derive(Debug)]
+pub enum Inbox {
+    /// These are reserved for it, to read from the guest's end.
+    Ready(Vec<Arrival>),
+    /// Another thread is in the middle of receiving.
+    Busy,
+    /// Nothing has come.
+    Empty,
+    /// Nothing has come, and reading is shut down.
+    Ended,
+}
+
 impl Stack {
     pub(super) fn mailbox(&mut self, id: SocketId) -> Result<&mut Mailbox> {
         match &mut self.socket(id)?.state {
@@ -292,13 +305,7 @@ impl Stack {
     }
 
     /// Reserves the next datagrams, at most `limit`, for a thread to read from the guest's end.
-    /// `None` means that it has to wait, and an empty list that no more will come.
-    pub fn begin_receive(
-        &mut self,
-        id: SocketId,
-        thread: i32,
-        limit: usize,
-    ) -> Result<Option<Vec<Arrival>>> {
+    pub fn begin_receive(&mut self, id: SocketId, thread: i32, limit: usize) -> Result<Inbox> {
         let socket = self.socket(id)?;
         let (State::Datagram(mailbox), Some(end)) = (&mut socket.state, &socket.end) else {
             return Err(Errno::EOPNOTSUPP);
@@ -307,15 +314,15 @@ impl Stack {
             return Err(error);
         }
         if mailbox.reader.is_some_and(|reader| reader != thread) {
-            return Ok(None);
+            return Ok(Inbox::Busy);
         }
         let open = |envelope: &Envelope| (envelope.clone(), envelope.controls(&socket.options));
         let arrivals: Vec<Arrival> = mailbox.unread(end).take(limit).map(open).collect();
         if arrivals.is_empty() {
-            return Ok(socket.read_shut.then_some(arrivals));
+            return Ok(if socket.read_shut { Inbox::Ended } else { Inbox::Empty });
         }
         mailbox.reader = Some(thread);
-        Ok(Some(arrivals))
+        Ok(Inbox::Ready(arrivals))
     }
 
     /// Follows [`Stack::begin_receive`], whatever became of the read.

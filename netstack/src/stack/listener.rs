@@ -83,9 +83,17 @@ impl Stack {
         }
     }
 
-    /// Whether a connection waits. Fails as `accept` does on a socket that is not listening.
-    pub fn has_connection(&mut self, id: SocketId) -> Result<bool> {
-        Ok(!self.listener(id)?.ready.is_empty())
+    /// Whether a token waits. Fails as `accept` does on a socket that is not listening.
+    pub fn has_token(&mut self, id: SocketId) -> Result<bool> {
+        self.listener(id)?;
+        Ok(self.socket(id)?.end.as_ref().is_some_and(|end| host::charged(end) != Ok(0)))
+    }
+
+    /// Makes up for a token whose reader did not go on to take a connection.
+    pub fn return_token(&mut self, id: SocketId) {
+        if self.listener(id).is_ok_and(|listener| !listener.ready.is_empty()) {
+            self.announce(id);
+        }
     }
 
     /// Takes a connection, after a token has been read. There may be none, since tokens can
@@ -94,11 +102,8 @@ impl Stack {
         let listener = self.listener(id)?;
         let Some((accepted, fd)) = listener.ready.pop_front() else { return Ok(None) };
         // A long backlog has more connections than the kernel has room for tokens.
-        if !listener.ready.is_empty()
-            && let Some(end) = &self.socket(id)?.end
-            && host::charged(end) == Ok(0)
-        {
-            let _ = host::send(end, &[0]);
+        if !self.has_token(id)? {
+            self.return_token(id);
         }
         self.admit_waiting(id);
         fcntl(

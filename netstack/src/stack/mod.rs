@@ -34,7 +34,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::EpollFlags;
 use rustc_hash::FxHashMap;
 
-pub use self::datagram::{Arrival, MAX_DATAGRAM};
+pub use self::datagram::{Arrival, Inbox, MAX_DATAGRAM};
 pub use self::listener::Accepted;
 pub use self::mailbox::{Control, Envelope, Marks};
 pub use self::network::{Network, StackGuard};
@@ -62,7 +62,7 @@ pub struct Waiter {
     /// The thread, which waits for one thing at a time.
     pub thread: i32,
     /// Makes it ask again.
-    pub wake: Box<dyn FnOnce() + Send>,
+    pub waker: std::task::Waker,
 }
 
 /// What is left to do once the lock is released.

@@ -129,7 +129,7 @@ impl Drop for StackGuard<'_> {
         }
         MutexGuard::unlocked(&mut self.stack, || {
             deferred.messages.into_iter().for_each(|(message, fd)| (self.sender)(message, fd));
-            deferred.woken.into_iter().for_each(|waiter| (waiter.wake)());
+            deferred.woken.into_iter().for_each(|waiter| waiter.waker.wake());
         });
     }
 }

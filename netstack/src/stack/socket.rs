@@ -101,7 +101,7 @@ pub struct Peer {
 
 impl Peer {
     /// The `struct ucred`.
-    pub(super) fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self) -> Vec<u8> {
         [self.pid.to_ne_bytes(), self.uid.to_ne_bytes(), self.gid.to_ne_bytes()].concat()
     }
 }

@@ -40,6 +40,9 @@ pub(super) struct RunOptions {
     #[command(flatten, next_help_heading = "What the command sees")]
     pub(super) view: ViewOptions,
 
+    #[command(flatten, next_help_heading = "Network (default: none)")]
+    pub(super) network: NetworkOptions,
+
     #[command(flatten, next_help_heading = "Messages")]
     pub(super) messages: MessageOptions,
 
@@ -77,6 +80,37 @@ pub(super) struct ViewOptions {
     /// Run as uid 0, with no real privilege (the default for root)
     #[arg(long)]
     pub(super) root: bool,
+}
+
+#[derive(Args)]
+pub(super) struct NetworkOptions {
+    /// Allow a host, *.host, address or CIDR, with optional :PORT (a name without one: 80, 443)
+    #[arg(long, value_name = "RULE")]
+    pub(super) allow_net: Vec<String>,
+
+    /// Refuse these, whatever allows them
+    #[arg(long, value_name = "RULE")]
+    pub(super) deny_net: Vec<String>,
+
+    /// Dial this address for a name; allows nothing by itself
+    #[arg(long, value_name = "NAME:ADDRESS")]
+    pub(super) add_host: Vec<String>,
+
+    /// Look allowed names up at this server instead of as the host does
+    #[arg(long, value_name = "ADDRESS[:PORT]")]
+    pub(super) dns: Option<String>,
+
+    /// Lead a port of the host, by default on its loopback, to a port inside
+    #[arg(long, value_name = "[ADDRESS:]HOSTPORT:PORT")]
+    pub(super) publish: Vec<String>,
+
+    /// Allow one unix socket of the host
+    #[arg(long, value_name = "PATH")]
+    pub(super) allow_socket: Vec<PathBuf>,
+
+    /// Write the command's packets to a file, for Wireshark
+    #[arg(long, value_name = "FILE")]
+    pub(super) pcap: Option<PathBuf>,
 }
 
 #[derive(Args, Clone, Copy)]

@@ -3,12 +3,13 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use super::args::{RunOptions, Traced};
+use super::args::{NetworkOptions, RunOptions, Traced};
 use super::diagnostics::{self, say};
 use super::signals::{Forwarder, Inherited};
 use super::streams::Streams;
 use super::{EXIT_FAILED, aftermath, report};
 use crate::error::{Context, Error, Result};
+use crate::network::Network;
 use crate::sandbox::{Builder, Command, Exit, Sandbox, Stopped};
 use crate::state::State;
 use crate::text::display;
@@ -59,7 +60,17 @@ fn builder(options: &RunOptions) -> Result<Builder> {
     if let Some(traced) = options.messages.strace {
         builder = builder.strace(traced == Traced::All, diagnostics::line);
     }
-    Ok(builder)
+    Ok(builder.network(network(&options.network)))
+}
+
+fn network(options: &NetworkOptions) -> Network {
+    let mut network = options.allow_net.iter().fold(Network::default(), Network::allow);
+    network = options.deny_net.iter().fold(network, Network::deny);
+    network = options.add_host.iter().fold(network, Network::add_host);
+    network = options.dns.iter().fold(network, Network::name_server);
+    network = options.publish.iter().fold(network, Network::publish);
+    network = options.allow_socket.iter().fold(network, Network::allow_socket);
+    options.pcap.iter().fold(network, Network::capture)
 }
 
 /// Starts the sandbox, runs the command to its end, and stops the sandbox.
@@ -68,6 +79,9 @@ async fn run_in(builder: Builder, options: &RunOptions) -> Result<(Finished, u8)
     let sandbox = builder.start().await?;
     if !sandbox.has_landlock() {
         say!("this kernel has no Landlock, so the syscall filter is the only layer");
+    }
+    for warning in sandbox.warnings() {
+        say!("warning: {warning}");
     }
     let is_resumed = sandbox.is_resumed();
     let withheld = sandbox.withheld_variables().iter().map(display).collect();

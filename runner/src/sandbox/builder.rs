@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use nix::unistd::{AccessFlags, access, getegid, geteuid};
@@ -14,6 +15,7 @@ use super::Sandbox;
 use super::environment::Environment;
 use super::link::{Link, Observers, TraceSink};
 use crate::error::{Context, Error, Result};
+use crate::network::{Network, Uplink};
 use crate::overlay::{Bytes, LockedOverlay, Metadata, Overlay};
 use crate::state::{self, State};
 use crate::text::display;
@@ -29,6 +31,7 @@ pub struct Builder {
     shown: Vec<PathBuf>,
     hidden: Vec<OsString>,
     variables: Vec<(OsString, Option<OsString>)>,
+    network: Network,
     root: Option<bool>,
     strace: Option<(Strace, TraceSink)>,
     sentry: Option<PathBuf>,
@@ -85,6 +88,12 @@ impl Builder {
         self
     }
 
+    /// Sets what commands may reach.
+    pub fn network(mut self, network: Network) -> Self {
+        self.network = network;
+        self
+    }
+
     /// Whether commands run as uid 0, with no real privilege. By default they do if root starts
     /// the sandbox.
     pub fn root(mut self, root: bool) -> Self {
@@ -108,13 +117,14 @@ impl Builder {
     /// Starts the sandbox, with no command in it yet.
     pub async fn start(mut self) -> Result<Sandbox> {
         let (strace, trace) = self.strace.take().unzip();
-        // The sentry loads while the rest is prepared.
-        let program = self.sentry.as_deref().unwrap_or(Path::new("/proc/self/exe"));
-        let mut link = Link::launch(program, Observers { trace })?;
-
-        let state = self.state.take().map_or_else(State::from_env, Ok)?;
         let folder = self.working_folder.as_deref().unwrap_or(Path::new("."));
         let folder = folder.canonicalize().at("enter", folder)?;
+        let uplink = Arc::new(Uplink::open(&self.network, &folder)?);
+        // The sentry loads while the rest is prepared.
+        let program = self.sentry.as_deref().unwrap_or(Path::new("/proc/self/exe"));
+        let mut link = Link::launch(program, Observers { trace, uplink: Arc::clone(&uplink) })?;
+
+        let state = self.state.take().map_or_else(State::from_env, Ok)?;
         let environment = Environment::new(std::env::vars_os(), &self.variables);
         let root = self.root.unwrap_or_else(|| geteuid().is_root());
         let mut view = self.view(&state, &folder, &environment)?;
@@ -125,13 +135,14 @@ impl Builder {
         let config = Config {
             store: overlay.store().into(),
             view,
-            net: netstack::Config::default(),
+            net: uplink.config(),
             root,
             strace: strace.unwrap_or_default(),
         };
         match link.configure(config, &overlay.lock).await {
             Ok(has_landlock) => {
-                Ok(Sandbox { link, overlay, is_resumed, folder, environment, has_landlock })
+                uplink.attach(&link.control);
+                Ok(Sandbox { link, uplink, overlay, is_resumed, folder, environment, has_landlock })
             }
             Err(error) => {
                 let _ = link.close().await;
@@ -154,7 +165,8 @@ impl Builder {
             (Ok(rest), Some(home)) => home.join(rest),
             _ => folder.join(path),
         };
-        let shown: Vec<PathBuf> = self.shown.iter().map(|path| expand(path)).collect();
+        let shown = self.shown.iter().chain(self.network.socket_paths());
+        let shown: Vec<PathBuf> = shown.map(|path| expand(path)).collect();
         for path in &shown {
             path.metadata().at("show", path)?;
         }

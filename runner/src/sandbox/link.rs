@@ -15,6 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::error::{Context, Error, Result};
 use crate::lock::Lock;
+use crate::network::Uplink;
 use crate::threads;
 
 pub(super) type TraceSink = Box<dyn FnMut(&str) + Send>;
@@ -22,6 +23,7 @@ pub(super) type TraceSink = Box<dyn FnMut(&str) + Send>;
 /// Those who take the events that belong to no command.
 pub(super) struct Observers {
     pub(super) trace: Option<TraceSink>,
+    pub(super) uplink: Arc<Uplink>,
 }
 
 /// What the sandbox, its processes and the receiving thread share.
@@ -71,7 +73,7 @@ impl Control {
     /// Delivers events until the sentry closes its end or fails.
     fn receive_all(&self, mut observers: Observers) -> Result<(), String> {
         let unreadable = |error| format!("the sentry sent an unreadable message: {error}");
-        while let Some((event, _descriptors)) = self.channel.receive().map_err(unreadable)? {
+        while let Some((event, descriptors)) = self.channel.receive().map_err(unreadable)? {
             match event {
                 Event::Ready { landlock } => {
                     if let Some(ready) = self.routes.lock().ready.take() {
@@ -94,7 +96,7 @@ impl Control {
                         trace(&crate::text::escape(line.as_bytes()));
                     }
                 }
-                Event::Net(_) => tracing::debug!("network message with no gateway"),
+                Event::Net(message) => observers.uplink.handle(message, descriptors),
             }
         }
         Ok(())

@@ -16,14 +16,17 @@ use sentry::protocol::{self, Request};
 
 pub use self::builder::Builder;
 use self::environment::Environment;
+pub(crate) use self::link::Control;
 use self::link::Link;
 pub use self::process::{Command, Exit, Process, ProcessEvent};
 use crate::error::{Context, Error, Result};
+use crate::network::Uplink;
 use crate::overlay::{LockedOverlay, Overlay};
 
 /// A running sandbox. Dropping it kills its processes and keeps its overlay.
 pub struct Sandbox {
     link: Link,
+    uplink: Arc<Uplink>,
     overlay: LockedOverlay,
     is_resumed: bool,
     folder: PathBuf,
@@ -69,6 +72,11 @@ impl Sandbox {
         &self.environment.withheld
     }
 
+    /// What its settings allow that may come as a surprise, a sentence each.
+    pub fn warnings(&self) -> &[String] {
+        &self.uplink.warnings
+    }
+
     /// Starts a command. If it cannot be executed, waiting for it says so.
     pub fn spawn(&self, command: Command) -> Result<Process> {
         let Some(program) = command.args.first().cloned() else {
@@ -97,7 +105,7 @@ impl Sandbox {
 
     /// Kills every process of the sandbox and waits until the overlay is written out.
     pub async fn stop(self) -> Stopped {
-        let failure = self.link.close().await.err();
-        Stopped { overlay: self.overlay, refusals: Vec::new(), failure }
+        let failure = self.link.close().await.err().or_else(|| self.uplink.failure());
+        Stopped { overlay: self.overlay, refusals: self.uplink.refusals(), failure }
     }
 }
