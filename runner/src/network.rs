@@ -135,7 +135,8 @@ impl Uplink {
     /// Checks the settings and opens the published ports. Relative paths start at `folder`.
     pub(crate) fn open(network: &Network, folder: &Path) -> Result<Uplink> {
         let policy = network.policy(folder)?;
-        let warnings = policy.warnings().iter().map(|text| escape(text.as_bytes())).collect();
+        let warnings =
+            policy.warnings().iter().map(|text| escape(text.as_bytes()).into_owned()).collect();
         let sentry = Arc::<OnceLock<Arc<Control>>>::default();
         let way = Arc::clone(&sentry);
         let gateway = Gateway::start(policy, move |message, fd| {
