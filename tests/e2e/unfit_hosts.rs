@@ -1,0 +1,38 @@
+//! A host that cannot confine a command says why, and does not run it.
+
+use crate::harness::{Execute, Host, Output, User};
+
+fn run_on(host: &Host, lack: &str) -> Output {
+    let mut usrun = host.locked_down_command(&[lack], host.usrun_binary());
+    usrun.args(["--quiet", "--discard", "--", "sh", "-c", "echo ran; touch ran"]).run()
+}
+
+fn assert_refused(lack: &str, reason: &str) {
+    let host = Host::new(User::LockedDown);
+    let before = host.snapshot();
+    assert_eq!(run_on(&host, lack).exits(125).says(reason).stdout, "");
+    host.snapshot().assert_equals(&before);
+    assert_eq!(host.state.join("overlays").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn an_old_kernel() {
+    assert_refused("--old-kernel", "5.19");
+}
+
+#[test]
+fn ptrace_is_forbidden() {
+    assert_refused("--no-ptrace", "ptrace");
+}
+
+#[test]
+fn another_seccomp_listener() {
+    assert_refused("--listener", "listener");
+}
+
+#[test]
+fn without_landlock_it_runs_and_says_so_even_when_quiet() {
+    let host = Host::new(User::LockedDown);
+    assert_eq!(run_on(&host, "--no-landlock").says("no Landlock").ok(), "ran\n");
+    assert_eq!(host.read("ran"), None);
+}
