@@ -45,6 +45,7 @@ pub struct Accepted {
     pub fd: OwnedFd,
     /// Who connected.
     pub remote: Address,
+    id: SocketId,
 }
 
 impl Stack {
@@ -111,7 +112,15 @@ impl Stack {
             FcntlArg::F_SETFL(if nonblocking { OFlag::O_NONBLOCK } else { OFlag::empty() }),
         )?;
         let remote = self.socket(accepted)?.remote.clone().unwrap_or(Address::Unnamed);
-        Ok(Some(Accepted { fd, remote }))
+        Ok(Some(Accepted { fd, remote, id: accepted }))
+    }
+
+    /// Returns a connection that its taker had no room for.
+    pub fn put_back(&mut self, id: SocketId, accepted: Accepted) {
+        if let Ok(listener) = self.listener(id) {
+            listener.ready.push_front((accepted.id, accepted.fd));
+            self.announce(id);
+        }
     }
 
     /// Writes the token for a connection that is about to be queued. If the guest has closed the
