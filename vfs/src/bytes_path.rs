@@ -1,5 +1,6 @@
 //! Absolute, normal paths as bytes: no `.`, no `..`, no doubled or trailing slash.
 
+use std::cmp::Ordering;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -36,6 +37,19 @@ pub fn below<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a [u8]> {
         rest if rest.is_empty() || folder == b"/" => Some(rest),
         rest => rest.strip_prefix(b"/"),
     }
+}
+
+/// Orders paths so that all below a folder comes straight after it.
+pub fn tree_order(one: &[u8], other: &[u8]) -> Ordering {
+    let common = one.iter().zip(other).take_while(|(one, other)| one == other).count();
+    let rank = |path: &[u8]| path.get(common).map(|&byte| if byte == b'/' { 0 } else { byte });
+    rank(one).cmp(&rank(other))
+}
+
+/// Whether `path` is one of git's index files.
+pub fn is_git_index(path: &[u8]) -> bool {
+    let mut names = names(path).rev();
+    names.next() == Some(b"index") && names.any(|name| name.ends_with(b".git"))
 }
 
 /// Whether a folder could hold an entry called `name`.

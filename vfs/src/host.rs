@@ -255,6 +255,21 @@ pub fn get_xattr(file: BorrowedFd, name: &[u8]) -> Result<Vec<u8>> {
     })?
 }
 
+/// Sets one extended attribute of an open file, or with `None` removes it.
+pub fn set_xattr(file: BorrowedFd, name: &[u8], value: Option<&[u8]>) -> Result<()> {
+    let file = file.as_raw_fd();
+    // SAFETY: the name is NUL-terminated, and the kernel reads `value.len()` bytes of the value.
+    let outcome = name.with_nix_path(|name| unsafe {
+        match value {
+            Some(value) => {
+                libc::fsetxattr(file, name.as_ptr(), value.as_ptr().cast(), value.len(), 0)
+            }
+            None => libc::fremovexattr(file, name.as_ptr()),
+        }
+    })?;
+    Errno::result(outcome).map(drop)
+}
+
 /// Runs a call that fills a buffer, with a small one first.
 fn sized(mut call: impl FnMut(&mut [u8]) -> isize) -> Result<Vec<u8>> {
     let mut attempt = |size| {

@@ -94,6 +94,11 @@ impl Lower {
         })
     }
 
+    /// The same layer, reporting real owners even if the run was under `--root`.
+    pub fn with_real_owners(self) -> Lower {
+        Lower { owners: Owners(None), ..self }
+    }
+
     pub fn folder_at(&self, path: &[u8]) -> Arc<HostFolder> {
         HostFolder::new(path.to_vec(), self.sight.scope_of(path))
     }

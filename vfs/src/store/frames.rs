@@ -5,7 +5,7 @@
 //! Numbers are little-endian. A frame counts whole or not at all.
 
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -25,25 +25,26 @@ impl Format {
         [self.magic.as_slice(), &self.version.to_le_bytes()].concat()
     }
 
-    /// Calls `visit` with each frame up to the first that is cut short or fails its checksum,
-    /// and returns the length of the good part. `visit` returns `None` for a payload that it
-    /// cannot read.
+    /// Calls `visit` with each frame after the first `known` bytes, up to one that is cut short
+    /// or fails its checksum, and returns the length of the good part. `visit` returns `None`
+    /// for a payload that it cannot read.
     pub fn read(
         &self,
         path: &Path,
+        known: u64,
         mut visit: impl FnMut(&[u8]) -> Option<()>,
     ) -> Result<u64, StoreError> {
         let file = File::open(path).doing("open", path)?;
         let mut reader = BufReader::with_capacity(256 * 1024, file);
         let mut buffer = Vec::new();
-        let mut fill = |buffer: &mut Vec<u8>, length: usize| {
+        let fill = |reader: &mut BufReader<File>, buffer: &mut Vec<u8>, length: usize| {
             buffer.clear();
-            let read = reader.by_ref().take(length as u64).read_to_end(buffer);
+            let read = reader.take(length as u64).read_to_end(buffer);
             read.map(|count| count == length).doing("read", path)
         };
         let damaged = || StoreError::Damaged { path: path.to_owned() };
 
-        if !fill(&mut buffer, HEADER_LENGTH)? {
+        if !fill(&mut reader, &mut buffer, HEADER_LENGTH)? {
             return if self.header().starts_with(&buffer) { Ok(0) } else { Err(damaged()) };
         }
         let found = buffer.strip_prefix(&self.magic).map(number).ok_or_else(damaged)?;
@@ -51,10 +52,12 @@ impl Format {
             let (path, known) = (path.to_owned(), self.version);
             return Err(StoreError::NewerFormat { path, found, known });
         }
-        let mut good = HEADER_LENGTH as u64;
-        while fill(&mut buffer, FRAME_HEAD_LENGTH)? {
+        let mut good = known.max(HEADER_LENGTH as u64);
+        reader.seek(SeekFrom::Start(good)).doing("read", path)?;
+        while fill(&mut reader, &mut buffer, FRAME_HEAD_LENGTH)? {
             let (length, sum) = (number(&buffer), number(&buffer[4..]));
-            if !fill(&mut buffer, length as usize)? || checksum(length, &buffer) != sum {
+            if !fill(&mut reader, &mut buffer, length as usize)? || checksum(length, &buffer) != sum
+            {
                 break;
             }
             visit(&buffer).ok_or_else(damaged)?;
@@ -93,6 +96,12 @@ impl Frames {
             self.bytes.extend([0; FRAME_HEAD_LENGTH]);
         }
         postcard::to_io(value, &mut self.bytes).expect("plain data can be written to memory");
+    }
+
+    /// Adds a value as a frame of its own.
+    pub fn push_alone(&mut self, value: &impl Serialize) {
+        self.push(value);
+        self.seal();
     }
 
     pub fn seal(&mut self) {

@@ -4,13 +4,14 @@
 //! journal, so nothing in it is trusted: names and paths are checked, and a snapshot that has
 //! been read is a tree in which every entry leads to a node and every stored file has content.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::contents::Contents;
-use super::frames::each_value;
+use super::frames::{Frames, each_value};
 use super::record::{Attributes, Identity, JOURNAL_FORMAT, Number, Own, ROOT, Record, Xattrs};
 use super::{StoreError, journal};
 use crate::bytes_path::{is_normal, is_valid_name};
@@ -68,17 +69,51 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn read(store: &Path, contents: &Contents) -> Result<Snapshot, StoreError> {
         let mut snapshot = Snapshot { last_number: ROOT, ..Snapshot::default() };
-        let path = journal::path_in(store);
-        if path.exists() {
-            snapshot.length = JOURNAL_FORMAT
-                .read(&path, |payload| each_value(payload, |record| snapshot.apply(record)))?;
-        }
+        snapshot.catch_up(store)?;
         snapshot.present = contents.present()?;
         let numbers = snapshot.present.iter().copied().filter(|&number| number < NUMBER_LIMIT);
         snapshot.last_number = numbers.fold(snapshot.last_number, Number::max);
         snapshot.drop_lost_content();
         snapshot.drop_unreachable();
         Ok(snapshot)
+    }
+
+    /// Replays what the journal has gained since it was last read, and tidies nothing.
+    pub fn catch_up(&mut self, store: &Path) -> Result<(), StoreError> {
+        let path = journal::path_in(store);
+        if path.exists() {
+            self.length = JOURNAL_FORMAT.read(&path, self.length, |payload| {
+                each_value(payload, |record| self.apply(record))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The shortest journal that gives this snapshot.
+    pub fn to_journal(&self) -> Vec<u8> {
+        let mut frames = Frames::default();
+        if let Some(view) = &self.view {
+            frames.push_alone(&Record::View(Cow::Borrowed(view)));
+        }
+        for (&node, saved) in &self.nodes {
+            let (origin, target) = (saved.origin.as_deref(), saved.target.as_deref());
+            frames.push(&Record::Node { node, origin, target, attributes: saved.attributes });
+            for (name, value) in &saved.xattrs {
+                frames.push(&Record::Xattr { node, name, value: value.as_deref() });
+            }
+            frames.seal();
+        }
+        for (path, &Base { identity, saved }) in &self.bases {
+            frames.push(&Record::Base { path, identity });
+            saved.inspect(|&content| frames.push(&Record::Saved { path, identity, content }));
+            frames.seal();
+        }
+        for (&folder, saved) in &self.nodes {
+            for (name, &SavedEntry { node, covers }) in &saved.entries {
+                frames.push_alone(&Record::Entry { folder, name, node, covers });
+            }
+        }
+        [JOURNAL_FORMAT.header(), frames.take()].concat()
     }
 
     /// Returns `None` for a record that no sentry writes.

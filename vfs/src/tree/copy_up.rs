@@ -12,12 +12,10 @@ use nix::fcntl::OFlag;
 use super::edit::Slot;
 use super::node::Content;
 use super::{Node, Vfs, permission};
-use crate::bytes_path::below;
-use crate::store::record::{Identity, Number, Own, Record};
+use crate::bytes_path::{below, is_git_index};
+use crate::store::record::{Identity, MAX_GIT_INDEX_SIZE, MAX_MERGE_SIZE, Number, Own, Record};
 use crate::{Caller, Kind, Result, Stat, host};
 
-/// The largest text file that is saved as a merge base.
-pub const MAX_MERGE_SIZE: u64 = 1024 * 1024;
 /// Copying more than this counts as slow work.
 const QUICK_COPY: u64 = 256 * 1024;
 
@@ -142,9 +140,10 @@ impl Vfs {
     }
 
     fn is_worth_saving(&self, path: &[u8], stat: &Stat) -> bool {
-        stat.kind() == Kind::File
-            && stat.size <= MAX_MERGE_SIZE
-            && below(path, &self.project).is_some()
+        let is_mergeable = stat.size <= MAX_MERGE_SIZE && below(path, &self.project).is_some();
+        // Its base shows whether either side has done more than refresh it.
+        let is_index = stat.size <= MAX_GIT_INDEX_SIZE && is_git_index(path);
+        stat.kind() == Kind::File && (is_mergeable || is_index)
     }
 
     /// A base that cannot be saved costs only the merge: commit then reports a conflict.
@@ -159,7 +158,7 @@ impl Vfs {
             let start = text.len();
             text.resize(end, 0);
             file.read_exact_at(&mut text[start..], start as u64).ok()?;
-            if text[start..].contains(&0) {
+            if text[start..].contains(&0) && !is_git_index(path) {
                 return None;
             }
         }

@@ -50,7 +50,7 @@ impl Vfs {
                 .chain(names.mounts.iter().cloned())
                 .collect()
         };
-        let from_overlay = from_overlay.iter().map(|(name, node)| entry(name, node));
+        let from_overlay = from_overlay.iter().map(|(name, node)| self.entry(name, node));
         let dots = self.dots(caller, folder)?;
         let entries: Arc<[_]> = dots.into_iter().chain(from_host).chain(from_overlay).collect();
 
@@ -75,15 +75,12 @@ impl Vfs {
         if folder.kind() != Kind::Directory {
             return Err(Errno::ENOTDIR);
         }
-        Ok([entry(b".", folder), entry(b"..", &self.folder_above(caller, folder)?)])
+        Ok([self.entry(b".", folder), self.entry(b"..", &self.folder_above(caller, folder)?)])
     }
-}
 
-fn entry(name: &[u8], node: &Node) -> DirEntry {
-    let ino = match node.foreign() {
+    fn entry(&self, name: &[u8], node: &Node) -> DirEntry {
         // Readers skip an entry whose number is zero.
-        Some(foreign) => foreign.stat().map_or(1, |stat| stat.ino),
-        None => node.read().stat().ino,
-    };
-    DirEntry { name: name.into(), ino, kind: node.kind() }
+        let ino = self.access_stat(node).map_or(1, |stat| stat.ino.max(1));
+        DirEntry { name: name.into(), ino, kind: node.kind() }
+    }
 }

@@ -204,6 +204,11 @@ pub(crate) fn compile_glob(glob: &str) -> Result<globset::Glob, ViewError> {
     Ok(globset::GlobBuilder::new(glob).literal_separator(true).build()?)
 }
 
+/// `path` without symlinks, as far as it exists.
+pub(crate) fn resolve(path: &Path) -> PathBuf {
+    Route::to(path).end
+}
+
 /// How the host resolves a path. Unlike `canonicalize`, it tolerates a missing tail.
 struct Route {
     end: PathBuf,

@@ -45,7 +45,6 @@ impl Scope {
     }
 
     /// Whether files made here stay in the overlay for good.
-    #[expect(dead_code)]
     pub fn is_private(&self) -> bool {
         self.private
     }

@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, ErrorKind, Read};
 
 const STAT_SIZE: usize = 40;
+const MODE_FIELD: std::ops::Range<usize> = 24..28;
 const EXTENDED_FLAG: u16 = 0x4000;
 const LONGEST_PATH: u64 = 4096;
 const MOST_MATCHES: usize = 10_000;
@@ -19,23 +20,38 @@ pub(super) fn hash_size(settings: &[u8]) -> usize {
 
 /// The paths in `index` that `wanted` accepts.
 pub(super) fn paths(
-    mut index: impl BufRead,
+    index: impl BufRead,
     hash_size: usize,
     wanted: impl Fn(&[u8]) -> bool,
 ) -> io::Result<Vec<Vec<u8>>> {
+    let mut matches = Vec::new();
+    each_entry(index, hash_size, |path, _| {
+        if matches.len() < MOST_MATCHES && wanted(path) {
+            matches.push(path.to_vec());
+        }
+    })?;
+    Ok(matches)
+}
+
+/// Calls `visit` with each entry's path and what is staged for it: its mode, object and flags.
+pub(crate) fn each_entry(
+    mut index: impl BufRead,
+    hash_size: usize,
+    mut visit: impl FnMut(&[u8], [&[u8]; 2]),
+) -> io::Result<()> {
     let signature: [u8; 4] = read_array(&mut index)?;
     let version = u32::from_be_bytes(read_array(&mut index)?);
     let count = u32::from_be_bytes(read_array(&mut index)?);
     if &signature != b"DIRC" || !(2..=4).contains(&version) {
         return Err(ErrorKind::InvalidData.into());
     }
-    let (mut matches, mut path, mut skipped) = (Vec::new(), Vec::new(), [0; STAT_SIZE + 32]);
+    let (mut path, mut header) = (Vec::new(), [0; STAT_SIZE + 32 + 4]);
     for _ in 0..count {
-        let mut header_size = STAT_SIZE + hash_size;
-        index.read_exact(&mut skipped[..header_size])?;
-        header_size += 2;
-        if u16::from_be_bytes(read_array(&mut index)?) & EXTENDED_FLAG != 0 {
-            index.read_exact(&mut skipped[..2])?;
+        let mut header_size = STAT_SIZE + hash_size + 2;
+        index.read_exact(&mut header[..header_size])?;
+        let flags = u16::from_be_bytes([header[header_size - 2], header[header_size - 1]]);
+        if flags & EXTENDED_FLAG != 0 {
+            index.read_exact(&mut header[header_size..][..2])?;
             header_size += 2;
         }
         // Version 4 stores each path as a change to the one before.
@@ -46,13 +62,11 @@ pub(super) fn paths(
             return Err(ErrorKind::InvalidData.into());
         }
         if version < 4 {
-            index.read_exact(&mut skipped[..7 - (header_size + path.len()) % 8])?;
+            index.read_exact(&mut [0; 7][..7 - (header_size + path.len()) % 8])?;
         }
-        if matches.len() < MOST_MATCHES && wanted(&path) {
-            matches.push(path.clone());
-        }
+        visit(&path, [&header[MODE_FIELD], &header[STAT_SIZE..header_size]]);
     }
-    Ok(matches)
+    Ok(())
 }
 
 fn read_array<const N: usize>(from: &mut impl Read) -> io::Result<[u8; N]> {

@@ -5,7 +5,7 @@
 //! may come from an earlier guest, so that can show a program at most, never a folder of choice.
 
 mod env_files;
-mod git_index;
+pub(crate) mod git_index;
 mod places;
 mod programs;
 mod project;
@@ -15,6 +15,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 pub use self::env_files::is_private_env_file;
+pub(crate) use self::project::outside_git_folder;
 pub use self::project::project_of;
 use super::{Pattern, Rule, View, bytes};
 
