@@ -37,4 +37,6 @@ pub use state::State;
 
 /// Lets this program serve as its own sandboxes' sentry. Call it first in `main`: in a process
 /// that was started as a sentry, it never returns.
-pub fn init() {}
+pub fn init() {
+    sentry::main_if_sentry(cli::diagnostics::init);
+}

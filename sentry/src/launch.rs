@@ -15,7 +15,7 @@ const SENTRY_NAME: &str = "usrun-sentry";
 /// All that the sentry keeps of the environment: settings for its diagnostics.
 const KEPT_VARIABLES: [&str; 3] = ["USRUN_LOG", "USRUN_WITHOUT", "RUST_BACKTRACE"];
 
-/// Starts `program`, which must call `main_if_sentry` first in its `main`, as a sentry.
+/// Starts `program`, which must call [`main_if_sentry`] first in its `main`, as a sentry.
 pub fn launch(program: &Path) -> io::Result<(Child, Channel<Request, Event>)> {
     let (ours, theirs) = UnixStream::pair()?;
     let kept = KEPT_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
@@ -27,4 +27,14 @@ pub fn launch(program: &Path) -> io::Result<(Child, Channel<Request, Event>)> {
         .stdout(Stdio::null())
         .spawn()?;
     Ok((child, Channel::new(ours)))
+}
+
+/// Runs the sentry and never returns, if [`launch`] started this process. No thread may exist yet.
+///
+/// `start_diagnostics` installs the program's `tracing` subscriber.
+pub fn main_if_sentry(start_diagnostics: fn()) {
+    if std::env::args_os().next().is_some_and(|name| name == SENTRY_NAME) {
+        start_diagnostics();
+        crate::boot::main()
+    }
 }

@@ -60,6 +60,8 @@ pub struct Command {
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// The first message. Others may follow without waiting for [`Event::Ready`].
+    ///
+    /// The sentry holds any descriptor that travels with it, such as a lock, until it exits.
     Configure(Box<Config>),
     /// Starts a command. Three descriptors travel with it: its 0, 1 and 2, none of them a socket
     /// or a directory.

@@ -3,5 +3,12 @@
 #![allow(unsafe_code)]
 
 mod descriptors;
+mod first_child;
+mod listener;
+mod processes;
+pub mod ptrace;
 
 pub use descriptors::*;
+pub use first_child::*;
+pub use listener::*;
+pub use processes::*;

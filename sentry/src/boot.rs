@@ -1,0 +1,166 @@
+//! The sentry's start. The order matters: it confines itself, then makes the first guest, whose
+//! domain thus nests in its own, and only then starts threads.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
+use vfs::Vfs;
+
+use crate::exec::{Image, PendingExec, Stub};
+use crate::features::Features;
+use crate::files::OpenFiles;
+use crate::host::{self, FirstChildError};
+use crate::protocol::{Config, Event, Request, Strace};
+use crate::sandbox::{FAILED, Sandbox};
+use crate::tasks::{FsState, Identity, Process, Role, Task};
+use crate::tracer::{Tracer, TracerHandle};
+use crate::{Channel, confine, control, devfs, housekeeping, procfs, receiver, table};
+
+#[derive(Debug, thiserror::Error)]
+enum BootError {
+    #[error(transparent)]
+    Store(#[from] vfs::StoreError),
+    #[error("cannot confine the sentry with Landlock: {0}")]
+    Landlock(#[from] landlock::RulesetError),
+    #[error("cannot compile the syscall filter: {0}")]
+    Filter(#[from] seccompiler::BackendError),
+    #[error("{}", explain(.0))]
+    FirstChild(FirstChildError),
+    #[error(
+        "cannot make an executable memory file ({0}). usrun starts every program from one: \
+         the sysctl vm.memfd_noexec must be 0 or 1"
+    )]
+    Stub(Errno),
+    #[error("cannot {0}: {1}")]
+    Host(&'static str, Errno),
+}
+
+fn explain(error: &FirstChildError) -> String {
+    match error {
+        FirstChildError::Fork(errno) => format!("cannot start a process: {errno}"),
+        FirstChildError::Confine(errno) => format!("cannot drop the guest's privileges: {errno}"),
+        FirstChildError::Trace(errno) => format!(
+            "this host forbids ptrace ({errno}), which usrun needs to follow the guest's \
+             processes. The sysctl kernel.yama.ptrace_scope must be 0 or 1, a container's seccomp \
+             profile must allow ptrace, and usrun cannot run under strace -f, a debugger or usrun"
+        ),
+        FirstChildError::Filter(Errno::EBUSY) => "another seccomp listener already supervises \
+            this process, and Linux allows only one. Run usrun outside that sandbox or container"
+            .into(),
+        FirstChildError::Filter(errno) => format!(
+            "this kernel refused usrun's seccomp listener ({errno}). usrun needs Linux 5.19 or \
+             later, built with seccomp filters, and a container that allows the seccomp call"
+        ),
+    }
+}
+
+fn doing(what: &'static str) -> impl Fn(Errno) -> BootError {
+    move |errno| BootError::Host(what, errno)
+}
+
+pub fn main() -> ! {
+    host::close_inherited_descriptors();
+    let Ok(socket) = std::io::stdin().as_fd().try_clone_to_owned() else {
+        std::process::exit(FAILED)
+    };
+    let control = Channel::new(socket.into());
+    let Ok(Some((Request::Configure(config), _held))) = control.receive() else {
+        std::process::exit(FAILED)
+    };
+    let (parts, init) = match prepare(&config) {
+        Ok(prepared) => prepared,
+        Err(error) => {
+            _ = control.send(&Event::Failed(error.to_string()), &[]);
+            std::process::exit(FAILED)
+        }
+    };
+    let landlock = parts.landlock;
+    let sandbox = assemble(parts, &config, control);
+    sandbox.report(&Event::Ready { landlock });
+    match start(sandbox, init, config.root) {
+        Ok(()) => Tracer::new(sandbox).run(),
+        Err(error) => sandbox.fail(error.to_string()),
+    }
+}
+
+struct Parts {
+    vfs: Vfs,
+    files: OpenFiles,
+    stub: Stub,
+    listener: host::Listener,
+    tracer: TracerHandle,
+    features: Features,
+    landlock: bool,
+}
+
+fn prepare(config: &Config) -> Result<(Parts, Pid), BootError> {
+    let features = Features::detect();
+    // Signals from the user's terminal are the runner's to pass on.
+    _ = nix::unistd::setsid();
+    // Under Yama, only an ancestor may read a process, so orphans must stay descendants.
+    nix::sys::prctl::set_child_subreaper(true).map_err(doing("become a subreaper"))?;
+    let tracer = TracerHandle::for_this_thread().map_err(doing("set up signals"))?;
+    let vfs = Vfs::load(Path::new(&config.store), config.view.clone())?;
+    let files = OpenFiles::new().map_err(doing("open /proc, which must be mounted"))?;
+    let stub = Stub::new().map_err(BootError::Stub)?;
+    let rows = if config.strace == Strace::All { &[] } else { table::rows() };
+    let filter = table::filter::compile(rows)?;
+
+    confine::drop_privileges().map_err(doing("drop the sentry's privileges"))?;
+    let landlock = features.landlock && confine::restrict_sentry(config)?;
+    let ruleset = if landlock { confine::guest_ruleset()? } else { None };
+    let (init, listener) =
+        host::start_first_child(stub.as_fd(), &filter, ruleset.as_ref().map(AsFd::as_fd))
+            .map_err(BootError::FirstChild)?;
+
+    if features.sync_wake_up && listener.wake_synchronously().is_err() {
+        tracing::debug!("no synchronous wake-up before Linux 6.6: served calls are slower");
+    }
+    // Raised after the fork, so that the guest keeps the user's limit.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).map_err(doing("read the limits"))?;
+    _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+    Ok((Parts { vfs, files, stub, listener, tracer, features, landlock }, init))
+}
+
+fn assemble(parts: Parts, config: &Config, control: Channel<Event, Request>) -> &'static Sandbox {
+    Box::leak(Box::new(Sandbox {
+        vfs: Arc::new(parts.vfs),
+        files: parts.files,
+        locks: Default::default(),
+        terminals: Default::default(),
+        ipc: Default::default(),
+        tasks: Default::default(),
+        commands: Default::default(),
+        stub: parts.stub,
+        listener: parts.listener,
+        receivers: Default::default(),
+        tracer: parts.tracer,
+        housekeeping: Default::default(),
+        control,
+        features: parts.features,
+        strace: config.strace,
+    }))
+}
+
+fn start(sandbox: &'static Sandbox, init: Pid, root: bool) -> Result<(), BootError> {
+    let process = Process::new(init, Role::Init, Arc::new(Image::default()));
+    let fs = FsState { cwd: sandbox.vfs.root(), umask: 0o022 };
+    let task = Task::first(process, fs, Identity::initial(root));
+    task.flow().exec = Some(PendingExec::of_init(&sandbox.stub));
+    sandbox.tasks.insert(task);
+
+    spawn("receiver", move || receiver::run(sandbox))?;
+    procfs::mount(sandbox).map_err(doing("set up /proc and /sys"))?;
+    devfs::mount(sandbox).map_err(doing("set up /dev"))?;
+    spawn("control", move || control::run(sandbox))?;
+    spawn("housekeeping", move || housekeeping::run(sandbox))
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), BootError> {
+    let spawned = std::thread::Builder::new().name(name.into()).spawn(work);
+    spawned.map(drop).map_err(|_| BootError::Host("start a thread", Errno::EAGAIN))
+}

@@ -1,0 +1,22 @@
+//! The thread that reads the runner's requests.
+
+use crate::protocol::Request;
+use crate::sandbox::Sandbox;
+
+pub fn run(sandbox: &'static Sandbox) {
+    // The socket's end, or anything unreadable on it, ends the sandbox.
+    while let Ok(Some((request, descriptors))) = sandbox.control.receive() {
+        match request {
+            Request::Spawn(id, command) => {
+                sandbox.commands.start(sandbox, id, command, descriptors)
+            }
+            Request::Signal { command, signal, group } => {
+                sandbox.commands.signal(command, signal, group);
+            }
+            Request::Net(_) => tracing::warn!("the gateway answered a request that was never made"),
+            Request::Configure(_) => sandbox.fail("the sentry was configured twice".into()),
+            Request::Shutdown => break,
+        }
+    }
+    sandbox.tracer.shut_down();
+}

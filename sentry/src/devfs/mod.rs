@@ -1,0 +1,53 @@
+//! `/dev`: the harmless devices, and the sandbox's own pseudo-terminals. And `/etc/resolv.conf`.
+
+mod terminals;
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::sys::stat::stat;
+
+pub use terminals::{Terminals, become_controlling, is_master};
+
+use crate::files::{Body, Special, open_at_once, open_host_file, stat_of};
+use crate::sandbox::Sandbox;
+
+/// The guest gets real descriptors of these.
+const PLAIN_DEVICES: [&str; 5] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+const LINKS: [(&str, &str); 4] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+];
+
+/// All that the sentry opens in the host's `/dev`.
+pub fn host_paths() -> impl Iterator<Item = &'static str> {
+    PLAIN_DEVICES.into_iter().chain(["/dev/ptmx", "/dev/pts"])
+}
+
+pub fn mount(sandbox: &'static Sandbox) -> Result<()> {
+    let plain = PLAIN_DEVICES.into_iter().filter_map(|path| {
+        let open = move |_: &crate::call::Call, flags| {
+            open_at_once(flags, |flags| open_host_file(path, flags))
+        };
+        device(path, Body::File(Box::new(open)))
+    });
+    let links = LINKS.into_iter().map(|(path, text)| Special::link(path, text));
+    for special in plain.chain(links).chain(terminals::nodes(sandbox)) {
+        sandbox.vfs.mount(&vfs::Foreign::path(&special), special.into_node())?;
+    }
+
+    let mut resolver = Special::text("/etc/resolv.conf", |_| Ok(netstack::RESOLV_CONF.into()));
+    resolver.stat.size = netstack::RESOLV_CONF.len() as u64;
+    match sandbox.vfs.mount(b"/etc/resolv.conf", resolver.into_node()) {
+        // The user hid all of /etc.
+        Err(Errno::ENOENT) => Ok(()),
+        other => other,
+    }
+}
+
+/// A node that looks like the host's device at `path`, if the host has one.
+fn device(path: &str, body: Body) -> Option<Special> {
+    Some(Special::new(path, stat_of(&stat(path).ok()?), body))
+}

@@ -1,0 +1,105 @@
+//! What one of the guest's descriptors stands for.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use parking_lot::Mutex;
+use vfs::{DirEntry, FileId, Kind, Node, Stat};
+
+use super::{id_of, outside};
+use crate::call::Fd;
+use crate::sandbox::Sandbox;
+use crate::tasks::Task;
+
+pub enum OpenFile {
+    /// A real descriptor of this node's content.
+    File {
+        node: Node,
+        /// How often the host's own file was opened since the last copy-up was followed.
+        host_opens: AtomicU32,
+    },
+    Token(Token),
+}
+
+/// Stands in for a directory or an O_PATH handle: an empty memory file that permits no I/O.
+pub struct Token {
+    pub node: Node,
+    pub flags: OFlag,
+    /// Shares the guest's offset, which is the position in `listing`. None for O_PATH.
+    pub position: Option<OwnedFd>,
+    /// Taken anew at position 0, so that changes during a listing skip and repeat nothing.
+    pub listing: Mutex<Option<Arc<[DirEntry]>>>,
+}
+
+impl OpenFile {
+    pub fn of(node: Node) -> Self {
+        Self::File { node, host_opens: AtomicU32::new(0) }
+    }
+
+    pub fn node(&self) -> Option<&Node> {
+        match self {
+            Self::File { node, .. } | Self::Token(Token { node, .. }) => Some(node),
+        }
+    }
+}
+
+pub struct Descriptor {
+    pub fd: Fd,
+    /// The kernel's view of it.
+    pub real: Stat,
+    /// `None` for what is outside the tree: pipes, sockets, memory files, descriptors 0 to 2.
+    pub file: Option<Arc<OpenFile>>,
+}
+
+impl Descriptor {
+    pub fn id(&self) -> FileId {
+        id_of(&self.real)
+    }
+
+    pub fn token(&self) -> Option<&Token> {
+        match self.file.as_deref() {
+            Some(OpenFile::Token(token)) => Some(token),
+            _ => None,
+        }
+    }
+
+    /// EBADF for a descriptor from O_PATH, as most calls have it.
+    pub fn opened(self) -> Result<Self> {
+        let path_only = self.token().is_some_and(|token| token.flags.contains(OFlag::O_PATH));
+        if path_only { Err(Errno::EBADF) } else { Ok(self) }
+    }
+
+    /// Its node in the tree, if it has one.
+    pub fn tree_node(&self) -> Option<&Node> {
+        self.file.as_deref().and_then(OpenFile::node)
+    }
+
+    /// Its node in the tree, or one made up for a file outside it.
+    pub fn node(&self, sandbox: &'static Sandbox, task: &Task) -> Result<Node> {
+        self.tree_node().cloned().map_or_else(|| outside::node(sandbox, task, self.fd), Ok)
+    }
+
+    pub fn kind(&self) -> Option<Kind> {
+        self.tree_node().map(Node::kind).or(Kind::of_mode(self.real.mode))
+    }
+
+    /// What `fstat` says.
+    pub fn stat(&self, sandbox: &Sandbox, task: &Task) -> Result<Stat> {
+        match (self.tree_node(), self.token()) {
+            (Some(node), None) if node.foreign().is_none() => {
+                Ok(sandbox.vfs.stat_open(node, &self.real))
+            }
+            (Some(node), _) => sandbox.vfs.stat(node),
+            (None, _) => Ok(outside::as_seen_by(sandbox, task, self.real)),
+        }
+    }
+
+    /// Its access mode and status flags.
+    pub fn flags(&self, task: &Task) -> Result<OFlag> {
+        self.token().map_or_else(|| task.descriptor_flags(self.fd), |token| Ok(token.flags))
+    }
+}

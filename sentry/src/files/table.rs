@@ -1,0 +1,165 @@
+//! The files that the guest may have open, by the real file's device and inode.
+//!
+//! An entry keeps its node alive, a deleted one too. Closing is not seen, so entries are swept:
+//! one that no descriptor has shown for two sweeps in a row is dropped. The sweep's lock is taken
+//! before the table's.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::Mode;
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::{FxHashMap, FxHashSet};
+use vfs::FileId;
+
+use super::outside::Inherited;
+use super::{Descriptor, OpenFile, id_of, open_host_file};
+use crate::call::Fd;
+use crate::sandbox::Sandbox;
+use crate::tasks::{Task, Tasks};
+
+/// One sweep can miss a descriptor that is being moved.
+pub const SWEEPS_TO_FORGET: u8 = 2;
+/// The fewest new entries that call for a sweep at once.
+const CROWD: usize = 256;
+/// How long a descriptor may travel through a socket and still be known when it arrives.
+const TRAVEL_TIME: Duration = Duration::from_secs(600);
+
+pub struct OpenFiles {
+    entries: RwLock<FxHashMap<FileId, Entry>>,
+    /// Entries added since the last sweep, and how many of them call for the next.
+    added: AtomicUsize,
+    crowd: AtomicUsize,
+    sweeping: Mutex<()>,
+    pub(super) inherited: Mutex<FxHashMap<FileId, Inherited>>,
+    pub(super) real_user: u32,
+    own_descriptors: OwnedFd,
+}
+
+struct Entry {
+    file: Arc<OpenFile>,
+    misses: u8,
+    travelling_until: Option<Instant>,
+}
+
+impl OpenFiles {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            entries: RwLock::default(),
+            added: AtomicUsize::new(0),
+            crowd: AtomicUsize::new(CROWD),
+            sweeping: Mutex::new(()),
+            inherited: Mutex::default(),
+            real_user: nix::unistd::geteuid().as_raw(),
+            own_descriptors: open_host_file("/proc/self/fd", OFlag::O_PATH | OFlag::O_DIRECTORY)?,
+        })
+    }
+
+    pub fn get(&self, id: FileId) -> Option<Arc<OpenFile>> {
+        self.entries.read().get(&id).map(|entry| entry.file.clone())
+    }
+
+    pub fn identify(&self, task: &Task, fd: Fd) -> Result<Descriptor> {
+        let real = task.stat_descriptor(fd)?;
+        Ok(Descriptor { fd, real, file: self.get(id_of(&real)) })
+    }
+
+    /// Notes what the real file `id` stands for. Hold the result until the guest has its descriptor.
+    pub fn register(&self, sandbox: &Sandbox, id: FileId, file: OpenFile) -> Arc<OpenFile> {
+        let mut entries = self.entries.write();
+        if let Some(known) = entries.get_mut(&id).filter(|known| known.file.node() == file.node()) {
+            known.misses = 0;
+            return known.file.clone();
+        }
+        let file = Arc::new(file);
+        let replaced =
+            entries.insert(id, Entry { file: file.clone(), misses: 0, travelling_until: None });
+        drop(entries);
+        drop(replaced);
+        let (added, crowd) = (self.added.fetch_add(1, Relaxed), self.crowd.load(Relaxed));
+        if added == crowd {
+            sandbox.housekeeping.wake();
+        } else if added > 4 * crowd {
+            self.sweep(&sandbox.tasks);
+        }
+        file
+    }
+
+    /// The guest is sending a descriptor of this file, which no sweep can see until it arrives.
+    pub fn note_sent(&self, id: FileId) {
+        if let Some(entry) = self.entries.write().get_mut(&id) {
+            entry.travelling_until = Some(Instant::now() + TRAVEL_TIME);
+        }
+    }
+
+    /// A new open file of what the sentry holds as `file`.
+    pub fn reopen(&self, file: impl AsFd, flags: OFlag) -> Result<OwnedFd> {
+        let (name, flags) = (file.as_fd().as_raw_fd().to_string(), flags | OFlag::O_NOCTTY);
+        openat(&self.own_descriptors, &*name, flags | OFlag::O_CLOEXEC, Mode::empty())
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.added.load(Relaxed) >= self.crowd.load(Relaxed)
+    }
+
+    pub fn sweep(&self, tasks: &Tasks) {
+        let _one_at_a_time = self.sweeping.lock();
+        self.added.store(0, Relaxed);
+        let (mut open, mut count) = (FxHashSet::default(), 0);
+        let scanned = scan(tasks, |_, _, id| {
+            open.insert(id);
+            count += 1;
+        });
+        if scanned.is_err() {
+            return;
+        }
+        self.crowd.store(CROWD.max(count), Relaxed);
+        let now = Instant::now();
+        let is_closed = |id: &FileId, entry: &mut Entry| {
+            let travelling = entry.travelling_until.is_some_and(|until| until > now);
+            let in_use = travelling || open.contains(id) || Arc::strong_count(&entry.file) > 1;
+            entry.misses = if in_use { 0 } else { entry.misses + 1 };
+            entry.misses >= SWEEPS_TO_FORGET
+        };
+        // Dropping a node may remove its content, so that happens outside the lock.
+        let closed: Vec<_> = self.entries.write().extract_if(is_closed).collect();
+        drop(closed);
+    }
+}
+
+/// Visits every descriptor of every process. It fails if the sentry itself is out of something.
+pub(super) fn scan(tasks: &Tasks, mut visit: impl FnMut(&Arc<Task>, Fd, FileId)) -> Result<()> {
+    let mut scan_task = |task: &Arc<Task>| {
+        let mut found = false;
+        for fd in unless_gone(task.descriptors())?.unwrap_or_default() {
+            if let Some(real) = unless_gone(task.stat_descriptor(fd))? {
+                found = true;
+                visit(task, fd, id_of(&real));
+            }
+        }
+        Ok::<_, Errno>(found)
+    };
+    for leader in tasks.leaders() {
+        // A first thread that has exited shows nothing, while the others go on.
+        if !scan_task(&leader)? {
+            for thread in tasks.threads_of(leader.tid).iter().filter(|task| !task.is_leader()) {
+                if scan_task(thread)? {
+                    break;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn unless_gone<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(errno @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM)) => Err(errno),
+        other => Ok(other.ok()),
+    }
+}

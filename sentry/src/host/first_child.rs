@@ -1,0 +1,124 @@
+//! Makes the sandbox's first process: seized before it runs, confined before it executes.
+//!
+//! Once its filter is on, the child can make no call until someone serves the listener. So it
+//! shares the sentry's descriptor table, where the listener appears, and reports through a
+//! breakpoint. Its exec of the stub ends the sharing.
+
+use std::arch::asm;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, getpid, pipe, write};
+use seccompiler::sock_filter;
+
+use super::ptrace::{self, Report, Stop};
+use super::{Listener, descriptors, processes};
+
+/// The step at which the first process could not be made.
+#[derive(Debug)]
+pub enum FirstChildError {
+    Fork(Errno),
+    Trace(Errno),
+    Confine(Errno),
+    Filter(Errno),
+}
+
+const CONFINE_STEP: u64 = 1;
+const FILTER_STEP: u64 = 2;
+
+/// Starts the stub under `filter` and the Landlock `ruleset`. The calling thread is its tracer,
+/// and must be the process's only thread.
+pub fn start_first_child(
+    stub: BorrowedFd<'_>,
+    filter: &[sock_filter],
+    ruleset: Option<BorrowedFd<'_>>,
+) -> Result<(Pid, Listener), FirstChildError> {
+    let sentry = getpid();
+    let (gate, opener) = pipe().map_err(FirstChildError::Fork)?;
+    let flags = libc::c_long::from(libc::CLONE_FILES | libc::SIGCHLD);
+    // SAFETY: without CLONE_VM this is a fork, and the child only makes raw syscalls.
+    let cloned = unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) };
+    let child = match Errno::result(cloned).map_err(FirstChildError::Fork)? {
+        0 => run_child(sentry, gate.as_raw_fd(), stub, filter, ruleset),
+        pid => Pid::from_raw(crate::numbers::low_i32(pid.cast_unsigned())),
+    };
+    let listener = ptrace::seize(child)
+        .and_then(|()| write(&opener, b"!"))
+        .map_err(FirstChildError::Trace)
+        .and_then(|_| take_listener(child));
+    if listener.is_err() {
+        _ = kill(child, Signal::SIGKILL);
+    }
+    Ok((child, listener?))
+}
+
+fn take_listener(child: Pid) -> Result<Listener, FirstChildError> {
+    let (_, report) = ptrace::await_report(Some(child)).map_err(FirstChildError::Trace)?;
+    let Report::Stopped(stopped, Stop::Signal(libc::SIGTRAP)) = report else {
+        return Err(FirstChildError::Trace(Errno::ESRCH));
+    };
+    let registers = stopped.registers().map_err(FirstChildError::Trace)?;
+    let result = registers.rax.cast_signed();
+    let errno = Errno::from_raw(crate::numbers::low_i32(result.unsigned_abs()));
+    match registers.rdi {
+        CONFINE_STEP => Err(FirstChildError::Confine(errno)),
+        _ if result < 0 => Err(FirstChildError::Filter(errno)),
+        _ => {
+            // SAFETY: the child made this descriptor in our table, and never uses it.
+            let listener = unsafe { descriptors::own(result) }.map_err(FirstChildError::Filter)?;
+            stopped.run(0);
+            Ok(Listener(listener))
+        }
+    }
+}
+
+fn run_child(
+    sentry: Pid,
+    gate: i32,
+    stub: BorrowedFd<'_>,
+    filter: &[sock_filter],
+    ruleset: Option<BorrowedFd<'_>>,
+) -> ! {
+    let program = libc::sock_fprog {
+        len: u16::try_from(filter.len()).unwrap_or(0),
+        filter: filter.as_ptr().cast_mut().cast(),
+    };
+    let flags =
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    let (args, env) = ([c"usrun-init".as_ptr(), std::ptr::null()], [std::ptr::null::<u8>()]);
+    let mut byte = 0u8;
+    // SAFETY: every pointer is to a live local of the type that its call takes, and the
+    // breakpoint only stops for the tracer.
+    unsafe {
+        libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+        if libc::getppid() != sentry.as_raw() || libc::read(gate, (&raw mut byte).cast(), 1) != 1 {
+            libc::_exit(1);
+        }
+        let (step, result) = match confine(ruleset) {
+            Err(errno) => (CONFINE_STEP, Err(errno)),
+            Ok(()) => {
+                let mode = libc::SECCOMP_SET_MODE_FILTER;
+                let listener = libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program);
+                (FILTER_STEP, Errno::result(listener))
+            }
+        };
+        let value = result.unwrap_or_else(|errno| -(errno as i64));
+        asm!("int3", in("rax") value, in("rdi") step, options(nostack));
+        if result.is_ok() {
+            let (stub, path, flags) = (stub.as_raw_fd(), c"".as_ptr(), libc::AT_EMPTY_PATH);
+            libc::syscall(libc::SYS_execveat, stub, path, args.as_ptr(), env.as_ptr(), flags);
+        }
+        libc::_exit(1)
+    }
+}
+
+fn confine(ruleset: Option<BorrowedFd<'_>>) -> nix::Result<()> {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    // One byte is too little for a core file, and unlike zero also stops a core's pipe handler.
+    let core = getrlimit(Resource::RLIMIT_CORE)?.1.min(1);
+    setrlimit(Resource::RLIMIT_CORE, core, core)?;
+    nix::sys::prctl::set_no_new_privs()?;
+    processes::keep_only_capabilities(0)?;
+    ruleset.map_or(Ok(()), processes::enter_landlock_domain)
+}

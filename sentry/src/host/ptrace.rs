@@ -1,0 +1,172 @@
+//! ptrace and waitid, with raw signal numbers: nix's types cannot hold real-time signals.
+//!
+//! Only the thread that seized the first child may call these.
+
+use std::mem::MaybeUninit;
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::unistd::Pid;
+
+use crate::protocol::Exit;
+
+pub type Registers = libc::user_regs_struct;
+
+/// What a task has to report.
+pub enum Report {
+    Ended(Exit),
+    Stopped(Stopped, Stop),
+}
+
+/// Why a task is stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// About to take this signal.
+    Signal(i32),
+    /// Its process is stopped by this signal.
+    Group(i32),
+    /// New, interrupted by the tracer, or continued after a group stop.
+    Interrupt,
+    /// At the entry or exit of a syscall, after [`Stopped::run_to_syscall`].
+    Syscall,
+    /// It made a process or thread.
+    Clone,
+    /// It has a new program, which has run no instruction yet.
+    Exec,
+}
+
+/// A task in a ptrace stop. Resuming consumes it.
+///
+/// SIGKILL can end the task at any step. Reads then fail and writes do nothing, and its death is
+/// reported next.
+#[must_use = "the task stays stopped until it is resumed"]
+pub struct Stopped(Pid);
+
+/// # Safety
+/// `address` and `data` must be what `request` takes.
+unsafe fn ptrace(request: libc::c_uint, tid: Pid, address: usize, data: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let result = unsafe { libc::syscall(libc::SYS_ptrace, request, tid.as_raw(), address, data) };
+    Errno::result(result).map(drop)
+}
+
+fn command(request: libc::c_uint, tid: Pid, data: i32) -> Result<()> {
+    // SAFETY: every request that is passed here takes an integer.
+    unsafe { ptrace(request, tid, 0, data.cast_unsigned() as usize) }
+}
+
+/// Traces a task and all that it will start, and has them killed if the tracer ends.
+pub fn seize(tid: Pid) -> Result<()> {
+    let children = libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_TRACEVFORK | libc::PTRACE_O_TRACECLONE;
+    let others = libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_EXITKILL;
+    command(libc::PTRACE_SEIZE, tid, children | others)
+}
+
+/// Makes the task stop before it runs further in user mode.
+pub fn interrupt(tid: Pid) {
+    _ = command(libc::PTRACE_INTERRUPT, tid, 0);
+}
+
+impl Stopped {
+    /// # Safety
+    /// `request` must fill a `T`.
+    unsafe fn get<T>(&self, request: libc::c_uint) -> Result<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        // SAFETY: the caller's promise.
+        unsafe {
+            ptrace(request, self.0, size_of::<T>(), value.as_mut_ptr().expose_provenance())?;
+            Ok(value.assume_init())
+        }
+    }
+
+    pub fn registers(&self) -> Result<Registers> {
+        // SAFETY: this request fills a `user_regs_struct`.
+        unsafe { self.get(libc::PTRACE_GETREGS) }
+    }
+
+    pub fn set_registers(&self, registers: &Registers) {
+        let data = std::ptr::from_ref(registers).expose_provenance();
+        // SAFETY: this request reads a `user_regs_struct`.
+        _ = unsafe { ptrace(libc::PTRACE_SETREGS, self.0, 0, data) };
+    }
+
+    /// The new task of a [`Stop::Clone`], or the former id of the task of a [`Stop::Exec`].
+    pub fn event_task(&self) -> Result<Pid> {
+        // SAFETY: this request fills an unsigned long.
+        let message: u64 = unsafe { self.get(libc::PTRACE_GETEVENTMSG) }?;
+        i32::try_from(message).map(Pid::from_raw).map_err(|_| Errno::ESRCH)
+    }
+
+    pub fn blocked_signals(&self) -> Result<u64> {
+        // SAFETY: this request fills a kernel signal set, whose size goes in the address.
+        unsafe { self.get(libc::PTRACE_GETSIGMASK) }
+    }
+
+    pub fn set_blocked_signals(&self, signals: u64) {
+        let data = (&raw const signals).expose_provenance();
+        // SAFETY: this request reads a kernel signal set, whose size goes in the address.
+        _ = unsafe { ptrace(libc::PTRACE_SETSIGMASK, self.0, size_of::<u64>(), data) };
+    }
+
+    /// Keeps this stop from being reported again while the task is left in it.
+    pub fn acknowledge(&self) {
+        _ = wait(Some(self.0), libc::WSTOPPED | libc::WNOHANG);
+    }
+
+    /// Resumes the task, delivering `signal` unless it is 0.
+    pub fn run(self, signal: i32) {
+        _ = command(libc::PTRACE_CONT, self.0, signal);
+    }
+
+    /// As [`Self::run`], up to the next entry or exit of a syscall.
+    pub fn run_to_syscall(self, signal: i32) {
+        _ = command(libc::PTRACE_SYSCALL, self.0, signal);
+    }
+
+    /// Leaves the task in its group stop, until SIGCONT.
+    pub fn listen(self) {
+        _ = command(libc::PTRACE_LISTEN, self.0, 0);
+    }
+}
+
+fn wait(tid: Option<Pid>, options: i32) -> Result<Option<(Pid, Report)>> {
+    let (kind, id) = tid.map_or((libc::P_ALL, 0), |tid| (libc::P_PID, tid.as_raw()));
+    let options = options | libc::__WALL | libc::__WNOTHREAD;
+    // SAFETY: zeros are a valid `siginfo_t`, and waitid fills in the fields of a child's.
+    let (tid, code, status) = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        Errno::result(libc::waitid(kind, id.cast_unsigned(), &raw mut info, options))?;
+        (Pid::from_raw(info.si_pid()), info.si_code, info.si_status())
+    };
+    let stop = match (code, status >> 8, status & 0xff) {
+        _ if tid.as_raw() == 0 => return Ok(None),
+        (libc::CLD_EXITED, ..) => return Ok(Some((tid, Report::Ended(Exit::Code(status))))),
+        (libc::CLD_KILLED | libc::CLD_DUMPED, ..) => {
+            return Ok(Some((tid, Report::Ended(Exit::Signal(status)))));
+        }
+        (_, 0, signal) if signal == libc::SIGTRAP | 0x80 => Stop::Syscall,
+        (_, 0, signal) => Stop::Signal(signal),
+        (_, libc::PTRACE_EVENT_STOP, libc::SIGTRAP) => Stop::Interrupt,
+        (_, libc::PTRACE_EVENT_STOP, signal) => Stop::Group(signal),
+        (_, libc::PTRACE_EVENT_EXEC, _) => Stop::Exec,
+        _ => Stop::Clone,
+    };
+    Ok(Some((tid, Report::Stopped(Stopped(tid), stop))))
+}
+
+/// The next report of one task or of any, if one waits. ECHILD means that there is no such task.
+///
+/// The report stays until the task is resumed or [`reap`]ed, so a dead task's id is not free yet.
+pub fn peek(tid: Option<Pid>) -> Result<Option<(Pid, Report)>> {
+    wait(tid, libc::WEXITED | libc::WSTOPPED | libc::WNOWAIT | libc::WNOHANG)
+}
+
+/// As [`peek`], but waits for a report.
+pub fn await_report(tid: Option<Pid>) -> Result<(Pid, Report)> {
+    wait(tid, libc::WEXITED | libc::WSTOPPED | libc::WNOWAIT)?.ok_or(Errno::ECHILD)
+}
+
+/// Hands a dead task to its parent. From here on its id may be reused.
+pub fn reap(tid: Pid) {
+    _ = wait(Some(tid), libc::WEXITED | libc::WNOHANG);
+}

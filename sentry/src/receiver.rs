@@ -1,0 +1,182 @@
+//! The threads that take calls from the listener. The one that receives a call answers it.
+//!
+//! Every call wakes all that wait in the listener, so there are as few as the load needs: one,
+//! more while several tasks call at once, and a stand-in for each that is busy with slow work.
+
+use std::cell::Cell;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize, Ordering::Relaxed};
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::unistd::Pid;
+use parking_lot::{Condvar, Mutex};
+
+use crate::call::{Call, Reply, encode};
+use crate::host::Notification;
+use crate::protocol::Strace;
+use crate::sandbox::Sandbox;
+use crate::table::{self, Action, Row};
+use crate::tasks::Task;
+use crate::{files, strace};
+
+/// Past this many threads, slow work makes other calls wait.
+const MAX_THREADS: usize = 128;
+/// How many calls are watched before the number of receivers is reconsidered.
+const WINDOW: u32 = 256;
+
+#[derive(Default)]
+pub struct Receivers {
+    /// Receivers beyond the first that the load calls for.
+    extra: AtomicUsize,
+    /// How many more than that are on duty.
+    surplus: AtomicUsize,
+    pool: Mutex<Pool>,
+    summoned: Condvar,
+    last_caller: AtomicI32,
+    calls: AtomicU32,
+    switches: AtomicU32,
+}
+
+#[derive(Default)]
+struct Pool {
+    /// Threads beyond the first.
+    spawned: usize,
+    resting: usize,
+}
+
+impl Receivers {
+    /// Puts one more thread on duty.
+    fn summon(&self, sandbox: &'static Sandbox) -> bool {
+        if self.take_surplus() {
+            return true;
+        }
+        let mut pool = self.pool.lock();
+        if pool.resting > 0 {
+            pool.resting -= 1;
+            return self.summoned.notify_one();
+        }
+        let thread = std::thread::Builder::new().name("receiver".into());
+        let spawned = pool.spawned < MAX_THREADS && thread.spawn(move || run(sandbox)).is_ok();
+        pool.spawned += usize::from(spawned);
+        spawned
+    }
+
+    fn take_surplus(&self) -> bool {
+        self.surplus.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_ok()
+    }
+
+    fn rest_if_surplus(&self) {
+        if self.take_surplus() {
+            let mut pool = self.pool.lock();
+            pool.resting += 1;
+            self.summoned.wait(&mut pool);
+        }
+    }
+
+    /// Callers that keep taking turns are running at once, and can be served at once.
+    fn adapt(&self, sandbox: &'static Sandbox, caller: Pid) {
+        if self.last_caller.swap(caller.as_raw(), Relaxed) != caller.as_raw() {
+            self.switches.fetch_add(1, Relaxed);
+        }
+        if self.calls.fetch_add(1, Relaxed) % WINDOW != WINDOW - 1 {
+            return;
+        }
+        let (switches, extra) = (self.switches.swap(0, Relaxed), self.extra.load(Relaxed));
+        if switches > WINDOW / 2 && extra + 1 < usable_cores() {
+            self.extra.fetch_add(usize::from(self.summon(sandbox)), Relaxed);
+        } else if switches < WINDOW / 16
+            && self.extra.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_ok()
+        {
+            self.surplus.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+fn usable_cores() -> usize {
+    static CORES: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
+}
+
+pub fn run(sandbox: &'static Sandbox) {
+    let receivers = &sandbox.receivers;
+    loop {
+        let notification = match sandbox.listener.receive() {
+            Ok(notification) => notification,
+            Err(Errno::ENOENT | Errno::EINTR) => continue,
+            Err(errno) => sandbox.fail(format!("cannot receive the guest's calls: {errno}")),
+        };
+        let (caller, replaced) = (notification.tid, Cell::new(false));
+        let step_aside = || replaced.set(replaced.get() || receivers.summon(sandbox));
+        match sandbox.tasks.get(caller) {
+            Some(task) => serve(sandbox, &task, notification, &step_aside),
+            // The tracer lists a task before it first runs, so this one has just died.
+            None => sandbox.listener.answer(notification, encode(Err(Errno::ESRCH))),
+        }
+        sandbox.housekeeping.note_activity();
+        receivers.adapt(sandbox, caller);
+        if replaced.get() {
+            receivers.surplus.fetch_add(1, Relaxed);
+        }
+        receivers.rest_if_surplus();
+    }
+}
+
+fn serve(
+    sandbox: &'static Sandbox,
+    task: &Arc<Task>,
+    notification: Notification,
+    aside: &dyn Fn(),
+) {
+    let row = table::row(notification.syscall.number);
+    let call = Call::new(sandbox, task, &notification, aside);
+    if task.begin_call(notification.syscall) {
+        files::replace_descriptors(&call);
+    }
+    if !sandbox.features.reliable_answers && row.is_some_and(|row| !row.repeatable) {
+        sandbox.listener.secure_answer(&notification, sandbox.stub.as_fd());
+    }
+    let line = (sandbox.strace != Strace::Off).then(|| strace::describe_call(&call, row));
+    let reply = row.map_or(Err(Errno::ENOSYS), |row| dispatch(&call, row));
+    if let Some(line) = line {
+        strace::report(sandbox, line, &reply);
+    }
+
+    let listener = &sandbox.listener;
+    match reply {
+        Err(errno) => listener.answer(notification, encode(Err(errno))),
+        Ok(Reply::Value(value)) => listener.answer(notification, value),
+        Ok(Reply::Continue) => {
+            if row.is_some_and(|row| row.blocks) {
+                task.note_may_sleep(notification.syscall);
+            }
+            listener.let_run(notification);
+        }
+        Ok(Reply::ContinueOn(target)) => match target.keep_id_for(task) {
+            Some(_id_kept) => listener.let_run(notification),
+            // It ended just now, and the handler knows what that means for this call.
+            None => serve(sandbox, task, notification, aside),
+        },
+        Ok(Reply::Park { until }) => sandbox.tracer.park(task, notification, until),
+        Ok(Reply::Divert(diversion)) => sandbox.tracer.divert(task, notification, diversion),
+        Ok(Reply::Later(keep)) => keep(sandbox, task.clone(), notification),
+    }
+}
+
+fn dispatch(call: &Call, row: &Row) -> Result<Reply> {
+    // What the filter would have passed arrives only under `--strace=all`.
+    if call.sandbox.strace == Strace::All && row.passes(call.args()) {
+        return Ok(Reply::Continue);
+    }
+    match &row.otherwise {
+        Action::Refuse(errno) => Err(*errno),
+        Action::Check(handler) => (handler.run)(call),
+        Action::Serve(handler) => match (handler.run)(call)? {
+            Reply::Continue | Reply::ContinueOn(_) => {
+                call.sandbox.fail(format!("the served call {} was continued", row.name()))
+            }
+            reply => Ok(reply),
+        },
+    }
+}

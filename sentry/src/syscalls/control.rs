@@ -1,0 +1,86 @@
+//! `ioctl` and `fcntl`: which requests pass, and what becomes of the others.
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use syscalls::Sysno;
+use vfs::Opened;
+
+use super::{locks, signals};
+use crate::call::{Address, Call, Diversion, Fd, Reply};
+use crate::files::Family;
+use crate::numbers::{low_i32, low_u32, register};
+use crate::{devfs, files};
+
+/// These act on the descriptor alone, or on a terminal, and every terminal that the guest can hold
+/// is its own. TIOCSTI, TIOCLINUX, TIOCSETD and TIOCCONS are not among them.
+#[rustfmt::skip]
+pub const PASSED_IOCTLS: &[libc::Ioctl] = {
+    use libc::*;
+    &[
+        TCGETS, FIOCLEX, FIONBIO, FIONREAD, TIOCGWINSZ, FIONCLEX, FIOASYNC, TCSETS, TCSETSW, TCSETSF,
+        TCGETS2, TCSETS2, TCSETSW2, TCSETSF2, TCFLSH, TCXONC, TCSBRK, TCSBRKP, TIOCSWINSZ, TIOCGPGRP,
+        TIOCSPGRP, TIOCSCTTY, TIOCNOTTY, TIOCGSID, TIOCOUTQ, TIOCEXCL, TIOCNXCL, TIOCGETD, TIOCPKT,
+        TIOCGPTN, TIOCSPTLCK,
+    ]
+};
+
+const F_SETSIG: i32 = 10;
+const F_GETSIG: i32 = 11;
+const F_SETOWN_EX: i32 = 15;
+const F_GETOWN_EX: i32 = 16;
+
+/// These act on the descriptor, a pipe or a memory file, and never on a file of the host's.
+#[rustfmt::skip]
+pub const PASSED_FCNTLS: &[i32] = {
+    use libc::*;
+    &[
+        F_GETFL, F_SETFD, F_GETFD, F_SETFL, F_DUPFD_CLOEXEC, F_DUPFD, F_GETOWN, F_GETOWN_EX, F_SETSIG,
+        F_GETSIG, F_GETPIPE_SZ, F_SETPIPE_SZ, F_ADD_SEALS, F_GET_SEALS, F_GETLEASE,
+    ]
+};
+
+pub fn ioctl(call: &Call, fd: Fd, request: u64, argument: u64) -> Result<Reply> {
+    let descriptor = call.descriptor(fd)?.opened()?;
+    match libc::Ioctl::from(low_u32(request)) {
+        libc::TIOCGPTPEER if devfs::is_master(&descriptor.real) => open_peer(call, fd, argument),
+        libc::FICLONE | libc::FICLONERANGE => Err(Errno::EOPNOTSUPP),
+        libc::TIOCSTI => Err(Errno::EIO),
+        _ => Err(Errno::ENOTTY),
+    }
+}
+
+fn open_peer(call: &Call, master: Fd, flags: u64) -> Result<Reply> {
+    let number = call.task.descriptor_info(master)?.number("tty-index", 10).map(low_u32);
+    let slave =
+        number.and_then(|number| call.sandbox.terminals.by_number(number)).ok_or(Errno::EIO)?;
+    files::hand_over(call, Opened::Foreign(slave), OFlag::from_bits_truncate(low_i32(flags)))
+}
+
+pub fn fcntl(call: &Call, fd: Fd, command: i32, argument: u64) -> Result<Reply> {
+    let lock = Address(argument).cast();
+    match command {
+        libc::F_GETLK => locks::test(call, fd, Family::Posix, lock),
+        libc::F_OFD_GETLK => locks::test(call, fd, Family::Description, lock),
+        libc::F_SETLK | libc::F_SETLKW => {
+            locks::set(call, fd, Family::Posix, lock, command == libc::F_SETLKW)
+        }
+        libc::F_OFD_SETLK | libc::F_OFD_SETLKW => {
+            locks::set(call, fd, Family::Description, lock, command == libc::F_OFD_SETLKW)
+        }
+        // Safe on any descriptor: the owner is in a register, and is checked.
+        libc::F_SETOWN => signals::continue_on_owner(call, low_i32(argument)),
+        F_SETOWN_EX => set_owner_from_memory(call, fd, Address(argument)),
+        _ => call.descriptor(fd)?.opened().and(Err(Errno::EINVAL)),
+    }
+}
+
+/// Runs as F_SETOWN, which has the owner where the guest cannot change it.
+fn set_owner_from_memory(call: &Call, fd: Fd, owner: Address) -> Result<Reply> {
+    let owner = match call.memory().read::<[i32; 2]>(owner.cast())? {
+        [1, process @ 0..=i32::MAX] => process,
+        [2, group @ 0..=i32::MAX] => -group,
+        _ => return Err(Errno::EINVAL),
+    };
+    Ok(Reply::Divert(Diversion::new(Sysno::fcntl, [fd.0, libc::F_SETOWN, owner].map(register))))
+}

@@ -1,0 +1,23 @@
+//! The handlers, a file to a subject. Each decodes, calls on `vfs`, `netstack` or the sentry's own
+//! state, and encodes.
+
+pub mod attributes;
+pub mod clocks;
+pub mod control;
+pub mod directories;
+pub mod events;
+pub mod exec;
+pub mod identity;
+pub mod locks;
+pub mod names;
+pub mod open;
+pub mod processes;
+pub mod respelled;
+pub mod scheduling;
+pub mod semaphores;
+pub mod shared_memory;
+pub mod signals;
+pub mod status;
+pub mod sync;
+pub mod system;
+pub mod xattrs;

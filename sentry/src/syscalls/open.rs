@@ -1,0 +1,70 @@
+//! `open` and its kin.
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use vfs::Resolve;
+
+use crate::call::{Address, Call, Fd, GuestPath, Mode, Reply};
+use crate::files;
+
+/// The kernel's O_LARGEFILE, which libc has as 0 on x86-64.
+const LARGE_FILE: OFlag = OFlag::from_bits_retain(0o100_000);
+const KNOWN_FLAGS: OFlag = OFlag::all().union(LARGE_FILE);
+const PATH_FLAGS: OFlag =
+    OFlag::O_PATH.union(OFlag::O_DIRECTORY).union(OFlag::O_NOFOLLOW).union(OFlag::O_CLOEXEC);
+
+pub fn open(call: &Call, path: GuestPath, flags: OFlag, mode: Mode) -> Result<Reply> {
+    openat(call, Fd::CWD, path, flags, mode)
+}
+
+pub fn creat(call: &Call, path: GuestPath, mode: Mode) -> Result<Reply> {
+    open(call, path, OFlag::O_CREAT | OFlag::O_WRONLY | OFlag::O_TRUNC, mode)
+}
+
+pub fn openat(call: &Call, dir: Fd, path: GuestPath, flags: OFlag, mode: Mode) -> Result<Reply> {
+    open_resolving(call, dir, path, flags & meaningful(flags), mode.0, Resolve::empty())
+}
+
+pub fn openat2(call: &Call, dir: Fd, path: GuestPath, how: Address, size: usize) -> Result<Reply> {
+    const KNOWN_SIZE: usize = 24;
+    if size < KNOWN_SIZE {
+        return Err(Errno::EINVAL);
+    } else if size > 4096 {
+        return Err(Errno::E2BIG);
+    }
+    let [flags, mode, resolve] = call.memory().read::<[u64; 3]>(how.cast())?;
+    if call
+        .memory()
+        .read_bytes(how.offset(KNOWN_SIZE), size - KNOWN_SIZE)?
+        .iter()
+        .any(|&byte| byte != 0)
+    {
+        return Err(Errno::E2BIG);
+    }
+    let flags = i32::try_from(flags).map(OFlag::from_bits_retain).map_err(|_| Errno::EINVAL)?;
+    let resolve = Resolve::from_bits(resolve).ok_or(Errno::EINVAL)?;
+    let creates = flags.contains(OFlag::O_CREAT) || flags.contains(OFlag::O_TMPFILE);
+    let mode = u32::try_from(mode).ok().filter(|&mode| mode <= if creates { 0o7777 } else { 0 });
+    if !meaningful(flags).contains(flags) || resolve.contains(Resolve::BENEATH | Resolve::IN_ROOT) {
+        return Err(Errno::EINVAL);
+    }
+    open_resolving(call, dir, path, flags, mode.ok_or(Errno::EINVAL)?, resolve)
+}
+
+fn meaningful(flags: OFlag) -> OFlag {
+    if flags.contains(OFlag::O_PATH) { PATH_FLAGS } else { KNOWN_FLAGS }
+}
+
+fn open_resolving(
+    call: &Call,
+    dir: Fd,
+    path: GuestPath,
+    flags: OFlag,
+    mode: u32,
+    resolve: Resolve,
+) -> Result<Reply> {
+    let location = call.location_of(dir, call.memory().read_path(path)?, resolve)?;
+    let mode = mode & 0o7777 & !call.task.fs().umask;
+    files::hand_over(call, call.vfs().open(&call.caller(), &location.at(), flags, mode)?, flags)
+}

@@ -1,0 +1,134 @@
+//! A process's own settings, and calls that name another.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::time::ClockId;
+use nix::unistd::Pid;
+
+use super::identity;
+use crate::call::{Call, Pointer, Reply};
+use crate::exec::{self, abi};
+use crate::host;
+use crate::tasks::{Role, Target, Task, TaskStat};
+
+/// Namespaces, and escaping the tracer.
+pub const REFUSED_CLONE_FLAGS: u64 = {
+    use libc::*;
+    let namespaces = CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWUSER;
+    (namespaces | CLONE_NEWPID | CLONE_NEWNET | CLONE_UNTRACED).cast_unsigned() as u64
+};
+
+#[rustfmt::skip]
+pub const PASSED_PRCTLS: &[i32] = {
+    use libc::*;
+    &[
+        PR_SET_NAME, PR_GET_NAME, PR_SET_VMA, PR_SET_PDEATHSIG, PR_GET_PDEATHSIG,
+        PR_SET_CHILD_SUBREAPER, PR_GET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS, PR_GET_NO_NEW_PRIVS,
+        PR_SET_TIMERSLACK, PR_GET_TIMERSLACK, PR_SET_THP_DISABLE, PR_GET_THP_DISABLE, PR_SET_MDWE,
+        PR_GET_MDWE, PR_GET_SECCOMP,
+    ]
+};
+
+/// The segment bases that hold thread-local storage, and asking for or about processor features.
+pub const PASSED_ARCH_PRCTLS: &[i32] =
+    &[0x1002, 0x1001, 0x1003, 0x1004, 0x1011, 0x1021, 0x1022, 0x1023];
+
+/// The task that an id names, where 0 is the caller.
+pub fn target(call: &Call, id: i32) -> Result<Target> {
+    match id {
+        0 => Ok(Target::Live(call.task.clone())),
+        _ => call.sandbox.tasks.find(Pid::from_raw(id)),
+    }
+}
+
+/// As [`target`], for a call that changes the task.
+pub fn changeable(call: &Call, target: &Target) -> Result<Arc<Task>> {
+    let task = target.live()?;
+    let permitted = task.process.role != Role::Init && call.identity.may_signal(&task.identity());
+    if permitted { Ok(task.clone()) } else { Err(Errno::EPERM) }
+}
+
+pub fn prctl(call: &Call, option: i32, first: u64, second: u64) -> Result<Reply> {
+    let dumpable = &call.task.process.dumpable;
+    match option {
+        _ if option.cast_unsigned() == abi::ASK => exec::answer_stub(call, first, second),
+        libc::PR_GET_DUMPABLE => Ok(Reply::Value(dumpable.load(Relaxed).into())),
+        // What it is for holds anyway: no guest can trace or read another, or leave a core file.
+        libc::PR_SET_DUMPABLE if first <= 1 => {
+            dumpable.store(first == 1, Relaxed);
+            Ok(Reply::OK)
+        }
+        _ => identity::prctl(call, option, first, second),
+    }
+}
+
+pub fn personality(_: &Call, persona: i32) -> Result<Reply> {
+    if matches!(persona, -1 | 0) { Ok(Reply::Value(0)) } else { Err(Errno::EINVAL) }
+}
+
+pub fn getrlimit(call: &Call, resource: u32, out: Pointer<[u64; 2]>) -> Result<Reply> {
+    call.memory()
+        .write(out, &call.task.while_alive(|tid| host::exchange_limit(tid, resource, None))?)?;
+    Ok(Reply::OK)
+}
+
+pub fn setrlimit(call: &Call, resource: u32, new: Pointer<[u64; 2]>) -> Result<Reply> {
+    let new = call.memory().read(new)?;
+    call.task.while_alive(|tid| host::exchange_limit(tid, resource, Some(new)))?;
+    Ok(Reply::OK)
+}
+
+pub fn prlimit(
+    call: &Call,
+    pid: i32,
+    resource: u32,
+    new: Pointer<[u64; 2]>,
+    old: Pointer<[u64; 2]>,
+) -> Result<Reply> {
+    let (new, task) = (call.memory().read_optional(new)?, changeable(call, &target(call, pid)?)?);
+    call.memory()
+        .write_optional(old, &task.while_alive(|tid| host::exchange_limit(tid, resource, new))?)?;
+    Ok(Reply::OK)
+}
+
+pub fn times(call: &Call, out: Pointer<[i64; 4]>) -> Result<Reply> {
+    const TICKS_PER_SECOND: i64 = 100;
+    let stat = call.task.while_alive(|_| TaskStat::read(call.task.process.pid))?;
+    call.memory().write_optional(out, &[14, 15, 16, 17].map(|field| stat.field(field)))?;
+    let now = ClockId::CLOCK_MONOTONIC.now()?;
+    Ok(Reply::Value(
+        now.tv_sec() * TICKS_PER_SECOND + now.tv_nsec() / (1_000_000_000 / TICKS_PER_SECOND),
+    ))
+}
+
+pub fn getpgrp(call: &Call) -> Result<Reply> {
+    getpgid(call, 0)
+}
+
+pub fn getpgid(call: &Call, pid: i32) -> Result<Reply> {
+    let group =
+        call.sandbox.tasks.inspect(&target(call, pid)?, |pid| nix::unistd::getpgid(Some(pid)))?;
+    Ok(Reply::Value(group.as_raw().into()))
+}
+
+pub fn getsid(call: &Call, pid: i32) -> Result<Reply> {
+    let session =
+        call.sandbox.tasks.inspect(&target(call, pid)?, |pid| nix::unistd::getsid(Some(pid)))?;
+    Ok(Reply::Value(session.as_raw().into()))
+}
+
+pub fn pidfd_open(call: &Call, pid: i32, flags: u32) -> Result<Reply> {
+    let target = if pid > 0 { target(call, pid) } else { Err(Errno::EINVAL) }?;
+    if target.live().is_ok_and(|task| task.process.role == Role::Init) {
+        return Err(Errno::EPERM);
+    }
+    let open = |target| call.sandbox.tasks.inspect(target, |pid| host::pidfd_open(pid, flags));
+    // It may have become a zombie since it was found.
+    let zombie = Target::Zombie(target.id());
+    let pidfd = open(&target)
+        .or_else(|errno| if errno == Errno::ESRCH { open(&zombie) } else { Err(errno) })?;
+    call.add_descriptor(pidfd, true).map(Reply::from)
+}

@@ -1,0 +1,25 @@
+//! Old calls that run as their successors, so that the kernel sees one spelling and not two.
+
+use nix::Result;
+use syscalls::Sysno;
+
+use super::signals;
+use crate::call::{Address, Call, Diversion, Fd, Reply};
+use crate::numbers::register;
+
+pub fn pipe(_: &Call, ends: Address) -> Result<Reply> {
+    Ok(Reply::Divert(Diversion::new(Sysno::pipe2, [ends.0, 0])))
+}
+
+pub fn pause(_: &Call) -> Result<Reply> {
+    Ok(Reply::Divert(Diversion::blocking(Sysno::ppoll, [])))
+}
+
+pub fn signalfd(_: &Call, fd: Fd, signals: Address, size: u64) -> Result<Reply> {
+    Ok(Reply::Divert(Diversion::new(Sysno::signalfd4, [register(fd.0), signals.0, size, 0])))
+}
+
+pub fn tkill(call: &Call, tid: i32, signal: i32) -> Result<Reply> {
+    let process = signals::thread(call, tid)?.process.pid.as_raw();
+    Ok(Reply::Divert(Diversion::new(Sysno::tgkill, [process, tid, signal].map(register))))
+}

@@ -1,0 +1,98 @@
+//! Sending signals. They reach only the sandbox's own tasks, and never its init.
+//!
+//! A call is continued where it can be, so that the receiver sees the true sender. That is safe
+//! with any memory: the target is in a register, and its id is kept until the call has run.
+
+use std::sync::Arc;
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::unistd::Pid;
+
+use crate::call::{Call, Reply};
+use crate::host::send_signal;
+use crate::tasks::{Role, Target, Task};
+
+const LAST_SIGNAL: i32 = 64;
+
+fn may_signal(call: &Call, task: &Task, signal: i32) -> bool {
+    let permitted = signal == libc::SIGCONT || call.identity.may_signal(&task.identity());
+    permitted && task.process.role != Role::Init
+}
+
+fn continue_on(call: &Call, target: Target, signal: i32) -> Result<Reply> {
+    match target {
+        _ if !(0..=LAST_SIGNAL).contains(&signal) => Err(Errno::EINVAL),
+        Target::Zombie(_) => Ok(Reply::OK),
+        // The caller's own process keeps its id for as long as the caller lives.
+        Target::Live(task) if task.tid == call.task.process.pid => Ok(Reply::Continue),
+        Target::Live(task) if may_signal(call, &task, signal) => Ok(Reply::ContinueOn(task)),
+        Target::Live(_) => Err(Errno::EPERM),
+    }
+}
+
+pub fn kill(call: &Call, pid: i32, signal: i32) -> Result<Reply> {
+    let tasks = &call.sandbox.tasks;
+    match pid {
+        1.. => continue_on(call, tasks.find(Pid::from_raw(pid))?, signal),
+        // Every session that a guest can be in was started inside the sandbox.
+        0 => Ok(Reply::Continue),
+        -1 => {
+            let is_other = |task: &Arc<Task>| {
+                let is_usruns = matches!(task.process.role, Role::Init | Role::SessionLeader(_));
+                !is_usruns && task.tid != call.task.process.pid
+            };
+            signal_each(
+                call,
+                tasks.leaders().into_iter().filter(is_other).map(Target::Live).collect(),
+                signal,
+            )
+        }
+        _ => {
+            let group = Pid::from_raw(pid.checked_neg().ok_or(Errno::ESRCH)?);
+            match tasks.get(group) {
+                // A group has the id of the process that made it, so this one is the sandbox's.
+                Some(founder) => continue_on(call, Target::Live(founder), signal),
+                None => signal_each(call, tasks.group(group), signal),
+            }
+        }
+    }
+}
+
+/// Sends from the sentry, where no single task keeps the target's id from being reused.
+fn signal_each(call: &Call, targets: Vec<Target>, signal: i32) -> Result<Reply> {
+    let send = |target| match target {
+        Target::Zombie(_) => Ok(()),
+        Target::Live(task) if may_signal(call, &task, signal) => {
+            task.while_alive(|pid| send_signal(pid, signal))
+        }
+        Target::Live(_) => Err(Errno::EPERM),
+    };
+    targets.into_iter().map(send).fold(Err(Errno::ESRCH), Result::or).map(|()| Reply::OK)
+}
+
+pub fn sigqueueinfo(call: &Call, pid: i32, signal: i32) -> Result<Reply> {
+    continue_on(call, call.sandbox.tasks.find(Pid::from_raw(pid))?, signal)
+}
+
+pub fn tgkill(call: &Call, pid: i32, tid: i32, signal: i32) -> Result<Reply> {
+    match pid {
+        ..=0 => Err(Errno::EINVAL),
+        // The kernel checks that the thread belongs to this process.
+        _ if pid == call.task.process.pid.as_raw() => Ok(Reply::Continue),
+        _ => continue_on(call, Target::Live(thread(call, tid)?), signal),
+    }
+}
+
+pub fn thread(call: &Call, tid: i32) -> Result<Arc<Task>> {
+    let errno = if tid > 0 { Errno::ESRCH } else { Errno::EINVAL };
+    call.sandbox.tasks.get(Pid::from_raw(tid)).ok_or(errno)
+}
+
+/// F_SETOWN. The kernel keeps the owner itself and not its id, so later reuse does not matter.
+pub fn continue_on_owner(call: &Call, owner: i32) -> Result<Reply> {
+    match owner.checked_abs().ok_or(Errno::EINVAL)? {
+        0 => Ok(Reply::Continue),
+        id => continue_on(call, Target::Live(thread(call, id)?), 0),
+    }
+}

@@ -1,0 +1,126 @@
+//! Does what the kernel's ELF loader would, from a plan that the sentry has checked.
+
+use core::arch::asm;
+
+use crate::abi::{Object, Plan, Segment};
+use crate::sys::{self, *};
+
+const PAGE: u64 = 4096;
+const PROT_WRITE: u64 = 2;
+const PROT_EXEC: u64 = 4;
+const PROT_GROWSDOWN: u64 = 0x0100_0000;
+const MAP_FIXED: u64 = 0x10;
+const MAP_FIXED_NOREPLACE: u64 = 0x10_0000;
+const AT_EMPTY_PATH: u64 = 0x1000;
+
+const AT_PHDR: u64 = 3;
+const AT_PHNUM: u64 = 5;
+const AT_BASE: u64 = 7;
+const AT_ENTRY: u64 = 9;
+const AT_UID: u64 = 11;
+const AT_EGID: u64 = 14;
+const AT_EXECFN: u64 = 31;
+
+/// `stack` is as the kernel left it: the argument count, arguments, environment, auxiliary vector.
+pub unsafe fn program(plan: &Plan, path: *const u8, stack: *mut u64) -> ! {
+    let bias = map(&plan.program);
+    let entry = plan.program.entry.wrapping_add(bias);
+    let (base, start) = match plan.interpreter.segment_count {
+        0 => (0, entry),
+        _ => {
+            let base = map(&plan.interpreter);
+            (base, plan.interpreter.entry.wrapping_add(base))
+        }
+    };
+    if plan.executable_stack != 0 {
+        let protection = PROT_READ_WRITE | PROT_EXEC | PROT_GROWSDOWN;
+        must(syscall!(MPROTECT, stack as u64 & !(PAGE - 1), PAGE, protection));
+    }
+    syscall!(PRCTL, PR_SET_NAME, plan.name.as_ptr());
+
+    let mut pair = past_null(past_null(stack.add(1)));
+    while *pair != 0 {
+        *pair.add(1) = match *pair {
+            AT_PHDR => plan.program.headers.wrapping_add(bias),
+            AT_PHNUM => plan.program.header_count,
+            AT_BASE => base,
+            AT_ENTRY => entry,
+            key @ AT_UID..=AT_EGID => plan.ids[(key - AT_UID) as usize],
+            AT_EXECFN => path as u64,
+            _ => *pair.add(1),
+        };
+        pair = pair.add(2);
+    }
+    // rdx would be taken for a function to run at exit.
+    asm!("mov rsp, {}", "xor ebp, ebp", "jmp {}", in(reg) stack, in(reg) start, in("rdx") 0,
+        options(noreturn))
+}
+
+pub unsafe fn script(plan: &Plan, mut word: *const u8, stack: *mut u64) -> ! {
+    let args = sys::allocate((plan.word_count + *stack + 1) * 8) as *mut u64;
+    let mut slot = args;
+    for _ in 0..plan.word_count {
+        *slot = word as u64;
+        slot = slot.add(1);
+        while word.read_volatile() != 0 {
+            word = word.add(1);
+        }
+        word = word.add(1);
+    }
+    for index in 1..*stack {
+        *slot = stack.add(1 + index as usize).read_volatile();
+        slot = slot.add(1);
+    }
+    let env = past_null(stack.add(1));
+    syscall!(EXECVEAT, plan.stub_descriptor, c"".as_ptr(), args, env, AT_EMPTY_PATH);
+    sys::die()
+}
+
+unsafe fn past_null(mut slot: *mut u64) -> *mut u64 {
+    while *slot != 0 {
+        slot = slot.add(1);
+    }
+    slot.add(1)
+}
+
+/// Maps an object and closes its descriptor. Returns what to add to its addresses.
+unsafe fn map(object: &Object) -> u64 {
+    let bias = reserve(object).wrapping_sub(object.start);
+    for segment in object.segments.iter().take(object.segment_count as usize) {
+        map_segment(segment, bias, object.descriptor);
+    }
+    syscall!(CLOSE, object.descriptor);
+    bias
+}
+
+unsafe fn reserve(object: &Object) -> u64 {
+    let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    if object.alignment == 0 {
+        let flags = flags | MAP_FIXED_NOREPLACE;
+        return must(syscall!(MMAP, object.start, object.span, 0, flags, -1i64));
+    }
+    let slack = object.alignment - PAGE;
+    let found = must(syscall!(MMAP, 0, object.span + slack, 0, flags, -1i64));
+    (found + slack) & !(object.alignment - 1)
+}
+
+unsafe fn map_segment(segment: &Segment, bias: u64, descriptor: u64) {
+    let address = segment.address.wrapping_add(bias);
+    let (start, file_end) = (address & !(PAGE - 1), address + segment.file_size);
+    let (protection, flags) = (segment.protection, MAP_PRIVATE | MAP_FIXED);
+    let mut mapped_end = start;
+    if segment.file_size > 0 {
+        mapped_end = file_end.next_multiple_of(PAGE);
+        let offset = segment.offset & !(PAGE - 1);
+        must(syscall!(MMAP, start, mapped_end - start, protection, flags, descriptor, offset));
+        if segment.memory_size > segment.file_size && protection & PROT_WRITE != 0 {
+            asm!("rep stosb", inout("rdi") file_end => _, inout("rcx") mapped_end - file_end => _,
+                in("al") 0u8, options(nostack));
+        }
+    }
+    let end = (address + segment.memory_size).next_multiple_of(PAGE);
+    if end > mapped_end {
+        let flags = flags | MAP_ANONYMOUS;
+        must(syscall!(MMAP, mapped_end, end - mapped_end, protection, flags, -1i64));
+    }
+}

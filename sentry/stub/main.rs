@@ -1,0 +1,52 @@
+//! The only program that the kernel executes for a guest. It asks the sentry what to be: the
+//! loader of a program, or the sandbox's init.
+//!
+//! It runs inside the sandbox and is not trusted. Nothing relocates it, so no static may hold an
+//! address. It stays mapped, and the tracer borrows the `syscall` instruction before its entry.
+
+#![no_std]
+#![no_main]
+#![allow(unsafe_op_in_unsafe_fn)]
+
+#[macro_use]
+mod sys;
+mod abi;
+mod init;
+mod load;
+
+use core::mem::MaybeUninit;
+
+#[repr(C)]
+struct Answer {
+    plan: abi::Plan,
+    text: [u8; abi::TEXT_SPACE],
+}
+
+/// Static because `AT_EXECFN` points into it for the life of the program.
+static mut ANSWER: MaybeUninit<Answer> = MaybeUninit::uninit();
+
+core::arch::global_asm!(
+    "syscall",
+    ".globl _start",
+    "_start:",
+    "mov rdi, rsp",
+    "call {start}",
+    start = sym start,
+);
+
+unsafe extern "C" fn start(stack: *mut u64) -> ! {
+    let answer = (&raw mut ANSWER).cast::<Answer>();
+    sys::must(sys::ask(abi::LOAD, answer as u64));
+    let Answer { plan, text } = &*answer;
+    match plan.action {
+        abi::RUN_PROGRAM => load::program(plan, text.as_ptr(), stack),
+        abi::RUN_SCRIPT => load::script(plan, text.as_ptr(), stack),
+        abi::BE_INIT => init::run(),
+        _ => sys::die(),
+    }
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    unsafe { sys::die() }
+}
