@@ -73,13 +73,6 @@ pub static INTERFACES: [Interface; 2] = [
     },
 ];
 
-/// The guest's `/etc/hosts`. The host's own would bypass the names that rules speak of.
-pub fn hosts_file(host_name: &str) -> String {
-    format!(
-        "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{host_name}\n"
-    )
-}
-
 /// Whether the address is one of the guest's own.
 pub(crate) fn is_local(address: IpAddr) -> bool {
     address.is_loopback() || address == GUEST_V4 || address == GUEST_V6

@@ -15,7 +15,7 @@ mod stack;
 
 pub use address::{Address, Family, SocketFile};
 pub use gateway::{Gateway, GatewayError, Proxies, ProxyError, Reason, Refusal, Refusals};
-pub use interfaces::{INTERFACES, Interface, RESOLV_CONF, hosts_file};
+pub use interfaces::{INTERFACES, Interface, RESOLV_CONF};
 pub use policy::{HostEntry, Policy, Publication, Rule, RuleError};
 pub use protocol::{Config, FromGateway, ToGateway, Transport};
 pub use stack::{

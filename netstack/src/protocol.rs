@@ -13,6 +13,8 @@ pub struct Config {
     pub capture: bool,
     /// The paths at which the guest finds unix sockets of the host.
     pub host_sockets: Vec<Vec<u8>>,
+    /// The guest's `/etc/hosts`, where the host's own will not do.
+    pub hosts_file: Option<String>,
 }
 
 /// The protocol of a flow.

@@ -127,12 +127,19 @@ fn prepare(config: &Config) -> Result<(Parts, Pid), BootError> {
 }
 
 fn assemble(parts: Parts, config: &Config, control: Channel<Event, Request>) -> &'static Sandbox {
+    let control = Arc::new(control);
+    let to_gateway = Arc::clone(&control);
+    // If the runner is gone the message is lost, and the control thread ends the sandbox.
+    let network = netstack::Network::new(config.net.clone(), move |message, fd| {
+        _ = to_gateway.send(&Event::Net(message), fd.as_ref().map(AsFd::as_fd).as_slice());
+    });
     Box::leak(Box::new(Sandbox {
         vfs: Arc::new(parts.vfs),
         files: parts.files,
         locks: Default::default(),
         terminals: Default::default(),
         ipc: Default::default(),
+        network,
         tasks: Default::default(),
         commands: Default::default(),
         stub: parts.stub,

@@ -13,7 +13,9 @@ pub fn run(sandbox: &'static Sandbox) {
             Request::Signal { command, signal, group } => {
                 sandbox.commands.signal(command, signal, group);
             }
-            Request::Net(_) => tracing::warn!("the gateway answered a request that was never made"),
+            Request::Net(message) => {
+                sandbox.network.from_gateway(message, descriptors.into_iter().next())
+            }
             Request::Configure(_) => sandbox.fail("the sentry was configured twice".into()),
             Request::Shutdown => break,
         }

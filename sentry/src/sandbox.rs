@@ -27,6 +27,7 @@ pub struct Sandbox {
     pub locks: Locks,
     pub terminals: Terminals,
     pub ipc: Ipc,
+    pub network: netstack::Network,
     pub tasks: Tasks,
     pub commands: Commands,
     pub stub: Stub,
@@ -34,7 +35,7 @@ pub struct Sandbox {
     pub receivers: Receivers,
     pub tracer: TracerHandle,
     pub housekeeping: Housekeeping,
-    pub control: Channel<Event, Request>,
+    pub control: Arc<Channel<Event, Request>>,
     pub features: Features,
     pub strace: Strace,
 }

@@ -6,6 +6,7 @@
 #[macro_use]
 mod harness;
 
+mod network;
 mod programs;
 mod run;
 mod terminal;

@@ -162,7 +162,8 @@ async fn records(shared: &Shared, name: &str, kind: TYPE) -> io::Result<Vec<RDat
         return Ok(if kind == TYPE::PTR { vec![pointer] } else { Vec::new() });
     }
     let is_added = !shared.policy.added(name).is_empty();
-    if (name == "localhost" || name.ends_with(".localhost")) && !is_added {
+    let is_local = name == "localhost" || name.ends_with(".localhost") || name == shared.own_name;
+    if is_local && !is_added {
         return Ok(address_record(kind, (Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST)));
     }
     let is_forwarded = matches!(kind, TYPE::SRV | TYPE::TXT | TYPE::MX);

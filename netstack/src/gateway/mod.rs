@@ -6,6 +6,7 @@
 mod capture;
 mod dial;
 mod dns;
+mod hosts;
 mod names;
 mod proxy;
 mod refusals;
@@ -52,6 +53,8 @@ pub enum GatewayError {
 /// What the tasks share.
 struct Shared {
     policy: Policy,
+    /// The host's name, which inside stands for the guest.
+    own_name: String,
     names: Mutex<names::Names>,
     resolver: resolver::Resolver,
     refusals: Mutex<Refusals>,
@@ -109,6 +112,10 @@ impl Gateway {
         let shared = Arc::new(Shared {
             resolver: resolver::Resolver::new(policy.name_server),
             policy,
+            own_name: nix::unistd::gethostname()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .to_ascii_lowercase(),
             names: Mutex::default(),
             refusals: Mutex::default(),
             sender: Box::new(sender),
@@ -124,8 +131,11 @@ impl Gateway {
 
     /// What the stack is to be made with.
     pub fn config(&self) -> Config {
-        let paths = self.shared.policy.host_sockets.iter();
+        let Shared { policy, own_name, .. } = &*self.shared;
+        let paths = policy.host_sockets.iter();
+        let hosts_file = std::fs::read("/etc/hosts").unwrap_or_default();
         Config {
+            hosts_file: hosts::adapt(&String::from_utf8_lossy(&hosts_file), policy, own_name),
             capture: self.capture.is_some(),
             host_sockets: paths.map(|path| path.as_os_str().as_bytes().to_vec()).collect(),
         }

@@ -38,13 +38,17 @@ pub fn mount(sandbox: &'static Sandbox) -> Result<()> {
         sandbox.vfs.mount(&vfs::Foreign::path(&special), special.into_node())?;
     }
 
-    let mut resolver = Special::text("/etc/resolv.conf", |_| Ok(netstack::RESOLV_CONF.into()));
-    resolver.stat.size = netstack::RESOLV_CONF.len() as u64;
-    match sandbox.vfs.mount(b"/etc/resolv.conf", resolver.into_node()) {
-        // The user hid all of /etc.
-        Err(Errno::ENOENT) => Ok(()),
-        other => other,
+    let hosts = sandbox.network.config().hosts_file.as_deref().map(|text| ("/etc/hosts", text));
+    for (path, text) in hosts.into_iter().chain([("/etc/resolv.conf", netstack::RESOLV_CONF)]) {
+        let mut file = Special::text(path, move |_| Ok(text.into()));
+        file.stat.size = text.len() as u64;
+        match sandbox.vfs.mount(path.as_bytes(), file.into_node()) {
+            // The user hid all of /etc.
+            Ok(()) | Err(Errno::ENOENT) => {}
+            Err(errno) => return Err(errno),
+        }
     }
+    Ok(())
 }
 
 /// A node that looks like the host's device at `path`, if the host has one.

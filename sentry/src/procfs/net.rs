@@ -7,22 +7,18 @@ use vfs::{Caller, Node};
 use crate::files::{Folder, Special};
 use crate::sandbox::Sandbox;
 
-type Content = fn(&Sandbox) -> String;
-
-const FILES: &[(&str, Content)] =
-    &[("if_inet6", |_| "00000000000000000000000000000001 01 80 10 80       lo\n".into())];
-
 pub struct Net(pub &'static Sandbox);
 
 impl Folder for Net {
     fn names(&self, _: &Caller) -> Result<Vec<Vec<u8>>> {
-        Ok(FILES.iter().map(|(name, _)| Vec::from(*name)).collect())
+        Ok(netstack::TABLES.map(Vec::from).into())
     }
 
-    fn child(&self, _: &Caller, name: &[u8], path: Vec<u8>) -> Result<Node> {
-        let (_, content) =
-            FILES.iter().find(|file| file.0.as_bytes() == name).ok_or(Errno::ENOENT)?;
-        let sandbox = self.0;
-        Ok(Special::text(path, move |_| Ok(content(sandbox).into())).into_node())
+    fn child(&self, caller: &Caller, name: &[u8], path: Vec<u8>) -> Result<Node> {
+        let name = netstack::TABLES.into_iter().find(|table| table.as_bytes() == name);
+        let (name, network, uid) =
+            (name.ok_or(Errno::ENOENT)?, &self.0.network, caller.credentials.uid);
+        let text = move || network.lock()?.table(name, uid).map(Vec::from).ok_or(Errno::ENOENT);
+        Ok(Special::text(path, move |_| text()).into_node())
     }
 }

@@ -46,6 +46,9 @@ pub fn ioctl(call: &Call, fd: Fd, request: u64, argument: u64) -> Result<Reply> 
         libc::TIOCGPTPEER if devfs::is_master(&descriptor.real) => open_peer(call, fd, argument),
         libc::FICLONE | libc::FICLONERANGE => Err(Errno::EOPNOTSUPP),
         libc::TIOCSTI => Err(Errno::EIO),
+        0x8900..=0x89ff => {
+            super::net::interface_ioctl(call, fd, low_u32(request), Address(argument))
+        }
         _ => Err(Errno::ENOTTY),
     }
 }

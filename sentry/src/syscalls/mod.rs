@@ -10,6 +10,7 @@ pub mod exec;
 pub mod identity;
 pub mod locks;
 pub mod names;
+pub mod net;
 pub mod open;
 pub mod processes;
 pub mod respelled;

@@ -39,6 +39,7 @@ fn rules(row: &Row) -> Result<Vec<SeccompRule>, BackendError> {
 
 fn condition(test: &Test) -> Result<SeccompCondition, BackendError> {
     let (width, comparison) = match u32::try_from(test.mask) {
+        _ if test.above => (SeccompCmpArgLen::Qword, SeccompCmpOp::Gt),
         Ok(u32::MAX) => (SeccompCmpArgLen::Dword, SeccompCmpOp::Eq),
         Ok(_) => (SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(test.mask)),
         Err(_) => (SeccompCmpArgLen::Qword, SeccompCmpOp::MaskedEq(test.mask)),
@@ -71,6 +72,7 @@ mod tests {
                 0x54 => value &= step.k,
                 0x05 => next += step.k as usize,
                 0x15 => next += branch(value == step.k),
+                0x25 => next += branch(value > step.k),
                 RETURN => return step.k,
                 other => panic!("instruction {other:#x}"),
             }

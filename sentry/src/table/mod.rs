@@ -47,13 +47,15 @@ pub(crate) struct Test {
     argument: u8,
     mask: u64,
     value: u64,
+    /// The argument must exceed the value rather than equal it.
+    above: bool,
 }
 
 impl Test {
     /// The `int` argument has this value.
     fn int(argument: u8, value: impl TryInto<u32>) -> Self {
         let value = value.try_into().unwrap_or_else(|_| panic!("a row tests a negative value"));
-        Self { argument, mask: u32::MAX.into(), value: value.into() }
+        Self { argument, mask: u32::MAX.into(), value: value.into(), above: false }
     }
 
     /// The pointer argument is null.
@@ -63,7 +65,17 @@ impl Test {
 
     /// None of these bits is set in the argument.
     fn clear(argument: u8, mask: u64) -> Self {
-        Self { argument, mask, value: 0 }
+        Self { argument, mask, value: 0, above: false }
+    }
+
+    /// The unsigned argument is greater than this.
+    fn above(argument: u8, value: u64) -> Self {
+        Self { argument, mask: u64::MAX, value, above: true }
+    }
+
+    fn holds(&self, args: &[u64; 6]) -> bool {
+        let argument = args[usize::from(self.argument)] & self.mask;
+        if self.above { argument > self.value } else { argument == self.value }
     }
 }
 
@@ -90,8 +102,7 @@ impl Row {
 
     /// Whether the filter lets a call with these arguments through.
     pub(crate) fn passes(&self, args: &[u64; 6]) -> bool {
-        let holds = |test: &Test| args[usize::from(test.argument)] & test.mask == test.value;
-        self.passes_when.iter().any(|tests| tests.iter().all(holds))
+        self.passes_when.iter().any(|tests| tests.iter().all(|test| test.holds(args)))
     }
 
     fn pass_when(&mut self, tests: impl Into<Vec<Test>>) -> &mut Self {

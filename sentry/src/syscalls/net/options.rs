@@ -1,0 +1,53 @@
+//! `setsockopt` and `getsockopt`.
+//!
+//! The level and the name are registers. Only the few that [`option_handling`] names are ever
+//! continued, and those are harmless with any value.
+
+use netstack::{Handling, option_handling};
+use nix::Result;
+use nix::errno::Errno;
+
+use super::Socket;
+use super::addresses::Out;
+use crate::call::{Address, Call, Fd, Pointer, Reply};
+
+/// No option that is served has a longer value.
+const MAX_VALUE: usize = 256;
+
+pub fn setsockopt(
+    call: &Call,
+    fd: Fd,
+    level: i32,
+    name: i32,
+    value: Address,
+    length: i32,
+) -> Result<Reply> {
+    let socket = Socket::of(call, fd)?;
+    let length = usize::try_from(length).map_err(|_| Errno::EINVAL)?;
+    let handling = option_handling(socket.description, level, name);
+    if handling != Handling::Kernel {
+        let value = call.memory().read_bytes(value, length.min(MAX_VALUE))?;
+        socket.stack()?.set_option(socket.id, level, name, &value)?;
+    }
+    Ok(if handling == Handling::Stack { Reply::OK } else { Reply::Continue })
+}
+
+pub fn getsockopt(
+    call: &Call,
+    fd: Fd,
+    level: i32,
+    name: i32,
+    value: Address,
+    length: Pointer<i32>,
+) -> Result<Reply> {
+    let socket = Socket::of(call, fd)?;
+    let out = Out::read(call.memory(), value, length)?;
+    let Some(mut bytes) = socket.stack()?.option(socket.id, level, name)? else {
+        return Ok(Reply::Continue);
+    };
+    if (level, name) == (libc::SOL_SOCKET, libc::SO_PEERGROUPS) && bytes.len() > out.room {
+        return out.write(call.memory(), &bytes).and(Err(Errno::ERANGE));
+    }
+    bytes.truncate(out.room);
+    out.write(call.memory(), &bytes).map(|()| Reply::OK)
+}
