@@ -2,8 +2,12 @@
 //! A message may have one descriptor travelling beside it.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+/// How long the end of a run waits for a peer that takes none of the guest's last data.
+pub(crate) const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What the stack needs to know of the policy. Every decision is the gateway's.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -17,8 +17,10 @@ pub fn run(sandbox: &'static Sandbox) {
                 sandbox.network.from_gateway(message, descriptors.into_iter().next())
             }
             Request::Configure(_) => sandbox.fail("the sentry was configured twice".into()),
-            Request::Shutdown => break,
+            // The gateway's answers are still needed while the guest's last data leaves.
+            Request::Shutdown => sandbox.tracer.shut_down(),
         }
     }
+    sandbox.network.abandon();
     sandbox.tracer.shut_down();
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use socket2::{Domain, Protocol, SockRef, Socket, TcpKeepalive, Type};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::task::JoinSet;
 
@@ -178,6 +179,20 @@ pub(super) async fn bridge(
     guest.set_nonblocking(true)?;
     let mut guest = UnixStream::from_std(guest)?;
     let mut host = UnixStream::connect(path).await?;
-    tokio::spawn(async move { tokio::io::copy_bidirectional(&mut guest, &mut host).await });
+    let relaying = shared.relaying.clone().read_owned().await;
+    tokio::spawn(async move {
+        let ((from_guest, to_guest), (from_host, to_host)) = (guest.split(), host.split());
+        let upload = async {
+            pass_on(from_guest, to_host).await;
+            drop(relaying);
+        };
+        tokio::join!(upload, pass_on(from_host, to_guest));
+    });
     Ok(())
+}
+
+/// Copies a stream until it ends or nobody reads it, and then ends it for the reader.
+pub(super) async fn pass_on(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+    let _ = tokio::io::copy(&mut from, &mut to).await;
+    let _ = to.shutdown().await;
 }

@@ -24,13 +24,13 @@ use std::time::Duration;
 use nix::errno::Errno;
 use parking_lot::Mutex;
 use tokio::runtime;
-use tokio::sync::oneshot;
+use tokio::sync::{RwLock, oneshot};
 
 use self::capture::Capture;
 pub use self::proxy::{Proxies, ProxyError};
 pub use self::refusals::{Reason, Refusal, Refusals};
 use crate::policy::Policy;
-use crate::protocol::{Config, FromGateway, ToGateway};
+use crate::protocol::{Config, DRAIN_PATIENCE, FromGateway, ToGateway};
 
 /// The most lookups that run at once, each on a thread of its own.
 const MAX_LOOKUPS: usize = 32;
@@ -58,6 +58,9 @@ struct Shared {
     names: Mutex<names::Names>,
     resolver: resolver::Resolver,
     refusals: Mutex<Refusals>,
+    /// Read-locked by each relay while the guest's stream has not ended, so that the end of the
+    /// run can wait for their last bytes.
+    relaying: Arc<RwLock<()>>,
     sender: Box<dyn Fn(FromGateway, Option<OwnedFd>) + Send + Sync>,
 }
 
@@ -118,6 +121,7 @@ impl Gateway {
                 .to_ascii_lowercase(),
             names: Mutex::default(),
             refusals: Mutex::default(),
+            relaying: Arc::default(),
             sender: Box::new(sender),
         });
         let gateway = Gateway { shared, capture, worker: Mutex::new(None) };
@@ -185,7 +189,7 @@ impl Gateway {
         let mut slot = self.worker.lock();
         let worker = match &mut *slot {
             Some(worker) => worker,
-            empty => empty.insert(Worker::start()?),
+            empty => empty.insert(Worker::start(self.shared.relaying.clone())?),
         };
         worker.runtime.spawn(task);
         Ok(())
@@ -193,7 +197,7 @@ impl Gateway {
 }
 
 impl Worker {
-    fn start() -> io::Result<Worker> {
+    fn start(relaying: Arc<RwLock<()>>) -> io::Result<Worker> {
         let (report, started) = std::sync::mpsc::channel();
         let (stop, stopped) = oneshot::channel();
         let thread = std::thread::Builder::new().name("gateway".into()).spawn(move || {
@@ -203,7 +207,10 @@ impl Worker {
             match builder.enable_all().max_blocking_threads(MAX_LOOKUPS).build() {
                 Ok(runtime) => {
                     let _ = report.send(Ok(runtime.handle().clone()));
-                    let _ = runtime.block_on(stopped);
+                    runtime.block_on(async {
+                        let _ = stopped.await;
+                        let _ = tokio::time::timeout(DRAIN_PATIENCE, relaying.write()).await;
+                    });
                     // A lookup cannot be cancelled, and is not worth waiting for.
                     runtime.shutdown_background();
                 }

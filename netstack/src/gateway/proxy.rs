@@ -180,9 +180,10 @@ async fn forward(
     mut inspector: Inspector,
 ) -> io::Result<()> {
     proxy.set_nodelay(true)?;
-    let (mut from_guest, mut to_guest) = guest.split();
-    let (mut from_proxy, mut to_proxy) = proxy.split();
+    let (mut from_guest, to_guest) = guest.split();
+    let (from_proxy, mut to_proxy) = proxy.split();
     let requests = async {
+        let _relaying = shared.relaying.read().await;
         let (mut buffer, mut cleared) = (vec![0; 16 << 10], Vec::new());
         while let count @ 1.. = from_guest.read(&mut buffer).await? {
             if let Err(violation) = inspector.feed(&buffer[..count], &mut cleared) {
@@ -198,8 +199,8 @@ async fn forward(
         to_proxy.shutdown().await
     };
     let responses = async {
-        tokio::io::copy(&mut from_proxy, &mut to_guest).await?;
-        to_guest.shutdown().await
+        dial::pass_on(from_proxy, to_guest).await;
+        Ok(())
     };
     tokio::try_join!(requests, responses).map(drop)
 }

@@ -193,6 +193,14 @@ pub(super) struct Connection {
     server: SocketAddr,
 }
 
+impl Connection {
+    /// How much a host's socket has been sent, while the connection has one.
+    pub fn sent_to_host(&self) -> Option<u64> {
+        let mut ends = self.sides.iter().filter_map(|side| side.end.as_ref());
+        ends.find(|end| !end.is_guest()).map(|end| end.written)
+    }
+}
+
 /// Moves what can move now. Returns whether it stopped only to let others have a turn.
 fn pump(sides: &mut [Side; 2], sockets: &mut Sockets, wire: &mut Wire) -> bool {
     let open = |sides: &[Side; 2]| sides.iter().filter(|side| side.end.is_some()).count();

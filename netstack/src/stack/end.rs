@@ -65,12 +65,13 @@ pub(super) struct End {
     /// Every event seen so far, less those that have been used up.
     seen: EpollFlags,
     interest: Interest,
+    pub written: u64,
 }
 
 impl End {
     /// Takes over a descriptor that is watched for input.
     pub fn new(fd: OwnedFd, token: Token) -> End {
-        End { fd, token, seen: EpollFlags::EPOLLOUT, interest: Interest::Input }
+        End { fd, token, seen: EpollFlags::EPOLLOUT, interest: Interest::Input, written: 0 }
     }
 
     pub fn fd(&self) -> &OwnedFd {
@@ -145,7 +146,7 @@ impl End {
             self.seen.remove(EpollFlags::EPOLLOUT);
             return Ok(0);
         }
-        result
+        result.inspect(|&count| self.written += count as u64)
     }
 
     /// Asks to be told of room for output exactly while there is none.

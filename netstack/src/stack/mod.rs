@@ -132,6 +132,19 @@ impl Stack {
         self.deferred.messages.push((message, None));
     }
 
+    /// A number that changes while data leaves for the host, or `None` if none is left to go.
+    fn outbound_progress(&self) -> Option<u64> {
+        let may_hold_datagrams = |socket: &Socket| {
+            let is_open =
+                socket.description.family.is_ip() && !(socket.read_shut && socket.write_shut);
+            is_open && matches!(socket.state, State::Datagram(_))
+        };
+        let has_datagrams = self.flows.values().any(udp::Flow::is_dialling)
+            || self.sockets.values().any(may_hold_datagrams);
+        let sent = self.connections.values().filter_map(connection::Connection::sent_to_host);
+        sent.chain(has_datagrams.then_some(0)).reduce(u64::wrapping_add)
+    }
+
     fn on_event(&mut self, token: Token, events: EpollFlags) {
         match token {
             Token::Socket(id) => self.on_socket_event(id, events),

@@ -3,7 +3,9 @@
 use std::mem;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use nix::Result;
 use nix::errno::Errno;
@@ -12,7 +14,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Stack;
 use super::poller::Poller;
-use crate::protocol::{Config, FromGateway, ToGateway};
+use crate::protocol::{Config, DRAIN_PATIENCE, FromGateway, ToGateway};
 
 type Sender = dyn Fn(ToGateway, Option<OwnedFd>) + Send + Sync;
 
@@ -22,6 +24,7 @@ pub struct Network {
     sender: Arc<Sender>,
     stack: OnceLock<Arc<Mutex<Stack>>>,
     starting: Mutex<()>,
+    is_abandoned: AtomicBool,
 }
 
 impl Network {
@@ -35,6 +38,7 @@ impl Network {
             sender: Arc::new(sender),
             stack: OnceLock::new(),
             starting: Mutex::new(()),
+            is_abandoned: AtomicBool::new(false),
         }
     }
 
@@ -58,6 +62,25 @@ impl Network {
             Ok(mut stack) => stack.on_gateway_message(message, fd),
             Err(error) => tracing::warn!(%error, "cannot start the network"),
         }
+    }
+
+    /// Waits until what the guest has sent has left for the host, once every guest process is
+    /// dead. Gives up on peers that take nothing for a while.
+    pub fn drain(&self) {
+        let Some(stack) = self.stack.get() else { return };
+        let (mut mark, mut since) = (0, Instant::now());
+        while !self.is_abandoned.load(Relaxed) && since.elapsed() < DRAIN_PATIENCE {
+            let Some(progress) = stack.lock().outbound_progress() else { return };
+            if mem::replace(&mut mark, progress) != progress {
+                since = Instant::now();
+            }
+            std::thread::sleep((since.elapsed() / 4).max(Duration::from_micros(100)));
+        }
+    }
+
+    /// Cuts [`Network::drain`] short, since the gateway is gone.
+    pub fn abandon(&self) {
+        self.is_abandoned.store(true, Relaxed);
     }
 
     fn start(&self) -> Result<&Arc<Mutex<Stack>>> {

@@ -33,6 +33,12 @@ pub(super) struct Flow {
     early: Vec<Vec<u8>>,
 }
 
+impl Flow {
+    pub fn is_dialling(&self) -> bool {
+        self.fd.is_none()
+    }
+}
+
 fn envelope(source: SocketAddr, destination: SocketAddr, marks: Marks) -> Envelope {
     Envelope { destination: Some(destination.ip()), marks, ..Envelope::from(Address::Ip(source)) }
 }

@@ -76,6 +76,7 @@ const HOST_SERVICES: &[&str] = &[
     "HTTPS_PROXY",
     "HTTP_PROXY",
     "NOTIFY_SOCKET",
+    "NO_PROXY",
     "SSH_AGENT_PID",
     "SSH_AUTH_SOCK",
     "SSH_TTY",

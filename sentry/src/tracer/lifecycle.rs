@@ -152,7 +152,9 @@ impl Tracer {
                 Err(_) => break,
             }
         }
-        match self.sandbox.vfs.flush() {
+        let flushed = self.sandbox.vfs.flush();
+        self.sandbox.network.drain();
+        match flushed {
             Ok(()) => std::process::exit(0),
             Err(errno) => self.sandbox.fail(format!("cannot write the overlay's journal: {errno}")),
         }

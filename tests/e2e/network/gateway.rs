@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 
 use super::mocks::{Recorder, Responder};
-use crate::harness::{Execute, Host, Output};
+use crate::harness::{Execute, Host, Output, eventually};
 
 scenarios!(
     a_refused_name_is_never_looked_up,
@@ -19,6 +19,7 @@ scenarios!(
     a_server_may_speak_first,
     the_guests_listener_comes_before_the_hosts,
     a_dial_reports_its_true_outcome,
+    the_last_data_leaves_before_the_run_ends,
     dns_serves_other_types_and_tcp,
     udp_follows_the_rules,
     the_hosts_proxy_is_used_and_hidden,
@@ -175,6 +176,31 @@ for port in {closed}, {}:
     let output = run(host, &format!("{} {}", site(closed), site(server.port)), &script);
     assert!(!output.stderr.contains("refused"), "{}", output.stderr);
     assert_eq!(output.ok(), "115 111\n115 0\n");
+}
+
+fn the_last_data_leaves_before_the_run_ends(host: &Host) {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let (port, datagrams) =
+        (listener.local_addr().unwrap().port(), Responder::start(<[u8]>::to_vec));
+    // The guest fills every buffer on the way, and has exited before the first byte is read.
+    let script = python(&format!(
+        "import os, select
+client, sent = socket.create_connection(('site.test', {port})), 0
+while select.select([], [client], [], 0.3)[1]:
+    sent += client.send(bytes(1 << 16), socket.MSG_DONTWAIT)
+socket.socket(type=socket.SOCK_DGRAM).sendto(b'farewell', ('site.test', {}))
+print(sent, 'sent')
+os._exit(0)",
+        datagrams.port
+    ));
+    let options = ["--allow-net", "site.test:*", "--add-host", "site.test:127.0.0.1"];
+    let running = host.sandboxed_command(&options, &format!("exec {script}")).start();
+    let report = running.wait_for(" sent\n");
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    let received = std::io::copy(&mut listener.accept().unwrap().0, &mut std::io::sink()).unwrap();
+    assert_eq!(format!("{received} sent\n"), report);
+    running.finish().ok();
+    eventually("the datagram has come", || datagrams.heard() == "farewell");
 }
 
 fn dns_serves_other_types_and_tcp(host: &Host) {
