@@ -6,6 +6,7 @@
 #[macro_use]
 mod harness;
 
+mod like_linux;
 mod network;
 mod programs;
 mod run;
