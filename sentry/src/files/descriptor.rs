@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU32;
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::unistd::Pid;
 use parking_lot::Mutex;
 use vfs::{DirEntry, FileId, Kind, Node, Stat};
 
@@ -33,6 +34,8 @@ pub struct Token {
     pub position: Option<OwnedFd>,
     /// Taken anew at position 0, so that changes during a listing skip and repeat nothing.
     pub listing: Mutex<Option<Arc<[DirEntry]>>>,
+    /// Set while the guest may still take it for a file: see [`super::directory_reads`].
+    pub unused_since_opened_by: Mutex<Option<Pid>>,
 }
 
 impl OpenFile {

@@ -6,6 +6,7 @@
 
 mod copy_up;
 mod descriptor;
+pub mod directory_reads;
 mod fifo;
 mod lock_ranges;
 mod locks;

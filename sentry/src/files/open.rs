@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use vfs::{FileId, Node, Opened};
 
-use super::{OpenFile, Special, Token, copy_up, fifo, id_of, stat_file, tags};
+use super::{OpenFile, Special, Token, copy_up, directory_reads, fifo, id_of, stat_file, tags};
 use crate::call::{Call, Fd, Reply};
 use crate::{devfs, host};
 
@@ -63,8 +63,11 @@ fn token(call: &Call, node: Node, flags: OFlag) -> Result<Fd> {
     let (id, close_on_exec) = (id_of(&stat_file(&file)?), flags.contains(OFlag::O_CLOEXEC));
     let (position, lent) =
         if flags.contains(OFlag::O_PATH) { (None, Some(file)) } else { (Some(file), None) };
-    let token =
-        Token { node, flags: flags - OFlag::O_CLOEXEC, position, listing: Default::default() };
+    let opener = directory_reads::may_be_read(flags).then_some(call.task.tid);
+    opener.inspect(|_| directory_reads::watch_opener(call));
+    let (flags, listing, unused_since_opened_by) =
+        (flags - OFlag::O_CLOEXEC, Default::default(), opener.into());
+    let token = Token { node, flags, position, listing, unused_since_opened_by };
     let entry = call.sandbox.files.register(call.sandbox, id, OpenFile::Token(token));
     match (&*entry, lent) {
         (_, Some(file)) => call.add_descriptor(file, close_on_exec),

@@ -37,9 +37,12 @@ fn list(
     place: fn(&mut [u8], &[u8], u8),
 ) -> Result<Reply> {
     let descriptor = call.descriptor(fd)?.opened()?;
-    let Some(Token { node, position: Some(position), listing, .. }) = descriptor.token() else {
+    let Some(Token { node, position: Some(position), listing, unused_since_opened_by, .. }) =
+        descriptor.token()
+    else {
         return Err(Errno::ENOTDIR);
     };
+    *unused_since_opened_by.lock() = None;
     let mut listing = listing.lock();
     let start = lseek(position, 0, Whence::SeekCur)?;
     let entries = match &mut *listing {

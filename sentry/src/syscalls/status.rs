@@ -7,7 +7,7 @@ use vfs::{Kind, Node, Stat, Time};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::call::{Address, AtFlags, Call, Fd, GuestPath, Pointer, Reply};
-use crate::files::Special;
+use crate::files::{Special, directory_reads};
 use crate::host;
 use crate::numbers::low_u32;
 
@@ -100,6 +100,12 @@ impl From<Stat> for RawStatx {
     }
 }
 
+fn stat_descriptor(call: &Call, fd: Fd) -> Result<Stat> {
+    let descriptor = call.descriptor(fd)?;
+    descriptor.token().inspect(|token| directory_reads::watch_after_stat(call, token));
+    descriptor.stat(call.sandbox, call.task)
+}
+
 fn stat_at(call: &Call, dir: Fd, path: GuestPath, flags: AtFlags) -> Result<Stat> {
     let may_be_empty = flags.only(STAT_FLAGS)?.contains(AtFlags::AT_EMPTY_PATH);
     let path = if may_be_empty && path.0.is_null() {
@@ -108,7 +114,7 @@ fn stat_at(call: &Call, dir: Fd, path: GuestPath, flags: AtFlags) -> Result<Stat
         call.memory().read_path(path)?
     };
     if may_be_empty && path.is_empty() && dir != Fd::CWD {
-        return call.descriptor(dir)?.stat(call.sandbox, call.task);
+        return stat_descriptor(call, dir);
     }
     call.vfs().stat(&call.lookup_as(&call.caller(), dir, path, flags)?)
 }
@@ -122,7 +128,7 @@ pub fn lstat(call: &Call, path: GuestPath, out: Pointer<RawStat>) -> Result<Repl
 }
 
 pub fn fstat(call: &Call, fd: Fd, out: Pointer<RawStat>) -> Result<Reply> {
-    call.memory().write(out, &call.descriptor(fd)?.stat(call.sandbox, call.task)?.into())?;
+    call.memory().write(out, &stat_descriptor(call, fd)?.into())?;
     Ok(Reply::OK)
 }
 

@@ -96,7 +96,9 @@ fn paths(table: &mut Builder) {
     table.because("Opens a file of the overlay, and hands over a real descriptor");
     table.serve(open, open::open);
     table.serve(creat, open::creat);
-    table.serve(openat, open::openat).gaps("Reading a directory gives EBADF, not EISDIR");
+    table
+        .serve(openat, open::openat)
+        .gaps("Reading a directory gives EISDIR only soon after the open, and later EBADF");
     table.serve(openat2, open::openat2);
 
     table.because("Changes names in the overlay");

@@ -72,6 +72,8 @@ pub struct Flow {
     pub naming: bool,
     /// It must not run on before it has looked at its process's `replacements`.
     pub stale: bool,
+    /// How many more entries and exits of its calls the tracer is to look at.
+    pub watched_stops: u8,
     pub progress: Option<(Syscall, Box<dyn Any + Send>)>,
     pub exec: Option<PendingExec>,
     /// When the `epoll_wait` that is being restarted should time out.

@@ -6,14 +6,17 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use nix::errno::Errno;
 use syscalls::Sysno;
 
 use super::registers::{self, ERESTARTNOINTR, ERESTARTSYS, SyscallRegisters};
 use super::restarts::{self, Repair};
 use crate::call::{Diversion, Outcome, encode};
+use crate::files::directory_reads;
 use crate::host::Syscall;
 use crate::host::ptrace::{self, Registers, Stopped};
 use crate::protocol::Strace;
+use crate::sandbox::Sandbox;
 use crate::tasks::Task;
 
 pub enum Detour {
@@ -74,6 +77,7 @@ impl Tracee {
         }
         match self.state {
             State::Diverted(_) => stopped.run_to_syscall(signal),
+            State::Own if self.task.flow().watched_stops > 0 => stopped.run_to_syscall(signal),
             _ => stopped.run(signal),
         }
     }
@@ -119,16 +123,32 @@ impl Tracee {
         self.resume(stopped, signal);
     }
 
-    pub fn at_syscall(&mut self, stopped: Stopped) {
+    pub fn at_syscall(&mut self, stopped: Stopped, sandbox: &Sandbox) {
         match std::mem::take(&mut self.state) {
             State::Diverted(mut diverted) if !diverted.entered => {
                 diverted.entered = true;
                 self.state = State::Diverted(diverted);
             }
             State::Diverted(diverted) => self.finish(&stopped, *diverted),
-            other => self.state = other,
+            State::Own => self.at_watched_call(&stopped, sandbox),
+            // This stop took the place of the interrupt that a detour starts at.
+            waiting => {
+                self.state = waiting;
+                ptrace::interrupt(self.task.tid);
+            }
         }
         self.resume(stopped, 0);
+    }
+
+    fn at_watched_call(&self, stopped: &Stopped, sandbox: &Sandbox) {
+        let Ok(own) = stopped.registers() else { return };
+        let corrected = |call| directory_reads::corrected(sandbox, &self.task, call, own.result());
+        match own.syscall().and_then(corrected) {
+            Some(result) => stopped.set_registers(&own.with_result(result)),
+            // This stop may have taken the place of the interrupt at which the call is repaired.
+            None if own.result() == encode(Err(Errno::EINTR)) => ptrace::interrupt(self.task.tid),
+            None => {}
+        }
     }
 
     /// An exec has replaced the registers, so only the signal mask is put back.

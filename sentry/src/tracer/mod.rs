@@ -126,7 +126,7 @@ impl Tracer {
         match why {
             Stop::Clone => self.cloned(tid, stopped),
             Stop::Exec => self.executed(tid, stopped),
-            Stop::Syscall => tracee.at_syscall(stopped),
+            Stop::Syscall => tracee.at_syscall(stopped, sandbox),
             Stop::Interrupt => tracee.at_interrupt(stopped, sandbox.strace),
             Stop::Signal(signal) => tracee.at_signal(stopped, signal, sandbox.strace),
             Stop::Group(signal) => {

@@ -1,0 +1,66 @@
+//! Gives a `read` of a directory its EISDIR.
+//!
+//! `read` never reaches the sentry, and on a token the kernel says EBADF. A program that finds out
+//! by reading has opened the directory without O_DIRECTORY, and reads it at once. So the tracer
+//! follows the next few calls of such a program and corrects the errno.
+
+use std::sync::Arc;
+
+use nix::fcntl::OFlag;
+use syscalls::Sysno;
+
+use super::Token;
+use crate::call::{Call, Fd};
+use crate::host::Syscall;
+use crate::numbers::low_i32;
+use crate::sandbox::Sandbox;
+use crate::tasks::Task;
+
+/// Two stops for each call.
+const WATCHED_STOPS: u8 = 24;
+const MAX_WATCHED_THREADS: usize = 64;
+
+const READS: [Sysno; 5] =
+    [Sysno::read, Sysno::pread64, Sysno::readv, Sysno::preadv, Sysno::preadv2];
+/// After one of these, the program knows what it has opened or has moved on.
+#[rustfmt::skip]
+const OTHER_USES: [Sysno; 8] = [
+    Sysno::getdents64, Sysno::close, Sysno::fsync, Sysno::fdatasync, Sysno::openat, Sysno::fchdir,
+    Sysno::flock, Sysno::execve,
+];
+
+pub fn may_be_read(flags: OFlag) -> bool {
+    !flags.intersects(OFlag::O_DIRECTORY | OFlag::O_PATH)
+}
+
+/// The caller is about to get a token that it may take for a file.
+pub fn watch_opener(call: &Call) {
+    watch(call.sandbox, std::slice::from_ref(call.task));
+}
+
+/// The caller asks for a token's status. If another task opened it, any thread may do the reading,
+/// as in a thread pool.
+pub fn watch_after_stat(call: &Call, token: &Token) {
+    if token.unused_since_opened_by.lock().take_if(|opener| *opener != call.task.tid).is_some() {
+        let threads = call.sandbox.tasks.threads_of(call.task.process.pid);
+        watch(call.sandbox, &threads[..threads.len().min(MAX_WATCHED_THREADS)]);
+    }
+}
+
+fn watch(sandbox: &Sandbox, tasks: &[Arc<Task>]) {
+    tasks.iter().for_each(|task| task.flow().watched_stops = WATCHED_STOPS);
+    sandbox.tracer.interrupt(tasks.iter().map(|task| task.tid).collect());
+}
+
+/// For a watched task at the entry or exit of `call`: the result that the call should have.
+pub fn corrected(sandbox: &Sandbox, task: &Task, call: Syscall, result: i64) -> Option<i64> {
+    let is_among = |calls: &[Sysno]| calls.iter().any(|known| known.id() == call.number);
+    let (fd, at_entry) = (Fd(low_i32(call.args[0])), result == -i64::from(libc::ENOSYS));
+    let moved_on = at_entry && is_among(&OTHER_USES) && fd != Fd::CWD;
+    let mut flow = task.flow();
+    flow.watched_stops = if moved_on { 0 } else { flow.watched_stops.saturating_sub(1) };
+    drop(flow);
+    let failed = result == -i64::from(libc::EBADF) && is_among(&READS);
+    let descriptor = failed.then(|| sandbox.files.identify(task, fd).ok())??;
+    descriptor.opened().ok()?.token().map(|_| -i64::from(libc::EISDIR))
+}
