@@ -63,6 +63,9 @@ pub enum Error {
     #[error("{}", escape(.0.as_bytes()))]
     Sandbox(String),
 
+    #[error("{}", escape(.0.to_string().as_bytes()))]
+    Review(#[from] vfs::review::Error),
+
     #[error("{}: {}", display(program), not_started(source))]
     NotStarted { program: OsString, source: io::Error },
 }

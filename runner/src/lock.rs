@@ -18,8 +18,7 @@ impl Lock {
     /// Takes the lock at `path`, or returns `None` if another has it. Fails with `NotFound` if
     /// the file's folder is missing, or if its last holder removed the file meanwhile.
     pub(crate) fn try_take(path: &Path) -> io::Result<Option<Lock>> {
-        let file =
-            File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
+        let file = open(path)?;
         match fcntl(&file, FcntlArg::F_OFD_SETLK(&whole_file())) {
             Err(Errno::EAGAIN | Errno::EACCES) => return Ok(None),
             result => result?,
@@ -28,6 +27,13 @@ impl Lock {
             return Err(ErrorKind::NotFound.into());
         }
         Ok(Some(Lock(file)))
+    }
+
+    /// Waits for the lock at `path`, a file that is never removed.
+    pub(crate) fn take(path: &Path) -> io::Result<Lock> {
+        let file = open(path)?;
+        fcntl(&file, FcntlArg::F_OFD_SETLKW(&whole_file()))?;
+        Ok(Lock(file))
     }
 
     pub(crate) fn is_taken(path: &Path) -> bool {
@@ -41,6 +47,10 @@ impl AsFd for Lock {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(false).mode(0o600).open(path)
 }
 
 fn whole_file() -> libc::flock {

@@ -5,6 +5,7 @@
 //! overlays/NAME/overlay.json   its project and last command; without it the folder is debris
 //! overlays/NAME/store/         the changes, in vfs's format
 //! commits/                     what `undo` needs
+//! persisting/NAME              an overlay that may owe the host a `--persist` copy
 //! ```
 
 use std::fs::DirBuilder;
@@ -16,6 +17,8 @@ use nix::unistd::geteuid;
 
 use crate::error::{Context, Error, Result};
 use crate::overlay::{self, Overlay};
+use crate::text::display;
+use crate::{commits, persist};
 
 /// A state folder: private to the user, and never visible to a guest.
 #[derive(Clone, Debug)]
@@ -66,6 +69,14 @@ impl State {
     /// Where the folder is.
     pub fn path(&self) -> &Path {
         &self.root
+    }
+
+    /// Finishes what a killed usrun left undone: a commit or an undo, and the last copy of
+    /// persisted paths. Returns a line of inert text for each thing that it did.
+    pub fn recover(&self) -> Result<Vec<String>> {
+        let commit = commits::recover(self)?;
+        let describe = |path| format!("persisted {} for a run that was killed", display(path));
+        Ok(commit.into_iter().chain(persist::recover(self)?.into_iter().map(describe)).collect())
     }
 
     /// The overlay of this name.

@@ -4,9 +4,10 @@ use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::fmt::Write;
 use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
 
 /// Whether a terminal would act on `c`, or let it reorder or hide its neighbours.
-fn is_unsafe(c: char) -> bool {
+pub(crate) fn is_unsafe(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}')
         || matches!(c, '\u{2066}'..='\u{2069}' | '\u{e0000}'..='\u{e007f}')
@@ -46,9 +47,83 @@ pub(crate) fn escape(bytes: &[u8]) -> Cow<'_, str> {
     escape_except(bytes, |_| false)
 }
 
+/// A line of a file as inert text; tabs stay.
+pub(crate) fn escape_content(bytes: &[u8]) -> Cow<'_, str> {
+    escape_except(bytes, |c| c == '\t')
+}
+
 /// A path or argument as one line of inert text.
 pub(crate) fn display(name: impl AsRef<OsStr>) -> String {
     escape(name.as_ref().as_bytes()).into_owned()
+}
+
+/// A name as git prints it: bare if that is unambiguous, otherwise a C string literal.
+pub(crate) fn git_quote(name: &[u8]) -> Cow<'_, str> {
+    let is_special = |byte: &u8| matches!(byte, b'"' | b'\\');
+    if let Cow::Borrowed(text) = escape(name)
+        && !name.iter().any(is_special)
+    {
+        return Cow::Borrowed(text);
+    }
+    let mut protected = Vec::with_capacity(name.len() + 2);
+    for byte in name {
+        if is_special(byte) {
+            protected.push(b'\\');
+        }
+        protected.push(*byte);
+    }
+    Cow::Owned(format!("\"{}\"", escape(&protected)))
+}
+
+/// An argument as bash would read it back.
+pub(crate) fn shell_quote(word: impl AsRef<OsStr>) -> String {
+    let bytes = word.as_ref().as_bytes();
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"%+,-./:=@_".contains(byte);
+    match escape(bytes) {
+        Cow::Borrowed(text) if !text.is_empty() && bytes.iter().all(is_plain) => text.to_owned(),
+        Cow::Borrowed(text) => format!("'{}'", text.replace('\'', r"'\''")),
+        Cow::Owned(_) => format!("$'{}'", bytes.escape_ascii()),
+    }
+}
+
+/// "1 file", "2 files".
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A size in binary units, to one decimal.
+pub(crate) fn size(bytes: u64) -> String {
+    for (shift, unit) in [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")] {
+        let tenths = (u128::from(bytes) * 10) >> shift;
+        if tenths >= 10 {
+            return format!("{}.{} {unit}", tenths / 10, tenths % 10);
+        }
+    }
+    format!("{bytes} B")
+}
+
+const TIME_UNITS: [(&str, u64); 5] =
+    [("w", 604_800), ("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)];
+
+/// A duration in its largest whole unit.
+pub(crate) fn age(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    let (unit, length) =
+        TIME_UNITS.into_iter().find(|&(_, length)| seconds >= length).unwrap_or(("s", 1));
+    format!("{}{unit}", seconds / length)
+}
+
+/// Reads a duration such as `90s` or `7d`; a bare number counts seconds.
+pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, length) = TIME_UNITS
+        .into_iter()
+        .find_map(|(unit, length)| Some((text.strip_suffix(unit)?, length)))
+        .unwrap_or((&text, 1));
+    let seconds = number.trim_end().parse().ok().and_then(|n: u64| n.checked_mul(length));
+    seconds
+        .map(Duration::from_secs)
+        .ok_or_else(|| "expected a whole number and one of s, m, h, d, w, as in 7d".to_owned())
 }
 
 #[cfg(test)]
@@ -60,5 +135,31 @@ mod tests {
         assert_eq!(escape(b"a\x1b[2J\r\n\xff"), r"a\033[2J\r\n\377");
         assert_eq!(escape("\u{9b}x\u{202e}".as_bytes()), r"\302\233x\342\200\256");
         assert_eq!(escape("naïve 名".as_bytes()), "naïve 名");
+        assert_eq!(escape_content(b"\ta\x07"), "\ta\\007");
+    }
+
+    #[test]
+    fn names_are_quoted_as_git_does() {
+        assert_eq!(git_quote(b"a b"), "a b");
+        assert_eq!(git_quote(b"a\"b\\\t"), r#""a\"b\\\t""#);
+    }
+
+    #[test]
+    fn words_are_quoted_for_the_shell() {
+        assert_eq!(shell_quote("a/b.c"), "a/b.c");
+        assert_eq!(shell_quote(""), "''");
+        assert_eq!(shell_quote("it's $(x)"), r"'it'\''s $(x)'");
+        assert_eq!(shell_quote("a\n'b"), r"$'a\n\'b'");
+    }
+
+    #[test]
+    fn quantities() {
+        assert_eq!(size(1023), "1023 B");
+        assert_eq!(size(3 << 19), "1.5 MiB");
+        assert_eq!(age(Duration::from_secs(7300)), "2h");
+        assert_eq!(parse_duration("7 D"), Ok(Duration::from_secs(7 * 86_400)));
+        assert_eq!(parse_duration("0"), Ok(Duration::ZERO));
+        assert!(parse_duration("soon").is_err());
+        assert!(parse_duration("99999999999999999w").is_err());
     }
 }

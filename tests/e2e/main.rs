@@ -6,9 +6,16 @@
 #[macro_use]
 mod harness;
 
+mod choosing;
+mod commit;
+mod crashes;
+mod library;
 mod like_linux;
 mod network;
+mod overlays;
+mod patches;
 mod programs;
+mod review;
 mod run;
 mod terminal;
 mod unfit_hosts;

@@ -1,27 +1,128 @@
 //! What becomes of an overlay when its run is over, and the closing summary.
 
-use super::args::RunOptions;
+use super::args::{DisplayOptions, RunOptions};
 use super::diagnostics::say;
+use super::output::Output;
+use super::prompt::{self, Answer};
 use super::run::Finished;
+use super::{commit, describe, diff, is_broken_pipe, review};
+use crate::changes::{Changes, Fold};
+use crate::commits::CommitOptions;
 use crate::error::Result;
+use crate::overlay::LockedOverlay;
+use crate::text::count;
 
-/// Returns whether the overlay went where the options asked.
+/// Returns false if `--commit` left some of the project's changes behind.
 pub(super) fn settle(finished: Finished, options: &RunOptions) -> Result<bool> {
-    let Finished { stopped, is_resumed, succeeded, withheld } = finished;
-    let is_discarded = options.afterwards.discard && !is_resumed;
-    if !options.messages.quiet {
-        for refusal in &stopped.refusals {
-            say!("refused: {refusal}");
-        }
-        if !succeeded && !withheld.is_empty() {
-            say!("withheld as credentials: {} (pass one with --env NAME)", withheld.join(", "));
-        }
-        if !is_discarded {
-            say!("kept overlay {}", stopped.overlay.name());
-        }
+    let (afterwards, is_quiet) = (options.afterwards, options.messages.quiet);
+    if !is_quiet {
+        tell_refusals(&finished);
     }
-    if is_discarded {
-        stopped.overlay.discard()?;
+    let Finished { stopped, is_resumed, succeeded, .. } = finished;
+    let overlay = stopped.overlay;
+    if afterwards.discard && !is_resumed {
+        if !is_quiet && let Some(summary) = overlay.changes().ok().as_ref().and_then(summary) {
+            say!("discarded: {summary}");
+        }
+        return overlay.discard().map(|()| true);
+    } else if afterwards.commit && succeeded {
+        return commit::apply(overlay, &CommitOptions::default(), is_quiet);
     }
+
+    let changes = overlay.changes()?;
+    if changes.all().is_empty() && options.name.is_none() && !afterwards.keep {
+        if !is_quiet {
+            say!("no changes");
+        }
+        return overlay.discard().map(|()| true);
+    }
+    let is_asked =
+        !afterwards.keep && !afterwards.commit && changes.touch_project() && prompt::is_possible();
+    if is_asked || !is_quiet {
+        tell_changes(&changes, overlay.name());
+    }
+    if is_asked {
+        return ask(overlay, &changes).map(|()| true);
+    } else if afterwards.commit {
+        say!("the command failed, so nothing was committed from overlay {}", overlay.name());
+    }
+    keep(&overlay, &changes, is_quiet);
     Ok(true)
+}
+
+fn tell_refusals(Finished { stopped, succeeded, withheld, .. }: &Finished) {
+    for refusal in &stopped.refusals {
+        say!("refused: {refusal}");
+    }
+    if !succeeded && !withheld.is_empty() {
+        say!(
+            "withheld as credentials: {} (--env NAME passes one)",
+            describe::some_of(withheld.iter().cloned())
+        );
+    }
+}
+
+/// "2 added, 1 deleted, 1 git commit, 310 ignored by git", unless nothing changed.
+fn summary(changes: &Changes) -> Option<String> {
+    let entries = changes.entries();
+    let mut parts = describe::totals(&entries);
+    for group in describe::groups(changes, &entries) {
+        let number = group.changes.len();
+        parts.push(match (group.fold, changes.git_commits(&group.changes).len()) {
+            (Fold::Git(_), commits @ 1..) => count(commits, "git commit"),
+            (Fold::Git(folder), _) => format!("{number} in {}", describe::path(changes, folder)),
+            (Fold::Ignored(_), _) => format!("{number} ignored by git"),
+            (Fold::Outside, _) => format!("{number} outside the project"),
+        });
+    }
+    const MOST_PARTS: usize = 10;
+    if parts.len() > MOST_PARTS {
+        parts.splice(MOST_PARTS.., ["and more".to_owned()]);
+    }
+    (!parts.is_empty()).then(|| parts.join(", "))
+}
+
+fn tell_changes(changes: &Changes, overlay: &str) {
+    say!("overlay {overlay}: {}", summary(changes).as_deref().unwrap_or("no changes"));
+    let warnings = changes.all().iter().filter(|change| !change.implied).filter_map(|change| {
+        let warning = describe::warning(change)?;
+        Some(format!("{} ({warning})", describe::path(changes, &change.path)))
+    });
+    match describe::some_of(warnings) {
+        warnings if warnings.is_empty() => {}
+        warnings => say!("worth a look: {warnings}"),
+    }
+}
+
+fn keep(overlay: &LockedOverlay, changes: &Changes, is_quiet: bool) {
+    overlay.compact().unwrap_or_else(|error| tracing::warn!("{error}"));
+    let name = overlay.name();
+    if !is_quiet && changes.touch_project() {
+        say!("next: `usrun diff {name}`, then `usrun commit {name}` or `usrun discard {name}`");
+    } else if !is_quiet && !changes.all().is_empty() {
+        say!("next: `usrun status {name} --all` or `usrun discard {name}`");
+    }
+}
+
+fn ask(overlay: LockedOverlay, changes: &Changes) -> Result<()> {
+    let options = loop {
+        match prompt::ask() {
+            Answer::Diff => {
+                let output = Output::open(DisplayOptions::default(), overlay.project());
+                diff::write_patch(output, changes, &changes.entries())
+                    .or_else(|error| if is_broken_pipe(&error) { Ok(()) } else { Err(error) })?;
+            }
+            Answer::Review => match review::pick(changes, overlay.name())? {
+                Some(options) => break options,
+                None => continue,
+            },
+            Answer::Commit => break CommitOptions::default(),
+            Answer::Keep => {
+                keep(&overlay, changes, false);
+                return Ok(());
+            }
+            Answer::Discard => return overlay.discard().inspect(|()| say!("discarded")),
+        }
+    };
+    commit::apply(overlay, &options, false).map(drop)
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
@@ -26,6 +27,134 @@ pub(super) struct Arguments {
 pub(super) enum Action {
     /// Run a command in a sandbox (the default)
     Run(Box<RunOptions>),
+
+    /// List the overlays
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+
+    /// List an overlay's changes
+    Status(ListingOptions),
+
+    /// Print an overlay's changes as a patch
+    Diff(DiffOptions),
+
+    /// Go through an overlay's changes full-screen, and pick what to commit
+    Review {
+        /// The overlay (default: this project's newest)
+        name: Option<String>,
+    },
+
+    /// Apply an overlay's changes to the host
+    Commit(CommitArguments),
+
+    /// Remove an overlay with its changes
+    Discard {
+        /// The overlay (default: this project's only one)
+        name: Option<String>,
+    },
+
+    /// Revert this project's last commit, and return its changes to an overlay
+    Undo,
+
+    /// Copy an overlay
+    Fork {
+        /// The overlay to copy
+        name: String,
+        /// The copy's name
+        new: String,
+    },
+
+    /// Remove old overlays and what undoes old commits
+    Gc(GcOptions),
+
+    /// Show how each syscall is handled
+    Syscalls {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct ListingOptions {
+    /// The overlay (default: this project's newest)
+    pub(super) name: Option<String>,
+
+    /// Also list git's own files, what git ignores, and what lies outside the project
+    #[arg(long)]
+    pub(super) all: bool,
+
+    /// Print JSON
+    #[arg(long)]
+    pub(super) json: bool,
+
+    #[command(flatten)]
+    pub(super) display: DisplayOptions,
+
+    /// Only these files and folders
+    #[arg(last = true, value_name = "PATH")]
+    pub(super) paths: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub(super) struct DiffOptions {
+    #[command(flatten)]
+    pub(super) listing: ListingOptions,
+
+    /// Count each file's changed lines
+    #[arg(long)]
+    pub(super) stat: bool,
+}
+
+#[derive(Args, Clone, Copy, Default)]
+pub(super) struct DisplayOptions {
+    /// When to use colour
+    #[arg(long, value_name = "WHEN", default_value = "auto", num_args = 0..=1, require_equals = true, default_missing_value = "always")]
+    pub(super) color: When,
+
+    /// Do not page the output
+    #[arg(long)]
+    pub(super) no_pager: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub(super) enum When {
+    #[default]
+    Auto,
+    Always,
+    Never,
+}
+
+#[derive(Args)]
+pub(super) struct CommitArguments {
+    /// The overlay (default: this project's only one)
+    pub(super) name: Option<String>,
+
+    /// Also take what is held back: files outside the project, and those the host runs unasked
+    #[arg(long)]
+    pub(super) all: bool,
+
+    /// In a conflict, take the overlay's side
+    #[arg(long)]
+    pub(super) force: bool,
+
+    /// Only these files and folders; the rest stays in the overlay
+    #[arg(last = true, value_name = "PATH")]
+    pub(super) paths: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub(super) struct GcOptions {
+    /// How long an overlay must have gone unused
+    #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = crate::text::parse_duration)]
+    pub(super) older_than: Duration,
+
+    /// Also remove old overlays that hold uncommitted changes to their project
+    #[arg(long)]
+    pub(super) force: bool,
 }
 
 #[derive(Args)]
@@ -54,6 +183,10 @@ pub(super) struct RunOptions {
 #[derive(Args, Clone, Copy)]
 #[group(multiple = false)]
 pub(super) struct Afterwards {
+    /// Commit the changes if the command succeeds, and otherwise keep them
+    #[arg(long)]
+    pub(super) commit: bool,
+
     /// Drop the changes
     #[arg(long)]
     pub(super) discard: bool,
@@ -72,6 +205,10 @@ pub(super) struct ViewOptions {
     /// Hide a path; a glob without a slash applies throughout the project
     #[arg(long, value_name = "PATH_OR_GLOB")]
     pub(super) hide: Vec<OsString>,
+
+    /// Show a path, even a credential, and copy changes to it to the host at once
+    #[arg(long, value_name = "PATH")]
+    pub(super) persist: Vec<PathBuf>,
 
     /// Set a variable, or pass one that looks like a credential
     #[arg(long, value_name = "NAME[=VALUE]")]

@@ -2,10 +2,20 @@
 
 mod aftermath;
 mod args;
+mod commit;
+mod describe;
 pub(crate) mod diagnostics;
+mod diff;
+mod output;
+mod overlays;
+mod prompt;
+mod review;
 mod run;
+mod selection;
 mod signals;
+mod status;
 mod streams;
+mod syscalls;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -15,10 +25,15 @@ use clap::Parser;
 use self::args::{Action, Arguments};
 use self::diagnostics::say;
 use crate::error::{Error, Result};
+use crate::state::State;
 
+/// A conflict, a file held back, or an undo that was refused.
+const EXIT_INCOMPLETE: u8 = 1;
 const EXIT_FAILED: u8 = 125;
 const EXIT_NOT_EXECUTABLE: u8 = 126;
 const EXIT_NOT_FOUND: u8 = 127;
+/// As if killed by SIGPIPE, when the reader of a listing has left.
+const EXIT_BROKEN_PIPE: u8 = 141;
 
 /// Runs the command line.
 pub fn main() -> ExitCode {
@@ -36,14 +51,47 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(arguments: Arguments) -> Result<u8> {
-    match arguments.action {
-        None => run::run(arguments.run),
-        Some(Action::Run(options)) => run::run(*options),
+    let done = |()| 0;
+    let complete = |is_complete| if is_complete { 0 } else { EXIT_INCOMPLETE };
+    match arguments.action.unwrap_or(Action::Run(Box::new(arguments.run))) {
+        Action::Run(options) => run::run(state()?, &options),
+        Action::List { json } => overlays::list(&state()?, json).map(done),
+        Action::Status(options) => status::status(&state()?, &options).map(done),
+        Action::Diff(options) => diff::diff(&state()?, &options).map(done),
+        Action::Review { name } => review::review(&state()?, name.as_deref()).map(complete),
+        Action::Commit(arguments) => commit::commit(&state()?, &arguments).map(complete),
+        Action::Discard { name } => overlays::discard(&state()?, name.as_deref()).map(done),
+        Action::Undo => commit::undo(&state()?).map(complete),
+        Action::Fork { name, new } => overlays::fork(&state()?, &name, &new).map(done),
+        Action::Gc(options) => overlays::gc(&state()?, &options).map(done),
+        Action::Syscalls { json } => syscalls::syscalls(json).map(done),
     }
+}
+
+/// The state folder, after finishing whatever a killed usrun left undone.
+fn state() -> Result<State> {
+    let state = State::from_env()?;
+    match state.recover() {
+        Ok(actions) => actions.iter().for_each(|action| say!("{action}")),
+        // Commit and undo try again and fail; other commands can still be of use.
+        Err(error) => say!("cannot finish an interrupted command's work: {error}"),
+    }
+    Ok(state)
+}
+
+fn is_broken_pipe(error: &Error) -> bool {
+    matches!(error, Error::System { source, .. } if source.kind() == ErrorKind::BrokenPipe)
 }
 
 /// Tells the user of `error`, and returns the exit status for it.
 fn report(error: &Error) -> u8 {
+    if is_broken_pipe(error) {
+        return if std::io::IsTerminal::is_terminal(&std::io::stdout()) {
+            0
+        } else {
+            EXIT_BROKEN_PIPE
+        };
+    }
     say!("{error}");
     match error {
         Error::NotStarted { source, .. } if source.kind() == ErrorKind::NotFound => EXIT_NOT_FOUND,

@@ -23,8 +23,7 @@ pub(super) struct Finished {
     pub(super) withheld: Vec<String>,
 }
 
-pub(super) fn run(options: RunOptions) -> Result<u8> {
-    let state = State::from_env()?;
+pub(super) fn run(state: State, options: &RunOptions) -> Result<u8> {
     if let Some(name) = &options.name
         && options.afterwards.discard
         && state.overlay(name).is_ok()
@@ -34,11 +33,11 @@ pub(super) fn run(options: RunOptions) -> Result<u8> {
              run without it, then `usrun discard {name}`"
         )));
     }
-    let builder = builder(&options)?.state(state);
+    let builder = builder(options)?.state(state);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.to("start the event loop")?;
-    let (finished, status) = runtime.block_on(run_in(builder, &options))?;
-    Ok(if aftermath::settle(finished, &options)? { status } else { EXIT_FAILED })
+    let (finished, status) = runtime.block_on(run_in(builder, options))?;
+    Ok(if aftermath::settle(finished, options)? { status } else { EXIT_FAILED })
 }
 
 fn builder(options: &RunOptions) -> Result<Builder> {
@@ -46,6 +45,7 @@ fn builder(options: &RunOptions) -> Result<Builder> {
     builder = options.name.iter().fold(builder, Builder::name);
     builder = options.view.show.iter().fold(builder, Builder::show);
     builder = options.view.hide.iter().fold(builder, Builder::hide);
+    builder = options.view.persist.iter().fold(builder, Builder::persist);
     for setting in &options.view.env {
         let mut parts = setting.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
         builder = match (parts.next().filter(|name| !name.is_empty()), parts.next()) {

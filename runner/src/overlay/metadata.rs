@@ -59,6 +59,14 @@ impl Metadata {
         }
     }
 
+    /// Makes `folder` debris in one step, ahead of its slower removal.
+    pub(crate) fn remove(folder: &Path) -> Result<()> {
+        match std::fs::remove_file(folder.join(FILE_NAME)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result.at("remove", folder),
+        }
+    }
+
     /// Replaces the file in one step.
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {
         let (draft, path) = (folder.join("overlay.json.new"), folder.join(FILE_NAME));

@@ -16,6 +16,7 @@ use crate::lock::Lock;
 use crate::state::{self, State};
 
 const LOCK_NAME: &str = "lock";
+const STORE_NAME: &str = "store";
 
 /// How long a lock may take to come free: a killed run's sentry holds it while it winds down.
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
@@ -74,12 +75,25 @@ impl Overlay {
         }
     }
 
+    /// The bytes that it takes on disk.
+    pub fn size(&self) -> Result<u64> {
+        Ok(if self.store().exists() { vfs::review::size(&self.store())? } else { 0 })
+    }
+
+    pub(crate) fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub(crate) fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
     fn folder(&self) -> PathBuf {
         self.state.overlays_folder().join(&self.name)
     }
 
     pub(crate) fn store(&self) -> PathBuf {
-        self.folder().join("store")
+        self.folder().join(STORE_NAME)
     }
 }
 
@@ -116,6 +130,27 @@ impl LockedOverlay {
     pub(crate) fn update(&mut self, change: impl FnOnce(&mut Metadata)) -> Result<()> {
         change(&mut self.overlay.metadata);
         self.overlay.metadata.write(&self.overlay.folder())
+    }
+
+    /// Copies the overlay to a new name, sharing disk blocks where the filesystem can.
+    pub fn fork(&self, name: &str) -> Result<LockedOverlay> {
+        let claim = Claim::take_unused(&self.state, name)?;
+        if self.store().exists()
+            && let Err(error) = vfs::review::fork(&self.store(), &claim.folder.join(STORE_NAME))
+        {
+            return claim.remove().and(Err(error.into()));
+        }
+        let mut metadata = Metadata::new(self.project());
+        metadata.command.clone_from(&self.metadata.command);
+        claim.fill(&self.state, metadata)
+    }
+
+    /// Shrinks what the overlay stores, if that is worth the time.
+    pub fn compact(&self) -> Result<()> {
+        if self.store().exists() {
+            vfs::review::compact(&self.store())?;
+        }
+        Ok(())
     }
 
     /// Removes the overlay with all its changes.
@@ -188,12 +223,14 @@ impl Claim {
     /// Removes all but the lock. The metadata goes first, so that an interruption leaves debris
     /// and not half an overlay.
     fn emptied(self) -> Result<Claim> {
-        let mut names = state::names_in(&self.folder)?;
-        names.sort_by_key(|name| name != metadata::FILE_NAME);
-        for name in names.iter().filter(|name| *name != LOCK_NAME) {
+        Metadata::remove(&self.folder)?;
+        for name in state::names_in(&self.folder)?.iter().filter(|name| *name != LOCK_NAME) {
             let path = self.folder.join(name);
-            let remove = if path.is_dir() { std::fs::remove_dir_all } else { std::fs::remove_file };
-            remove(path.clone()).at("remove", &path)?;
+            if path.is_dir() {
+                vfs::review::remove(&path)?;
+            } else {
+                std::fs::remove_file(&path).at("remove", &path)?;
+            }
         }
         Ok(self)
     }

@@ -10,6 +10,7 @@ use nix::unistd::{AccessFlags, access, getegid, geteuid};
 use sentry::protocol::{Config, Strace};
 use vfs::View;
 use vfs::view::defaults::{Surroundings, default_view, project_of};
+use vfs::view::resolve;
 
 use super::Sandbox;
 use super::environment::Environment;
@@ -17,6 +18,7 @@ use super::link::{Link, Observers, TraceSink};
 use crate::error::{Context, Error, Result};
 use crate::network::{Network, Uplink};
 use crate::overlay::{Bytes, LockedOverlay, Metadata, Overlay};
+use crate::persist::Copier;
 use crate::state::{self, State};
 use crate::text::display;
 
@@ -29,6 +31,7 @@ pub struct Builder {
     working_folder: Option<PathBuf>,
     command: Vec<OsString>,
     shown: Vec<PathBuf>,
+    persisted: Vec<PathBuf>,
     hidden: Vec<OsString>,
     variables: Vec<(OsString, Option<OsString>)>,
     network: Network,
@@ -73,6 +76,13 @@ impl Builder {
     /// Hides a path, or what a glob matches; one without a slash matches throughout the project.
     pub fn hide(mut self, path_or_glob: impl Into<OsString>) -> Self {
         self.hidden.push(path_or_glob.into());
+        self
+    }
+
+    /// Shows a path, even a credential, and copies the guest's changes to it to the host as they
+    /// happen, without a commit.
+    pub fn persist(mut self, path: impl Into<PathBuf>) -> Self {
+        self.persisted.push(path.into());
         self
     }
 
@@ -127,11 +137,13 @@ impl Builder {
         let state = self.state.take().map_or_else(State::from_env, Ok)?;
         let environment = Environment::new(std::env::vars_os(), &self.variables);
         let root = self.root.unwrap_or_else(|| geteuid().is_root());
-        let mut view = self.view(&state, &folder, &environment)?;
+        let persisted: Vec<PathBuf> =
+            self.persisted.iter().map(|path| resolve(&expand(path, &folder))).collect();
+        let mut view = self.view(&state, &folder, &environment, &persisted)?;
         if root {
             view.appear_as_root(geteuid().as_raw(), getegid().as_raw());
         }
-        let (overlay, is_resumed) = self.overlay(&state, &view.project)?;
+        let (mut overlay, is_resumed) = self.overlay(&state, &view.project)?;
         let config = Config {
             store: overlay.store().into(),
             view,
@@ -142,7 +154,17 @@ impl Builder {
         match link.configure(config, &overlay.lock).await {
             Ok(has_landlock) => {
                 uplink.attach(&link.control);
-                Ok(Sandbox { link, uplink, overlay, is_resumed, folder, environment, has_landlock })
+                let copier = Copier::start(&mut overlay, &persisted)?;
+                Ok(Sandbox {
+                    link,
+                    copier,
+                    uplink,
+                    overlay,
+                    is_resumed,
+                    folder,
+                    environment,
+                    has_landlock,
+                })
             }
             Err(error) => {
                 let _ = link.close().await;
@@ -154,22 +176,25 @@ impl Builder {
         }
     }
 
-    fn view(&self, state: &State, folder: &Path, environment: &Environment) -> Result<View> {
+    fn view(
+        &self,
+        state: &State,
+        folder: &Path,
+        environment: &Environment,
+        persisted: &[PathBuf],
+    ) -> Result<View> {
         let home = state::home();
         let project = project_of(folder, home.as_deref());
         if project.starts_with(state.path()) {
             let path = state.path().to_owned();
             return Err(Error::UnfitState { path, problem: "the project lies inside it" });
         }
-        let expand = |path: &Path| match (path.strip_prefix("~"), &home) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            _ => folder.join(path),
-        };
         let shown = self.shown.iter().chain(self.network.socket_paths());
-        let shown: Vec<PathBuf> = shown.map(|path| expand(path)).collect();
+        let mut shown: Vec<PathBuf> = shown.map(|path| expand(path, folder)).collect();
         for path in &shown {
             path.metadata().at("show", path)?;
         }
+        shown.extend_from_slice(persisted);
         let search_path = environment.variables.get(OsStr::new("PATH"));
         let program = self.command.first().and_then(|name| find_program(name, search_path, folder));
         let mut view = default_view(&Surroundings {
@@ -180,7 +205,7 @@ impl Builder {
             shown: &shown,
         });
         for pattern in &self.hidden {
-            let path = expand(Path::new(pattern));
+            let path = expand(Path::new(pattern), folder);
             view.hide(&path);
             if let Some((base, glob)) = split_glob(pattern, &path, &project)? {
                 view.hide_glob(base, &glob).map_err(|error| Error::BadOption(error.to_string()))?;
@@ -207,8 +232,19 @@ impl Builder {
             let (name, project) = (overlay.name().into(), overlay.project().into());
             return Err(Error::OtherProject { name, project });
         }
+        // A killed run had no chance to, and the host's later edits show only after it.
+        overlay.compact().unwrap_or_else(|error| tracing::warn!("{error}"));
         overlay.update(record_run)?;
         Ok((overlay, true))
+    }
+}
+
+/// `path` made absolute: from the home folder after a `~`, which a shell leaves in `--show=~/x`,
+/// and otherwise from `folder`.
+fn expand(path: &Path, folder: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), state::home()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => folder.join(path),
     }
 }
 

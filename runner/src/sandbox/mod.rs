@@ -22,10 +22,12 @@ pub use self::process::{Command, Exit, Process, ProcessEvent};
 use crate::error::{Context, Error, Result};
 use crate::network::Uplink;
 use crate::overlay::{LockedOverlay, Overlay};
+use crate::persist::Copier;
 
 /// A running sandbox. Dropping it kills its processes and keeps its overlay.
 pub struct Sandbox {
     link: Link,
+    copier: Option<Copier>,
     uplink: Arc<Uplink>,
     overlay: LockedOverlay,
     is_resumed: bool,
@@ -104,8 +106,10 @@ impl Sandbox {
     }
 
     /// Kills every process of the sandbox and waits until the overlay is written out.
-    pub async fn stop(self) -> Stopped {
-        let failure = self.link.close().await.err().or_else(|| self.uplink.failure());
+    pub async fn stop(mut self) -> Stopped {
+        let closed = self.link.close().await;
+        let copied = self.copier.map_or(Ok(()), |copier| copier.finish(&mut self.overlay));
+        let failure = closed.and(copied).err().or_else(|| self.uplink.failure());
         Stopped { overlay: self.overlay, refusals: self.uplink.refusals(), failure }
     }
 }

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStdin, Command};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -11,14 +11,18 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 /// Far longer than anything takes on a loaded machine: it only turns a hang into a failure.
-const DEADLINE: Duration = Duration::from_secs(120);
+/// `USRUN_TEST_DEADLINE` sets other seconds.
+static DEADLINE: LazyLock<Duration> = LazyLock::new(|| {
+    let seconds = std::env::var("USRUN_TEST_DEADLINE").map_or(120, |value| value.parse().unwrap());
+    Duration::from_secs(seconds)
+});
 
 /// Polls until `check` yields a value, or gives up at the deadline.
 pub(super) fn poll<T>(mut check: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
         match check() {
-            None if start.elapsed() < DEADLINE => {
+            None if start.elapsed() < *DEADLINE => {
                 std::thread::sleep(
                     (start.elapsed() / 8)
                         .clamp(Duration::from_millis(1), Duration::from_millis(50)),
@@ -125,16 +129,18 @@ impl Running {
         Pid::from_raw(self.child.id().try_into().unwrap())
     }
 
-    /// The sentry of a usrun whose command has started.
+    /// The sentry of this usrun, once it has one.
     pub fn sentry(&self) -> Pid {
         let parent = format!("\nPPid:\t{}\n", self.pid());
         let is_child = |pid: &i32| {
             std::fs::read_to_string(format!("/proc/{pid}/status"))
                 .is_ok_and(|s| s.contains(&parent))
         };
-        let entries = std::fs::read_dir("/proc").unwrap().flatten();
-        let mut pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        Pid::from_raw(pids.find(is_child).expect("usrun has no child"))
+        let find = || {
+            let entries = std::fs::read_dir("/proc").unwrap().flatten();
+            entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).find(is_child)
+        };
+        Pid::from_raw(poll(find).expect("usrun has no child"))
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -205,7 +205,7 @@ pub(crate) fn compile_glob(glob: &str) -> Result<globset::Glob, ViewError> {
 }
 
 /// `path` without symlinks, as far as it exists.
-pub(crate) fn resolve(path: &Path) -> PathBuf {
+pub fn resolve(path: &Path) -> PathBuf {
     Route::to(path).end
 }
 

@@ -2,7 +2,6 @@
 //!
 //! Owns a small cache of what git indexes say. Its lock is a leaf, not held across I/O.
 
-use std::io::BufReader;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -45,24 +44,18 @@ fn is_tracked(path: &Path) -> bool {
         path.ancestors().skip(1).find_map(|top| Some((top, project::git_folder(top)?)));
     let Some((top, git_folder)) = repository else { return false };
     let Ok(relative) = path.strip_prefix(top) else { return false };
-    tracked_env_files(&git_folder)
+    tracked_env_files(top, &git_folder)
         .is_some_and(|tracked| tracked.iter().any(|name| name == relative.as_os_str().as_bytes()))
 }
 
-fn tracked_env_files(git_folder: &Path) -> Option<TrackedPaths> {
+fn tracked_env_files(top: &Path, git_folder: &Path) -> Option<TrackedPaths> {
     let path = git_folder.join("index");
-    let index = project::open_regular(&path)?;
-    let metadata = index.metadata().ok()?;
+    let metadata = path.metadata().ok()?;
     let version = (path, metadata.ctime(), metadata.ctime_nsec());
     if let Some((_, tracked)) = TRACKED.lock().iter().find(|(known, _)| *known == version) {
         return Some(Arc::clone(tracked));
     }
-    let settings = project::read_small_file(&git_folder.join("config"))
-        .or_else(|| project::read_small_file(&git_folder.join("../../config")))
-        .unwrap_or_default();
-    let hash_size = git_index::hash_size(&settings);
-    let tracked: TrackedPaths =
-        git_index::paths(BufReader::new(index), hash_size, has_env_name).ok()?.into();
+    let tracked: TrackedPaths = git_index::tracked_by_git(top, has_env_name).into();
     let mut cache = TRACKED.lock();
     cache.truncate(CACHED_INDEXES - 1);
     cache.insert(0, (version, Arc::clone(&tracked)));

@@ -1,6 +1,9 @@
 //! Reads the paths in a git index, versions 2 to 4 (see gitformat-index(5)).
 
-use std::io::{self, BufRead, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::path::Path;
+
+use super::project;
 
 const STAT_SIZE: usize = 40;
 const MODE_FIELD: std::ops::Range<usize> = 24..28;
@@ -8,8 +11,19 @@ const EXTENDED_FLAG: u16 = 0x4000;
 const LONGEST_PATH: u64 = 4096;
 const MOST_MATCHES: usize = 10_000;
 
+/// The paths that git tracks in the work tree `top` and that `wanted` accepts, up to 10,000.
+pub fn tracked_by_git(top: &Path, wanted: impl Fn(&[u8]) -> bool) -> Vec<Vec<u8>> {
+    let read = |git_folder: &Path| {
+        let settings = project::read_small_file(&git_folder.join("config"))
+            .or_else(|| project::read_small_file(&git_folder.join("../../config")));
+        let index = BufReader::new(project::open_regular(&git_folder.join("index"))?);
+        paths(index, hash_size(&settings.unwrap_or_default()), wanted).ok()
+    };
+    project::git_folder(top).as_deref().and_then(read).unwrap_or_default()
+}
+
 /// The size of an object's name in a repository with these settings.
-pub(super) fn hash_size(settings: &[u8]) -> usize {
+fn hash_size(settings: &[u8]) -> usize {
     let is_sha256 = |line: &str| line.contains("objectformat") && line.contains("sha256");
     if String::from_utf8_lossy(settings).to_ascii_lowercase().lines().any(is_sha256) {
         32
@@ -19,7 +33,7 @@ pub(super) fn hash_size(settings: &[u8]) -> usize {
 }
 
 /// The paths in `index` that `wanted` accepts.
-pub(super) fn paths(
+fn paths(
     index: impl BufRead,
     hash_size: usize,
     wanted: impl Fn(&[u8]) -> bool,

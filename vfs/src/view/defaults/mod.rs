@@ -15,8 +15,9 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 pub use self::env_files::is_private_env_file;
+pub use self::git_index::tracked_by_git;
 pub(crate) use self::project::outside_git_folder;
-pub use self::project::project_of;
+pub use self::project::{project_of, read_small_file};
 use super::{Pattern, Rule, View, bytes};
 
 /// What a default view is built from.
@@ -139,9 +140,8 @@ fn hide_credentials(view: &mut View, surroundings: &Surroundings, secret_setting
     secrets.extend(targets);
 
     let project = view.project.clone();
-    let chosen: Vec<PathBuf> = (surroundings.shown.iter().chain([&project]))
-        .map(|path| path.canonicalize().unwrap_or_else(|_| path.clone()))
-        .collect();
+    let chosen: Vec<PathBuf> =
+        (surroundings.shown.iter().chain([&project])).map(|path| super::resolve(path)).collect();
     let mut rules: Vec<(&Path, bool)> = (secrets.iter().map(|path| (&**path, false)))
         .chain(chosen.iter().map(|path| (&**path, true)))
         .collect();

@@ -69,7 +69,8 @@ pub(super) fn open_regular(path: &Path) -> Option<File> {
     file.metadata().ok()?.is_file().then_some(file)
 }
 
-pub(super) fn read_small_file(path: &Path) -> Option<Vec<u8>> {
+/// A regular file of the host, if it is smaller than 1 MiB.
+pub fn read_small_file(path: &Path) -> Option<Vec<u8>> {
     let mut text = Vec::new();
     let mut file = open_regular(path)?.take(SMALL_FILE_LIMIT);
     file.read_to_end(&mut text).ok()?;

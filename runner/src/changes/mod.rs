@@ -1,0 +1,101 @@
+//! What an overlay changed, read without running anything that the guest wrote.
+
+mod binary;
+mod fold;
+mod git_log;
+mod patch;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use vfs::review::{self, Change, ChangeKind, Guard};
+
+pub(crate) use self::fold::Fold;
+pub(crate) use self::git_log::GitCommit;
+pub(crate) use self::patch::{LineKind, Style, Tally};
+use crate::error::{Context, Result};
+use crate::overlay::Overlay;
+
+/// An overlay's changes at one moment.
+pub struct Changes {
+    project: PathBuf,
+    /// Missing if no sandbox ever got as far as making the store.
+    store: Option<review::Overlay>,
+    changes: Vec<Change>,
+}
+
+/// A change as a listing shows it.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry<'a> {
+    pub(crate) change: &'a Change,
+    pub(crate) fold: Option<Fold<'a>>,
+}
+
+/// What a commit looks out for on this host.
+pub(crate) fn guard() -> Guard {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    Guard { path_folders: std::env::split_paths(&path).collect(), ..Guard::default() }
+}
+
+/// The path that a renamed file had.
+pub(crate) fn renamed_from(change: &Change) -> Option<&Path> {
+    match &change.kind {
+        ChangeKind::Renamed { from } => Some(from),
+        _ => None,
+    }
+}
+
+impl Overlay {
+    /// Compares the overlay with the host. It works while a sandbox runs.
+    pub fn changes(&self) -> Result<Changes> {
+        let store =
+            self.store().exists().then(|| review::Overlay::open(&self.store())).transpose()?;
+        let changes = match &store {
+            Some(store) => store.changes(&guard())?.changes,
+            None => Vec::new(),
+        };
+        Ok(Changes { project: self.project().to_owned(), store, changes })
+    }
+}
+
+impl Changes {
+    /// Every change, sorted by path.
+    pub fn all(&self) -> &[Change] {
+        &self.changes
+    }
+
+    /// Whether any change lies in the project.
+    pub fn touch_project(&self) -> bool {
+        self.changes.iter().any(|change| change.in_project)
+    }
+
+    /// Writes a patch that `git apply` takes in the project: its changes, less git's own files
+    /// and what git ignores.
+    pub fn write_patch(&self, mut to: impl Write) -> Result<()> {
+        for entry in self.entries().iter().filter(|entry| entry.fold.is_none()) {
+            self.diff(entry.change, Style::Patch, &mut |kind, line| {
+                kind.write(line, &mut to).to("write the patch")
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The changes worth a line: all but folders that came or went with their contents.
+    pub(crate) fn entries(&self) -> Vec<Entry<'_>> {
+        let listed = self.changes.iter().filter(|change| !change.implied);
+        fold::classify(self, listed)
+    }
+
+    /// `path` as listings name it: relative if it lies in the project.
+    pub(crate) fn name<'a>(&self, path: &'a Path) -> &'a Path {
+        match path.strip_prefix(&self.project) {
+            Ok(rest) if rest.as_os_str().is_empty() => Path::new("."),
+            rest => rest.unwrap_or(path),
+        }
+    }
+
+    /// A small file as the guest sees it.
+    fn read_guest_file(&self, path: &Path, limit: u64) -> Option<Vec<u8>> {
+        self.store.as_ref()?.read_file(path, limit).ok()?
+    }
+}

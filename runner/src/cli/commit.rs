@@ -1,0 +1,177 @@
+//! `usrun commit` and `usrun undo`: the two commands that write to the host.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use vfs::review::{self, Change, Committed, Hold, Progress};
+
+use super::args::CommitArguments;
+use super::diagnostics::say;
+use super::{describe, selection};
+use crate::commits::CommitOptions;
+use crate::error::{Error, Result};
+use crate::overlay::{LockedOverlay, Overlay};
+use crate::state::State;
+use crate::text::{count, display};
+
+/// How many files a message lists, a line each.
+const LISTED: usize = 20;
+
+/// Returns whether all that was asked for reached the host.
+pub(super) fn commit(state: &State, arguments: &CommitArguments) -> Result<bool> {
+    let has_work =
+        |overlay: &Overlay| overlay.changes().map_or(true, |changes| changes.touch_project());
+    let overlay = selection::only(state, arguments.name.as_deref(), has_work)?.lock()?;
+    let paths = selection::absolute(&arguments.paths, overlay.project())?;
+    apply(overlay, &CommitOptions { paths, all: arguments.all, force: arguments.force }, false)
+}
+
+/// Commits and tells the user, and removes an overlay that is left empty. Returns whether all
+/// that was asked for reached the host; if not, it says why even when `is_quiet`.
+pub(super) fn apply(
+    overlay: LockedOverlay,
+    options: &CommitOptions,
+    is_quiet: bool,
+) -> Result<bool> {
+    let (name, project) = (overlay.name(), overlay.project());
+    let outcome = overlay.commit(options, Meter::new("committing", is_quiet).into_callback());
+    let committed = match outcome {
+        Err(Error::Review(review::Error::Conflicts(conflicts))) => {
+            say!("nothing was committed, because of {}:", count(conflicts.len(), "conflict"));
+            list(conflicts.iter().map(|c| format!("{}: {}", relative(&c.path, project), c.reason)));
+            say!(
+                "`usrun commit {name} --force` takes the overlay's side; `usrun commit {name} -- PATH...` takes a part"
+            );
+            return Ok(false);
+        }
+        outcome => outcome?,
+    };
+    let is_asked_for = |change: &&Change| match &options.paths[..] {
+        [] => change.in_project || options.all,
+        paths => selection::is_among(change, paths),
+    };
+    let held: Vec<(&Change, Hold)> = (committed.remaining.iter().filter(is_asked_for))
+        .filter_map(|change| Some((change, change.hold.filter(|_| !change.implied)?)))
+        .collect();
+    if !is_quiet {
+        report(&committed, &overlay, held.len());
+    }
+    if !held.is_empty() {
+        say!("held back in overlay {name}:");
+        list(
+            held.iter()
+                .map(|(change, hold)| format!("{}: {hold}", relative(&change.path, project))),
+        );
+    }
+    if held.iter().any(|(_, hold)| hold.can_be_released()) {
+        say!("read them with `usrun diff {name}`; `usrun commit {name} -- PATH...` takes them");
+    }
+    let is_complete = held.is_empty();
+    if committed.remaining.is_empty() {
+        overlay.discard()?;
+    }
+    Ok(is_complete)
+}
+
+fn report(committed: &Committed, overlay: &Overlay, held: usize) {
+    let number = |changes: &[Change]| changes.iter().filter(|change| !change.implied).count();
+    let (name, project) = (overlay.name(), overlay.project());
+    match number(&committed.applied) {
+        0 => say!("nothing to commit"),
+        applied => say!("committed {}; `usrun undo` reverts that", count(applied, "change")),
+    }
+    if !committed.merged.is_empty() {
+        let merged = describe::some_of(committed.merged.iter().map(|path| relative(path, project)));
+        say!("merged with your own edits: {merged}");
+    }
+    let marked =
+        |change: &Change| Some(format!("{} ({})", relative(&change.path, project), change.mark?));
+    match describe::some_of(committed.applied.iter().filter_map(marked)) {
+        marked if marked.is_empty() => {}
+        marked => say!("worth a look before you run it: {marked}"),
+    }
+    let left = number(&committed.remaining) - held;
+    if left > 0 {
+        let is_outside = committed
+            .remaining
+            .iter()
+            .filter(|change| change.in_project && !change.implied)
+            .count()
+            <= held;
+        let place = if is_outside { " outside the project" } else { "" };
+        say!("overlay {name} keeps {}{place}", count(left, "change"));
+    }
+}
+
+/// Returns whether the commit was reverted.
+pub(super) fn undo(state: &State) -> Result<bool> {
+    let project = selection::current_project()?;
+    let outcome = state.undo(&project, Meter::new("undoing", false).into_callback());
+    match outcome {
+        Ok(undone) => {
+            let restored = count(undone.paths.len(), "path");
+            say!("restored {restored}; the changes are back in overlay {}", undone.overlay.name());
+            Ok(true)
+        }
+        Err(Error::Review(review::Error::EditedSince(paths))) => {
+            say!("nothing was undone, since that would lose your later edits to:");
+            list(paths.iter().map(|path: &PathBuf| relative(path, &project)));
+            Ok(false)
+        }
+        Err(Error::Review(review::Error::NothingToUndo)) => {
+            say!("there is no commit to {} to undo", display(project));
+            Ok(false)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn relative(path: &Path, project: &Path) -> String {
+    display(path.strip_prefix(project).ok().filter(|rest| rest != &Path::new("")).unwrap_or(path))
+}
+
+fn list(mut lines: impl Iterator<Item = String>) {
+    lines.by_ref().take(LISTED).for_each(|line| say!("  {line}"));
+    if let more @ 1.. = lines.count() {
+        say!("  and {more} more");
+    }
+}
+
+/// A line of progress on the terminal, for work that takes a while. Dropping it clears the line.
+struct Meter {
+    verb: &'static str,
+    /// When to draw next; never if there is no terminal.
+    due: Option<Instant>,
+    is_drawn: bool,
+}
+
+impl Meter {
+    const FIRST_DELAY: Duration = Duration::from_millis(400);
+    const INTERVAL: Duration = Duration::from_millis(100);
+
+    fn new(verb: &'static str, is_quiet: bool) -> Meter {
+        let is_wanted = !is_quiet && io::stderr().is_terminal();
+        Meter { verb, due: is_wanted.then(|| Instant::now() + Self::FIRST_DELAY), is_drawn: false }
+    }
+
+    fn into_callback(mut self) -> impl FnMut(Progress) {
+        move |progress| self.show(&progress)
+    }
+
+    fn show(&mut self, Progress { done, total }: &Progress) {
+        if self.due.is_some_and(|due| Instant::now() >= due) {
+            let percent = (done * 100).checked_div(*total).unwrap_or(100);
+            let _ = write!(io::stderr(), "\rusrun: {} {percent}%\x1b[K", self.verb);
+            (self.due, self.is_drawn) = (Some(Instant::now() + Self::INTERVAL), true);
+        }
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        if self.is_drawn {
+            let _ = write!(io::stderr(), "\r\x1b[K");
+        }
+    }
+}

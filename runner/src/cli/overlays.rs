@@ -1,0 +1,102 @@
+//! `usrun list`, `discard`, `fork` and `gc`: whole overlays.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::Serialize;
+
+use super::args::GcOptions;
+use super::diagnostics::say;
+use super::output::Output;
+use super::selection;
+use crate::error::{Error, Result};
+use crate::overlay::{Bytes, Claim, Overlay};
+use crate::state::State;
+use crate::text::{self, count, display, shell_quote};
+
+const WIDEST_COMMAND: usize = 50;
+
+#[derive(Serialize)]
+struct OverlayJson<'a> {
+    name: &'a str,
+    project: Bytes,
+    command: Vec<Bytes>,
+    /// Seconds since 1970.
+    created: u64,
+    last_used: u64,
+    size: Option<u64>,
+    running: bool,
+}
+
+pub(super) fn list(state: &State, json: bool) -> Result<()> {
+    let overlays = state.overlays()?;
+    let mut output = Output::short();
+    if json {
+        return output.json(&overlays.iter().map(as_json).collect::<Vec<_>>());
+    } else if overlays.is_empty() {
+        say!("there are no overlays");
+        return Ok(());
+    }
+    let headings = ["NAME", "AGE", "SIZE", "PROJECT", "COMMAND"].map(str::to_owned);
+    output.table(&[headings].into_iter().chain(overlays.iter().map(as_row)).collect::<Vec<_>>())?;
+    output.finish()
+}
+
+fn as_json(overlay: &Overlay) -> OverlayJson<'_> {
+    let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    OverlayJson {
+        name: overlay.name(),
+        project: Bytes::new(overlay.project()),
+        command: overlay.command().map(Bytes::new).collect(),
+        created: seconds(overlay.created()),
+        last_used: seconds(overlay.last_used()),
+        size: overlay.size().ok(),
+        running: overlay.is_busy(),
+    }
+}
+
+fn as_row(overlay: &Overlay) -> [String; 5] {
+    let mut command = overlay.command().map(shell_quote).collect::<Vec<_>>().join(" ");
+    if let Some((end, _)) = command.char_indices().nth(WIDEST_COMMAND) {
+        command.replace_range(end.., "...");
+    }
+    let age = text::age(overlay.last_used().elapsed().unwrap_or_default());
+    [
+        overlay.name().to_owned(),
+        if overlay.is_busy() { "running".to_owned() } else { age },
+        overlay.size().map_or("?".to_owned(), text::size),
+        display(overlay.project()),
+        command,
+    ]
+}
+
+pub(super) fn discard(state: &State, name: Option<&str>) -> Result<()> {
+    let name = match (selection::only(state, name, |_| true), name) {
+        (Err(Error::Damaged { .. }), Some(name)) => name.to_owned(),
+        (overlay, _) => overlay?.name().to_owned(),
+    };
+    Claim::take(state, &name)?.remove()?;
+    say!("discarded overlay {name}");
+    Ok(())
+}
+
+pub(super) fn fork(state: &State, name: &str, new: &str) -> Result<()> {
+    state.overlay(name)?.lock()?.fork(new)?;
+    say!("forked overlay {name}; `usrun --name {new} -- CMD` goes on from here");
+    Ok(())
+}
+
+pub(super) fn gc(state: &State, options: &GcOptions) -> Result<()> {
+    let collected = state.collect_garbage(options.older_than, options.force)?;
+    for name in &collected.removed {
+        say!("removed overlay {name}");
+    }
+    for name in &collected.spared {
+        say!("kept overlay {name}, which may hold uncommitted work; --force removes it too");
+    }
+    if collected.forgotten_commits > 0 {
+        say!("{} can no longer be undone", count(collected.forgotten_commits, "old commit"));
+    } else if collected.removed.is_empty() && collected.spared.is_empty() {
+        say!("nothing is older than {}; --older-than sets the age", text::age(options.older_than));
+    }
+    Ok(())
+}

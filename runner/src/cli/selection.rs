@@ -1,0 +1,104 @@
+//! Which overlay, and which of its changes, a command line means.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use vfs::review::Change;
+use vfs::view::defaults::project_of;
+use vfs::view::resolve;
+
+use crate::changes::{Changes, Entry, renamed_from};
+use crate::error::{Context, Error, Result};
+use crate::overlay::Overlay;
+use crate::state::{self, State};
+use crate::text::display;
+
+fn working_folder() -> Result<PathBuf> {
+    std::env::current_dir().to("find the working folder")
+}
+
+pub(super) fn current_project() -> Result<PathBuf> {
+    Ok(project_of(&working_folder()?, state::home().as_deref()))
+}
+
+/// This project's overlays, the newest first; at least one.
+fn of_this_project(state: &State) -> Result<Vec<Overlay>> {
+    let project = current_project()?;
+    let mut overlays = state.overlays()?;
+    overlays.retain(|overlay| overlay.project() == project);
+    if overlays.is_empty() {
+        let project = display(project);
+        return Err(Error::BadOption(format!("{project} has no overlay; `usrun list` shows all")));
+    }
+    Ok(overlays)
+}
+
+/// The named overlay, or else this project's newest.
+pub(super) fn newest(state: &State, name: Option<&str>) -> Result<Overlay> {
+    name.map_or_else(|| Ok(of_this_project(state)?.remove(0)), |name| state.overlay(name))
+}
+
+/// The named overlay, or else this project's newest if no older one is a `rival`.
+pub(super) fn only(
+    state: &State,
+    name: Option<&str>,
+    rival: fn(&Overlay) -> bool,
+) -> Result<Overlay> {
+    if let Some(name) = name {
+        return state.overlay(name);
+    }
+    let mut overlays = of_this_project(state)?;
+    if overlays[1..].iter().any(rival) {
+        let names: Vec<&str> = overlays.iter().map(Overlay::name).collect();
+        let names = names.join(", ");
+        return Err(Error::BadOption(format!(
+            "this project has several overlays; name one of {names}"
+        )));
+    }
+    Ok(overlays.remove(0))
+}
+
+/// The absolute forms of paths that the user typed: from the working folder if that is in the
+/// project, and otherwise from the project.
+pub(super) fn absolute(paths: &[PathBuf], project: &Path) -> Result<Vec<PathBuf>> {
+    if paths.is_empty() {
+        return Ok(Vec::new());
+    }
+    let folder = Some(working_folder()?).filter(|folder| folder.starts_with(project));
+    let folder = folder.as_deref().unwrap_or(project);
+    // Changes are named by the guest's tree, so inside the project the host's symlinks say nothing.
+    let step = |mut path: PathBuf, name: &OsStr| {
+        if !path.starts_with(project) {
+            path = resolve(&path);
+        }
+        if name == ".." {
+            path.pop();
+        } else {
+            path.push(name);
+        }
+        path
+    };
+    Ok(paths.iter().map(|path| folder.join(path).iter().fold(PathBuf::new(), step)).collect())
+}
+
+pub(super) fn is_among(change: &Change, paths: &[PathBuf]) -> bool {
+    let is_covered = |changed: &Path| paths.iter().any(|path| changed.starts_with(path));
+    is_covered(&change.path) || renamed_from(change).is_some_and(is_covered)
+}
+
+/// The entries at and below `paths`, or all if there are none. With `all`, or when a path points
+/// into a fold, what it covers comes unfolded.
+pub(super) fn entries<'a>(changes: &'a Changes, paths: &[PathBuf], all: bool) -> Vec<Entry<'a>> {
+    let mut entries = changes.entries();
+    entries.retain(|entry| paths.is_empty() || is_among(entry.change, paths));
+    for entry in &mut entries {
+        let is_named = |path: &PathBuf| {
+            entry.change.path.starts_with(path)
+                && entry.fold.and_then(|fold| fold.root()).is_none_or(|root| path.starts_with(root))
+        };
+        if all || paths.iter().any(is_named) {
+            entry.fold = None;
+        }
+    }
+    entries
+}

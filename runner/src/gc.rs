@@ -1,0 +1,52 @@
+//! Clears old overlays, old undo records and debris out of the state folder.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::commits;
+use crate::error::Result;
+use crate::overlay::Claim;
+use crate::state::State;
+
+/// What [`State::collect_garbage`] did.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Collected {
+    /// The overlays removed.
+    pub removed: Vec<String>,
+    /// Old overlays that stay because they hold changes to their project, or cannot be read.
+    pub spared: Vec<String>,
+    /// How many commits can no longer be undone.
+    pub forgotten_commits: usize,
+}
+
+impl State {
+    /// Removes what has not been used for `age`. An overlay with uncommitted changes to its
+    /// project goes only with `force`, and one in use never.
+    pub fn collect_garbage(&self, age: Duration, force: bool) -> Result<Collected> {
+        let limit = SystemTime::now().checked_sub(age).unwrap_or(UNIX_EPOCH);
+        let forgotten_commits = commits::forget_before(self, limit)?;
+        let mut collected = Collected { forgotten_commits, ..Collected::default() };
+        for name in self.overlay_names()? {
+            let is_recent = || self.overlay(&name).is_ok_and(|overlay| overlay.last_used() > limit);
+            if is_recent() {
+                continue;
+            }
+            let Some(claim) = Claim::try_take(self, &name)?.filter(|_| !is_recent()) else {
+                continue;
+            };
+            let is_spent = || {
+                let changes = self.overlay(&name).and_then(|overlay| overlay.changes());
+                changes.is_ok_and(|changes| !changes.touch_project())
+            };
+            if !claim.has_overlay() {
+                claim.remove()?;
+            } else if force || is_spent() {
+                claim.remove()?;
+                collected.removed.push(name);
+            } else {
+                collected.spared.push(name);
+            }
+        }
+        Ok(collected)
+    }
+}

@@ -1,0 +1,88 @@
+//! Copies `--persist` paths to the host: as they change, when the run ends, and after a crash.
+//!
+//! A file `persisting/NAME` in the state folder stands for an overlay that may owe the host a copy.
+
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use vfs::review::Persister;
+
+use crate::error::{Context, Result};
+use crate::overlay::{Bytes, LockedOverlay};
+use crate::state::{self, State};
+use crate::threads;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+
+fn markers(state: &State) -> PathBuf {
+    state.path().join("persisting")
+}
+
+/// Copies while a sandbox runs.
+pub(crate) struct Copier {
+    /// Closing it ends the thread.
+    running: mpsc::Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+impl Copier {
+    pub(crate) fn start(overlay: &mut LockedOverlay, paths: &[PathBuf]) -> Result<Option<Copier>> {
+        if paths.is_empty() {
+            return Ok(None);
+        }
+        overlay.update(|metadata| metadata.persisted = paths.iter().map(Bytes::new).collect())?;
+        let folder = markers(overlay.state());
+        state::make_private_folder(&folder)?;
+        std::fs::write(folder.join(overlay.name()), "").at("write in", &folder)?;
+        let mut persister = Persister::new(&overlay.store(), paths);
+        let (running, stopped) = mpsc::channel();
+        let thread = threads::spawn("persist", move || {
+            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                // The last copy reports a failure that lasts.
+                if let Err(error) = persister.sync() {
+                    tracing::debug!(%error, "cannot persist yet");
+                }
+            }
+        });
+        Ok(Some(Copier { running, thread: thread.to("start a thread")? }))
+    }
+
+    /// Makes the last copy, once the sandbox has stopped.
+    pub(crate) fn finish(self, overlay: &mut LockedOverlay) -> Result<()> {
+        drop(self.running);
+        let _ = self.thread.join();
+        copy_out(overlay).map(drop)
+    }
+}
+
+fn copy_out(overlay: &mut LockedOverlay) -> Result<Vec<PathBuf>> {
+    let paths: Vec<PathBuf> =
+        overlay.metadata().persisted.iter().map(|path| (&path.0).into()).collect();
+    let marker = markers(overlay.state()).join(overlay.name());
+    let written = if overlay.store().exists() {
+        Persister::new(&overlay.store(), &paths).sync()
+    } else {
+        Ok(Vec::new())
+    };
+    // After a failure the files stay in the overlay as ordinary changes.
+    overlay.update(|metadata| metadata.persisted.clear())?;
+    std::fs::remove_file(&marker).at("remove", &marker)?;
+    Ok(written?)
+}
+
+/// Makes the last copy for each run that died, and returns the files written.
+pub(crate) fn recover(state: &State) -> Result<Vec<PathBuf>> {
+    let mut written = Vec::new();
+    for name in state::names_in(&markers(state))? {
+        match state.overlay(&name) {
+            Ok(overlay) if overlay.is_busy() => {}
+            Ok(overlay) => {
+                written.extend(overlay.lock().map_or(Ok(Vec::new()), |mut o| copy_out(&mut o))?)
+            }
+            Err(_) => drop(std::fs::remove_file(markers(state).join(name))),
+        }
+    }
+    Ok(written)
+}

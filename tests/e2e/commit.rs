@@ -1,0 +1,171 @@
+//! Bringing changes to the host and back: `commit`, `--commit`, `undo` and `--persist`.
+
+use nix::sys::signal::Signal;
+
+use crate::harness::{Execute, Host, eventually};
+
+scenarios!(
+    the_flag_commits_only_after_success,
+    paths_take_a_part,
+    what_the_host_would_run_is_held_back,
+    outside_changes_need_naming,
+    clean_edits_merge_and_others_conflict,
+    hidden_files_survive,
+    a_new_symlink_on_the_host_redirects_nothing,
+    a_linked_worktree_commits_into_its_repository,
+    undo_walks_back_and_spares_later_edits,
+    undo_finds_a_free_name,
+    persisted_files_reach_the_host_as_they_change,
+    persisted_files_survive_a_crash,
+);
+
+const WORK: &[&str] = &["--name", "work"];
+
+fn the_flag_commits_only_after_success(host: &Host) {
+    host.sandboxed(&["--commit", "--name", "work"], "echo one > file; exit 3")
+        .exits(3)
+        .says("nothing was committed");
+    assert_eq!(host.read("file"), None);
+    host.sandboxed(&["--commit", "--name", "work"], "echo two >> file")
+        .says("committed 1 change")
+        .ok();
+    assert_eq!(host.read("file").unwrap(), "one\ntwo\n");
+    assert_eq!(host.usrun(&["list", "--json"]).ok(), "[]\n");
+}
+
+fn paths_take_a_part(host: &Host) {
+    host.sandboxed(WORK, "mkdir sub; touch sub/a sub/b c").ok();
+    host.usrun(&["commit", "--", "typo"]).exits(125).says("no change");
+    host.usrun(&["commit", "--", "sub/a"]).says("keeps 2 changes").ok();
+    assert_eq!(host.native("find . -type f").ok(), "./sub/a\n");
+    assert_eq!(host.usrun(&["status"]).ok(), "A\tc\nA\tsub/b\n");
+}
+
+fn what_the_host_would_run_is_held_back(host: &Host) {
+    let script = "git init -q; touch file .envrc .git/hooks/pre-commit";
+    host.sandboxed(&["--commit", "--quiet", "--name", "work"], script).exits(125).says(".envrc");
+    assert!(host.read("file").is_some() && host.read(".git/HEAD").is_some());
+    assert_eq!(host.usrun(&["status"]).ok(), "A\t.envrc\nA\t.git/hooks/pre-commit\n");
+    host.usrun(&["commit"]).exits(1).says(".git/hooks/pre-commit: a git hook");
+    host.usrun(&["commit", "--", ".envrc"]).ok();
+    assert!(host.read(".envrc").is_some() && host.read(".git/hooks/pre-commit").is_none());
+    host.usrun(&["commit", "--all"]).ok();
+    assert!(host.read(".git/hooks/pre-commit").is_some());
+}
+
+fn outside_changes_need_naming(host: &Host) {
+    host.sandboxed(WORK, "touch file ~/one ~/two").ok();
+    host.usrun(&["commit"]).says("keeps 2 changes outside the project").ok();
+    host.usrun(&["commit", "--", "../home/one"]).ok();
+    assert_eq!(host.native("ls . ~ | grep -v :").ok(), "file\n\none\n");
+}
+
+fn clean_edits_merge_and_others_conflict(host: &Host) {
+    host.native("seq 9 | tee merged > fought").ok();
+    host.sandboxed(WORK, "sed -i s/1/guest/ merged fought; touch new").ok();
+    host.native("sed -i s/9/host/ merged; sed -i s/1/host/ fought").ok();
+    let before = host.snapshot();
+    host.usrun(&["commit"]).exits(1).says("fought: changed on the host");
+    host.sandboxed(&["--commit", "--name", "work"], "true").exits(125).says("--force");
+    host.snapshot().assert_equals(&before);
+
+    host.usrun(&["commit", "--", "merged"]).says("merged with your own edits").ok();
+    assert_eq!(host.read("merged").unwrap(), "guest\n2\n3\n4\n5\n6\n7\n8\nhost\n");
+    host.usrun(&["commit", "--force"]).ok();
+    assert!(host.read("fought").unwrap().starts_with("guest\n"));
+}
+
+fn hidden_files_survive(host: &Host) {
+    for (number, script) in [
+        "rm -rf app",
+        "echo mine > app/.env",
+        "echo mine > x; mv x app/.env",
+        "mkdir app/.env",
+        "mv app moved",
+        "mv app moved; mkdir app; echo mine > app/.env",
+        "rm -rf app; echo file > app",
+        "rm -rf app; ln -s /etc app",
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        host.native("rm -rf app moved x; mkdir app; echo dummy > app/.env; touch app/code").ok();
+        let name = format!("try{number}");
+        host.sandboxed(&["--name", &name], script).ok();
+        for force in [&[][..], &["--force"]] {
+            host.usrun(&[&["commit", &name, "--all"], force].concat());
+            assert_eq!(host.read("app/.env").as_deref(), Some("dummy\n"), "after {script}");
+            assert_eq!(host.native("grep -rl dummy .").ok(), "./app/.env\n", "after {script}");
+        }
+    }
+}
+
+fn a_new_symlink_on_the_host_redirects_nothing(host: &Host) {
+    host.native("mkdir sub ~/decoy; echo old | tee sub/file > ~/decoy/file").ok();
+    host.sandboxed(WORK, "echo new | tee sub/file > sub/added").ok();
+    host.native("rm -r sub; ln -s ~/decoy sub").ok();
+    host.usrun(&["commit", "--all"]).exits(1);
+    host.usrun(&["commit", "--all", "--force"]);
+    assert_eq!(host.native("cd ~/decoy; grep -r '' .").ok(), "./file:old\n");
+}
+
+fn a_linked_worktree_commits_into_its_repository(host: &Host) {
+    host.native("git init -q ../main; cd ../main; git commit -q --allow-empty -m first; git worktree add -q ../project").ok();
+    host.sandboxed(WORK, "touch file; git add .; git commit -qm second").says("1 git commit").ok();
+    host.usrun(&["commit"]).ok();
+    assert_eq!(host.native("git status --short; git log --format=%s").ok(), "second\nfirst\n");
+}
+
+fn undo_walks_back_and_spares_later_edits(host: &Host) {
+    host.write("file", "0\n");
+    host.sandboxed(&["--commit", "--name", "first"], "echo 1 > file").ok();
+    host.sandboxed(&["--commit", "--name", "second"], "echo 2 > file").ok();
+    host.usrun(&["undo"]).says("back in overlay second").ok();
+    assert_eq!(host.read("file").unwrap(), "1\n");
+    assert!(host.usrun(&["diff", "second"]).ok().ends_with("-1\n+2\n"));
+    host.usrun(&["undo"]).ok();
+    assert_eq!(host.read("file").unwrap(), "0\n");
+    host.usrun(&["undo"]).exits(1).says("no commit");
+
+    host.usrun(&["commit", "first"]).ok();
+    host.write("file", "edited since\n");
+    host.usrun(&["undo"]).exits(1).says("  file\n");
+    assert_eq!(host.read("file").unwrap(), "edited since\n");
+    host.usrun(&["status", "first"]).exits(125).says("no overlay named");
+}
+
+fn undo_finds_a_free_name(host: &Host) {
+    host.sandboxed(&["--commit", "--name", "work"], "touch first").ok();
+    host.sandboxed(WORK, "touch second").ok();
+    let message = host.usrun(&["undo"]).exits(0).stderr;
+    assert_eq!(
+        host.usrun(&["status", message.split_whitespace().last().unwrap()]).ok(),
+        "A\tfirst\n"
+    );
+    assert_eq!(host.usrun(&["status", "work"]).ok(), "A\tsecond\n");
+}
+
+fn persisted_files_reach_the_host_as_they_change(host: &Host) {
+    let login = host.write(host.home.join(".codex/auth.json"), "old\n");
+    let options = ["--discard", "--persist", "~/.codex/auth.json", "--persist", "~/new/history"];
+    let script = "cd; cat .codex/auth.json; echo first > .codex/t; mv .codex/t .codex/auth.json; read
+                  echo last > .codex/auth.json; mkdir -p new; echo line > new/history; touch new/other";
+    let mut running =
+        host.sandboxed_command(&options, script).stdin(std::process::Stdio::piped()).start();
+    eventually("the file is copied out", || host.read(&login).unwrap() == "first\n");
+    std::io::Write::write_all(&mut running.take_stdin(), b"\n").unwrap();
+    assert_eq!(running.finish().ok(), "old\n");
+    assert_eq!(host.native("cd; cat .codex/* new/*; ls new").ok(), "last\nline\nhistory\n");
+}
+
+fn persisted_files_survive_a_crash(host: &Host) {
+    let login = host.write(host.home.join(".netrc"), "old\n");
+    let script = "echo new > ~/.netrc; sync ~/.netrc; echo ready; sleep 1000";
+    let running = host.sandboxed_command(&["--persist", "~/.netrc"], script).start();
+    running.wait_for("ready");
+    running.signal(Signal::SIGKILL);
+    running.finish();
+    eventually("the sentry is gone", || !host.usrun(&["list"]).ok().contains("running"));
+    host.usrun(&["list"]).ok();
+    assert_eq!(host.read(&login).unwrap(), "new\n");
+}
