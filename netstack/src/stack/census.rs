@@ -1,4 +1,4 @@
-//! Which of the guest's sockets are still open.
+//! What can be learnt of the guest's ends without holding them: which are open, which writable.
 //!
 //! A close usually shows as a hang-up on the stack's end. It does not where the stack has given
 //! that end away, closed it, or seen both directions shut down. An epoll set holds no reference
@@ -7,7 +7,7 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::Result;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use rustc_hash::FxHashSet;
 
 use super::socket::SocketId;
@@ -28,7 +28,22 @@ impl Census {
     }
 
     pub fn enrol(&self, guest_end: &OwnedFd, id: SocketId) -> Result<()> {
-        self.members.add(guest_end, EpollEvent::new(EpollFlags::EPOLLONESHOT, id.0))
+        self.members
+            .add(guest_end, EpollEvent::new(EpollFlags::EPOLLOUT | EpollFlags::EPOLLET, id.0))
+    }
+
+    /// Whether a guest's end that has just been read from is writable. It may err towards no.
+    pub fn is_writable(&self, id: SocketId) -> bool {
+        let mut events = [EpollEvent::empty(); 64];
+        while let Ok(count @ 1..) = self.members.wait(&mut events, EpollTimeout::ZERO) {
+            if let Some(event) = events[..count].iter().find(|event| event.data() == id.0) {
+                return event.events().contains(EpollFlags::EPOLLOUT);
+            }
+            if count < events.len() {
+                break;
+            }
+        }
+        false
     }
 
     /// Whether so many records have gathered that a count costs little for each.

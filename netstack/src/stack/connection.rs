@@ -321,7 +321,10 @@ impl Stack {
                 self.deferred.messages.push((report, None));
             }
             match &mut side.end {
-                Some(end) => end.update_interest(&self.poller),
+                Some(end) => {
+                    end.check_marker(&self.census);
+                    end.update_interest(&self.poller);
+                }
                 None => *finished = side.socket.take().map(|id| (id, side.closed, side.was_reset)),
             }
         }

@@ -3,7 +3,8 @@
 //!
 //! A unix socket reads ECONNRESET only if its peer closes with data unread. So that a reset can
 //! be passed on at any time, the last byte from the guest is only peeked at and stays in the
-//! queue as a *marker*.
+//! queue as a *marker*. It keeps its whole packet charged to the guest, which after `sendfile`
+//! or `splice` can be enough to leave the guest unwritable. Then the marker has to go.
 
 use std::os::fd::OwnedFd;
 
@@ -12,6 +13,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::EpollFlags;
 use nix::sys::socket::{self, Shutdown, sockopt};
 
+use super::census::Census;
 use super::poller::{Interest, Poller, Token};
 use super::socket::{Kind, kernel_pair};
 use crate::host;
@@ -66,12 +68,23 @@ pub(super) struct End {
     seen: EpollFlags,
     interest: Interest,
     pub written: u64,
+    has_marker: bool,
+    /// A new marker is all that is left in the queue.
+    has_caught_up: bool,
 }
 
 impl End {
     /// Takes over a descriptor that is watched for input.
     pub fn new(fd: OwnedFd, token: Token) -> End {
-        End { fd, token, seen: EpollFlags::EPOLLOUT, interest: Interest::Input, written: 0 }
+        End {
+            fd,
+            token,
+            seen: EpollFlags::EPOLLOUT,
+            interest: Interest::Input,
+            written: 0,
+            has_marker: true,
+            has_caught_up: false,
+        }
     }
 
     pub fn fd(&self) -> &OwnedFd {
@@ -113,7 +126,7 @@ impl End {
     }
 
     fn read_guest(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        let fresh = host::unread(&self.fd)?.saturating_sub(1);
+        let fresh = host::unread(&self.fd)?.saturating_sub(self.has_marker.into());
         let count = fresh.min(buffer.len());
         let is_last = self.seen.contains(EpollFlags::EPOLLRDHUP);
         if count == 0 {
@@ -125,15 +138,31 @@ impl End {
             };
         }
         let (taken, marker) = buffer[..count].split_at_mut(count - 1);
-        if host::skip_and_receive(&self.fd, taken)? != count {
+        let received = match std::mem::replace(&mut self.has_marker, true) {
+            true => host::skip_and_receive(&self.fd, taken)?.saturating_sub(1),
+            false if taken.is_empty() => 0,
+            false => host::receive(&self.fd, taken)?,
+        };
+        if received != taken.len() {
             // Only descriptors or urgent data, which TCP cannot carry, cut a read short.
             return Err(Errno::EPROTO);
         }
         host::peek(&self.fd, marker)?;
         if count == fresh && !is_last {
             self.seen.remove(EpollFlags::EPOLLIN);
+            self.has_caught_up = true;
         }
         Ok(count)
+    }
+
+    /// Gives the marker up if it keeps the guest from writing.
+    pub fn check_marker(&mut self, census: &Census) {
+        if let Token::Socket(id) = self.token
+            && std::mem::take(&mut self.has_caught_up)
+            && !census.is_writable(id)
+        {
+            self.has_marker = host::receive(&self.fd, &mut [0]).is_err();
+        }
     }
 
     /// Writes what fits, which may be nothing. An error means that nobody reads any more.

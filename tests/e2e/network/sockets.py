@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 import select
 import signal
@@ -56,6 +57,12 @@ def resets() -> None:
     select.select([server], [], [])
     server.close()
     print(outcome(client.recv, 9))
+    client, server = connection()
+    client.sendall(bytes(200_000))
+    server.recv(199_999, socket.MSG_WAITALL)
+    server.recv(1, socket.MSG_PEEK)
+    server.close()
+    print(outcome(client.recv, 9))
     listener = socket.create_server(ANY_PORT)
     client = socket.create_connection(listener.getsockname())
     listener.close()
@@ -73,6 +80,29 @@ def data_outlives_its_sender() -> None:
         received += chunk
         time.sleep(0.001)
     print(received == data)
+
+
+def sendfile_and_splice() -> None:
+    data, (first, second), (third, last) = os.urandom(3 << 20), connection(), connection()
+    with open("payload", "wb") as file:
+        file.write(data)
+
+    def send() -> None:
+        with first, open("payload", "rb") as file:
+            first.sendfile(file)
+
+    def relay() -> None:
+        reader, writer = os.pipe()
+        fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 1 << 20)
+        while left := os.splice(second.fileno(), writer, 1 << 20):
+            while left:
+                select.select([], [third], [])
+                left -= os.splice(reader, third.fileno(), left)
+        third.close()
+
+    for job in send, relay:
+        threading.Thread(target=job).start()
+    print(last.makefile("rb").read() == data)
 
 
 def refusal_and_retry() -> None:

@@ -22,6 +22,7 @@ cases!(
     half_close,
     resets,
     data_outlives_its_sender,
+    sendfile_and_splice,
     refusal_and_retry,
     edges_registered_before_connect,
     backlog,
