@@ -19,9 +19,8 @@ pub use interfaces::{INTERFACES, Interface, RESOLV_CONF};
 pub use policy::{HostEntry, Policy, Publication, Rule, RuleError};
 pub use protocol::{Config, FromGateway, ToGateway, Transport};
 pub use stack::{
-    Accepted, Arrival, Control, Description, Envelope, Handled, Handling, Inbox, Kind,
-    MAX_DATAGRAM, Marks, Network, Peer, Progress, SocketId, Stack, StackGuard, TABLES, Waiter,
-    option_handling,
+    Accepted, Arrival, Control, Description, Envelope, Handled, Inbox, Kind, MAX_DATAGRAM, Marks,
+    Network, Peer, Progress, SocketId, Stack, StackGuard, TABLES, Waiter,
 };
 
 /// Property tests use a fixed seed, so that a failure can be repeated.

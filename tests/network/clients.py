@@ -4,7 +4,7 @@
 Each must work with its rule and no proxy variable, and fail promptly without the rule, with
 nothing arriving. It needs cargo, node 20.10 or later with npm, and these Debian packages:
 curl wget git openssh-client openssh-server openssl python3-pip golang-go default-jdk-headless
-musl-tools.
+musl-tools. sshd wants a user with a login shell, and for root the folder /run/sshd.
 """
 
 import base64
@@ -40,7 +40,7 @@ CLIENTS = {
     "cargo": """cargo new -q --vcs none out && cd out && echo 'demo = { version = "1", registry = "own" }' >> Cargo.toml &&
         echo 'fn main() { demo::say() }' > src/main.rs && CARGO_NET_RETRY=0 CARGO_HTTP_CAINFO=../ca.pem \\
         CARGO_REGISTRIES_OWN_INDEX=sparse+$HTTPS/crates/ cargo run -q""",
-    "go": "SSL_CERT_FILE=ca.pem CGO_ENABLED=0 go run fetch.go $HTTPS/file",
+    "go": "SSL_CERT_FILE=ca.pem ./fetch $HTTPS/file",
     "java": "java Fetch.java $HTTP/file",
     "fetch": """NODE_EXTRA_CA_CERTS=ca.pem node -e 'fetch(process.argv[1]).then((r) => r.text()).then(console.log)' $HTTPS/file""",
     "websocket": """node --experimental-websocket -e 'const socket = new WebSocket(process.argv[1]);
@@ -75,6 +75,7 @@ PREPARE = """
 openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=site.test -addext subjectAltName=DNS:site.test \
     -keyout tls.key -out project/ca.pem
 ssh-keygen -qN '' -t ed25519 -f host_key && ssh-keygen -qN '' -t ed25519 -f project/key
+(cd project && CGO_ENABLED=0 go build fetch.go)
 git init -q source && echo payload | tee source/file > www/file && git -C source add file
 git -C source -c user.name=Test -c user.email=test@example.org commit -m first
 git clone --bare source www/repo.git && git -C www/repo.git update-server-info

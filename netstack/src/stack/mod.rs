@@ -38,7 +38,6 @@ pub use self::datagram::{Arrival, Inbox, MAX_DATAGRAM};
 pub use self::listener::Accepted;
 pub use self::mailbox::{Control, Envelope, Marks};
 pub use self::network::{Network, StackGuard};
-pub use self::options::{Handling, option_handling};
 use self::poller::{Poller, Token};
 pub use self::socket::{Description, Handled, Kind, Peer, SocketId};
 use self::socket::{Socket, State};

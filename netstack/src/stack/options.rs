@@ -16,7 +16,7 @@ use nix::sys::time::TimeVal;
 
 use super::Stack;
 use super::mailbox::Marks;
-use super::socket::{Description, Kind, Peer, SocketId, State};
+use super::socket::{Description, Handled, Kind, Peer, SocketId, State};
 use crate::address::Family;
 use crate::protocol::Transport;
 
@@ -27,7 +27,7 @@ const MSS: i32 = 65440;
 
 /// Who answers for an option.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Handling {
+enum Handling {
     /// The stack alone.
     Stack,
     /// The kernel alone, on the guest's end.
@@ -38,7 +38,7 @@ pub enum Handling {
 
 /// Who answers for an option. Those of the kernel change nothing but how the guest's own end
 /// blocks, buffers and reads, whatever their value and whichever socket they land on.
-pub fn option_handling(description: Description, level: i32, name: i32) -> Handling {
+fn handling(description: Description, level: i32, name: i32) -> Handling {
     let is_unix = description.family == Family::Unix;
     match (level, name) {
         (SOL_SOCKET, libc::SO_RCVTIMEO | libc::SO_SNDTIMEO) => Handling::Both,
@@ -242,8 +242,29 @@ fn normalise(shape: Shape, level: i32, value: &[u8]) -> Result<Vec<u8>> {
 }
 
 impl Stack {
-    /// Sets an option that [`option_handling`] does not leave to the kernel alone.
-    pub fn set_option(&mut self, id: SocketId, level: i32, name: i32, value: &[u8]) -> Result<()> {
+    /// Sets an option, unless or before the kernel has to.
+    pub fn set_option(
+        &mut self,
+        id: SocketId,
+        level: i32,
+        name: i32,
+        value: &[u8],
+    ) -> Result<Handled> {
+        let socket = self.socket(id)?;
+        let handling = match socket.state {
+            // Any earlier, a larger buffer would make the socket writable while it connects.
+            State::Connected { .. } if (level, name) == (SOL_SOCKET, libc::SO_SNDBUF) => {
+                Handling::Both
+            }
+            _ => handling(socket.description, level, name),
+        };
+        if handling != Handling::Kernel {
+            self.record_option(id, level, name, value)?;
+        }
+        Ok(if handling == Handling::Stack { Handled::Here } else { Handled::ByKernel })
+    }
+
+    fn record_option(&mut self, id: SocketId, level: i32, name: i32, value: &[u8]) -> Result<()> {
         let socket = self.socket(id)?;
         let Description { family, kind, .. } = socket.description;
         let is_ip_datagram = family.is_ip() && kind == Kind::Datagram;
@@ -287,7 +308,7 @@ impl Stack {
     pub fn option(&mut self, id: SocketId, level: i32, name: i32) -> Result<Option<Vec<u8>>> {
         let socket = self.socket(id)?;
         let description = socket.description;
-        if option_handling(description, level, name) != Handling::Stack {
+        if handling(description, level, name) != Handling::Stack {
             return Ok(None);
         }
         let is_tcp = description.transport() == Some(Transport::Tcp);

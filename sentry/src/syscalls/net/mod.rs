@@ -15,7 +15,7 @@ mod sockets;
 
 use std::time::Instant;
 
-use netstack::{Description, Peer, SocketId, StackGuard, Waiter};
+use netstack::{Description, Handled, Peer, SocketId, StackGuard, Waiter};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
@@ -95,6 +95,15 @@ impl<'a> Socket<'a> {
         }
         self.call.keep_progress(Deadline(until));
         Ok(Reply::Park { until })
+    }
+}
+
+impl From<Handled> for Reply {
+    fn from(handled: Handled) -> Self {
+        match handled {
+            Handled::Here => Self::OK,
+            Handled::ByKernel => Self::Continue,
+        }
     }
 }
 

@@ -1,9 +1,8 @@
 //! `setsockopt` and `getsockopt`.
 //!
-//! The level and the name are registers. Only the few that [`option_handling`] names are ever
+//! The level and the name are registers. Only the few that the stack leaves to the kernel are ever
 //! continued, and those are harmless with any value.
 
-use netstack::{Handling, option_handling};
 use nix::Result;
 use nix::errno::Errno;
 
@@ -24,12 +23,8 @@ pub fn setsockopt(
 ) -> Result<Reply> {
     let socket = Socket::of(call, fd)?;
     let length = usize::try_from(length).map_err(|_| Errno::EINVAL)?;
-    let handling = option_handling(socket.description, level, name);
-    if handling != Handling::Kernel {
-        let value = call.memory().read_bytes(value, length.min(MAX_VALUE))?;
-        socket.stack()?.set_option(socket.id, level, name, &value)?;
-    }
-    Ok(if handling == Handling::Stack { Reply::OK } else { Reply::Continue })
+    let value = call.memory().read_bytes(value, length.min(MAX_VALUE))?;
+    socket.stack()?.set_option(socket.id, level, name, &value).map(Reply::from)
 }
 
 pub fn getsockopt(

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use netstack::{Address as Name, Description, Handled, Progress, SocketFile};
+use netstack::{Address as Name, Description, Progress, SocketFile};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
@@ -120,9 +120,6 @@ pub fn shutdown(call: &Call, fd: Fd, how: i32) -> Result<Reply> {
         libc::SHUT_RDWR => (true, true),
         _ => return Err(Errno::EINVAL),
     };
-    Ok(match socket.stack()?.shut_down(socket.id, read, write)? {
-        Handled::Here => Reply::OK,
-        // It reads no memory, and any socket swapped in is the guest's own too.
-        Handled::ByKernel => Reply::Continue,
-    })
+    // Safe to continue: it reads no memory, and any socket swapped in is the guest's own too.
+    socket.stack()?.shut_down(socket.id, read, write).map(Reply::from)
 }
