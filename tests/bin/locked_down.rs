@@ -2,7 +2,7 @@
 //!
 //! CMD gets uid and gid 65534 if root started it, no_new_privs, and a filter that refuses the
 //! calls of interest to a sandbox among those that Docker's default profile refuses. The options
-//! take more away: `--no-landlock`, `--no-ptrace`, `--old-kernel` (`uname` says 2.6) and
+//! take more away: `--no-landlock`, `--no-ptrace`, `--old-kernel` (seccomp as before Linux 5.19) and
 //! `--listener` (a seccomp listener exists already).
 
 #![allow(unsafe_code)]
@@ -45,7 +45,9 @@ const NAMESPACES: &[i32] = {
 fn main() -> Result<()> {
     let mut args = std::env::args_os().skip(1);
     let (mut refused, mut missing) = (always(REFUSED), always(&[libc::SYS_clone3]));
-    refused.insert(libc::SYS_clone, NAMESPACES.iter().map(with_flag).collect::<Result<_>>()?);
+    let mut invalid = Rules::new();
+    let namespaces = NAMESPACES.iter().map(|flag| with_flag(0, flag.cast_unsigned().into()));
+    refused.insert(libc::SYS_clone, namespaces.collect::<Result<_>>()?);
     nix::sys::prctl::set_no_new_privs()?;
     for option in args.by_ref().take_while(|arg| arg != "--") {
         match option.to_str() {
@@ -55,7 +57,10 @@ fn main() -> Result<()> {
                 libc::SYS_landlock_restrict_self,
             ])),
             Some("--no-ptrace") => refused.extend(always(&[libc::SYS_ptrace])),
-            Some("--old-kernel") => claim_old_kernel()?,
+            Some("--old-kernel") => {
+                let flag = libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+                invalid.insert(libc::SYS_seccomp, vec![with_flag(1, flag)?]);
+            }
             Some("--listener") => install_listener()?,
             _ => return Err(format!("unknown option {option:?}").into()),
         }
@@ -68,6 +73,9 @@ fn main() -> Result<()> {
     }
     install(refused, libc::EPERM)?;
     install(missing, libc::ENOSYS)?;
+    if !invalid.is_empty() {
+        install(invalid, libc::EINVAL)?;
+    }
     let program = args.next().ok_or("usage: locked-down [OPTION...] -- CMD...")?;
     Err(Command::new(program).args(args).exec().into())
 }
@@ -76,22 +84,20 @@ fn always(calls: &[i64]) -> Rules {
     calls.iter().map(|call| (*call, Vec::new())).collect()
 }
 
-fn with_flag(flag: &i32) -> Result<SeccompRule> {
-    let flag = u64::try_from(*flag)?;
+fn with_flag(argument: u8, flag: u64) -> Result<SeccompRule> {
     let is_set = SeccompCmpOp::MaskedEq(flag);
-    Ok(SeccompRule::new(vec![SeccompCondition::new(0, SeccompCmpArgLen::Dword, is_set, flag)?])?)
+    Ok(SeccompRule::new(vec![SeccompCondition::new(
+        argument,
+        SeccompCmpArgLen::Dword,
+        is_set,
+        flag,
+    )?])?)
 }
 
 fn install(rules: Rules, errno: i32) -> Result<()> {
     let fail = SeccompAction::Errno(errno.try_into()?);
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, fail, TargetArch::x86_64)?;
     Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
-}
-
-fn claim_old_kernel() -> Result<()> {
-    // SAFETY: this personality changes only what `uname` reports.
-    Errno::result(unsafe { libc::personality(libc::UNAME26.try_into()?) })?;
-    Ok(())
 }
 
 /// Installs a filter that allows everything, and leaves its listener open across exec.

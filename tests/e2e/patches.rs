@@ -80,8 +80,9 @@ fn diff_commit_and_undo_agree_with_the_native_run() {
         host.usrun_command(&["diff"]).stdout(std::fs::File::create(&patch).unwrap()).run().ok();
         let context =
             format!("{change}\n{}", String::from_utf8_lossy(&std::fs::read(patch).unwrap()));
+        // Git knows no empty folders, and would not remove one that is in the way.
         let applied =
-            host.native("cd ../patched; git apply --allow-empty --whitespace=nowarn ../patch");
+            host.native("cd ../patched; find . -mindepth 1 -type d -empty -delete; git apply --allow-empty --whitespace=nowarn ../patch");
         assert_eq!(applied.code, 0, "{}\n{context}", applied.stderr);
         assert_eq!(files_in(&host, "../patched"), expected, "{context}");
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
 
 use super::{Surroundings, View, places, show_existing};
 
@@ -38,7 +38,7 @@ impl Shower<'_> {
             return;
         }
         let project = self.surroundings.project;
-        if folder.starts_with(project) {
+        if self.is_named_in_project(folder) {
             // It may be a symlink that a guest made.
             if !folder.canonicalize().is_ok_and(|real| real.starts_with(project)) {
                 return;
@@ -62,21 +62,19 @@ impl Shower<'_> {
 
     fn show_program(&mut self, program: &Path) {
         let Ok(target) = program.canonicalize() else { return };
-        let is_shown =
-            |path: &Path| places::is_in_system(path) || path.starts_with(self.surroundings.project);
-        if is_shown(program) && is_shown(&target) {
+        let is_target_shown =
+            places::is_in_system(&target) || target.starts_with(self.surroundings.project);
+        if is_target_shown && places::is_in_system(program) {
             return;
         }
         let Ok(metadata) = target.metadata() else { return };
         // A link in the project may be a guest's, and on some filesystems every file has the
         // mode of a program.
-        let is_program = metadata.permissions().mode() & 0o111 != 0;
-        let is_installed = target.parent().is_some_and(|folder| folder.ends_with("bin"));
-        let is_trusted = !program.starts_with(self.surroundings.project);
-        if !metadata.is_file() || !(is_trusted || is_program && is_installed) {
+        let is_installed = metadata.mode() & 0o111 != 0
+            && target.parent().is_some_and(|folder| folder.ends_with("bin"));
+        if !metadata.is_file() || !is_installed && self.is_named_in_project(program) {
             return;
         }
-        let is_target_shown = is_shown(&target);
         self.view.show(program);
         if is_target_shown {
             return;
@@ -86,6 +84,22 @@ impl Shower<'_> {
         } else if let Some(folder) = target.parent() {
             self.show_installation(folder);
         }
+    }
+
+    /// Whether the way to `path` leads through the project, under whatever name.
+    fn is_named_in_project(&self, path: &Path) -> bool {
+        let identity = |path: &Path| path.metadata().map(|found| (found.dev(), found.ino())).ok();
+        let mut named = PathBuf::new();
+        for component in path.components() {
+            // Going up from a real folder leaves it behind, but from a symlink it follows that.
+            if component == Component::ParentDir && !named.is_symlink() && !named.ends_with("..") {
+                named.pop();
+            } else {
+                named.push(component);
+            }
+        }
+        let project = identity(self.surroundings.project);
+        named.ancestors().any(|folder| identity(folder) == project)
     }
 
     /// If `bin` is an installation's program folder, shows it with its libraries.
