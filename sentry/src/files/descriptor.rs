@@ -24,6 +24,8 @@ pub enum OpenFile {
         host_opens: AtomicU32,
     },
     Token(Token),
+    /// The guest's end of an inotify instance.
+    Watcher(vfs::Watcher),
 }
 
 /// Stands in for a directory or an O_PATH handle: an empty memory file that permits no I/O.
@@ -46,6 +48,7 @@ impl OpenFile {
     pub fn node(&self) -> Option<&Node> {
         match self {
             Self::File { node, .. } | Self::Token(Token { node, .. }) => Some(node),
+            Self::Watcher(_) => None,
         }
     }
 }

@@ -8,6 +8,7 @@ pub mod directories;
 pub mod events;
 pub mod exec;
 pub mod identity;
+pub mod inotify;
 pub mod locks;
 pub mod names;
 pub mod net;

@@ -5,7 +5,7 @@ use syscalls::Sysno::*;
 
 use super::{Builder, Test};
 use crate::syscalls::{
-    attributes, clocks, control, directories, events, exec, identity, locks, names, open,
+    attributes, clocks, control, directories, events, exec, identity, inotify, locks, names, open,
     processes, respelled, scheduling, semaphores, shared_memory, signals, status, sync, system,
     xattrs,
 };
@@ -125,8 +125,15 @@ fn paths(table: &mut Builder) {
     table.serve(fchdir, directories::fchdir);
     table.serve(umask, directories::umask);
 
-    table.because("The host's watches would name host paths");
-    table.refuse(ENOSYS, &[inotify_init, inotify_init1, inotify_add_watch, inotify_rm_watch]);
+    table.because("Watches files of the overlay, for the guest's changes and the host's");
+    table.serve(inotify_init, inotify::inotify_init);
+    table
+        .serve(inotify_init1, inotify::inotify_init1)
+        .gaps("The descriptor is a socket, and each read returns one event");
+    table
+        .serve(inotify_add_watch, inotify::inotify_add_watch)
+        .gaps("The event of a write or a close comes just after that call returns");
+    table.serve(inotify_rm_watch, inotify::inotify_rm_watch);
 }
 
 fn metadata(table: &mut Builder) {

@@ -1,8 +1,7 @@
 //! Looking after stores: forking, compacting, measuring and removing them.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::OFlag;
@@ -25,7 +24,7 @@ pub fn fork(store: &Path, new_store: &Path) -> Result<()> {
     let copy = create_store(new_store)?;
     let filled = (overlay.snapshot.content_in_use())
         .try_for_each(|number| copy_content(&overlay.contents, &copy, number))
-        .and_then(|()| write_journal(new_store, &overlay.snapshot.to_journal()));
+        .and_then(|()| Ok(journal::replace(new_store, &overlay.snapshot.to_journal())?));
     filled.inspect_err(|_| drop(remove(new_store)))
 }
 
@@ -35,9 +34,9 @@ pub fn fork(store: &Path, new_store: &Path) -> Result<()> {
 pub fn compact(store: &Path) -> Result<()> {
     let mut overlay = Overlay::open(store)?;
     let released = release_unchanged(&mut overlay)?;
-    let (journal, length) = (overlay.snapshot.to_journal(), overlay.snapshot.length);
-    if released || length.saturating_sub(journal.len() as u64) >= WORTH_COMPACTING.max(length / 2) {
-        write_journal(store, &journal)?;
+    let (shorter, length) = (overlay.snapshot.to_journal(), overlay.snapshot.length);
+    if released || length.saturating_sub(shorter.len() as u64) >= WORTH_COMPACTING.max(length / 2) {
+        journal::replace(store, &shorter)?;
     }
     overlay.snapshot.sweep(&overlay.contents);
     Ok(())
@@ -156,17 +155,4 @@ pub(super) fn unshare(store: &Path) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Replaces a store's journal in one step.
-pub(super) fn write_journal(store: &Path, bytes: &[u8]) -> Result<()> {
-    let path = journal::path_in(store);
-    let draft = path.with_extension("new");
-    let written = (File::options().write(true).create(true).truncate(true).mode(0o600))
-        .custom_flags(libc::O_NOFOLLOW)
-        .open(&draft)
-        .and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_data()))
-        .and_then(|()| fs::rename(&draft, &path))
-        .and_then(|()| File::open(store)?.sync_all());
-    Ok(written.inspect_err(|_| drop(fs::remove_file(&draft))).doing("write", &path)?)
 }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::sys::inotify::AddWatchFlags;
 use nix::unistd::AccessFlags;
 
 use super::node::State;
@@ -103,6 +104,7 @@ impl Vfs {
             attributes.stat.mode = mode;
             attributes.own.insert(Own::MODE);
         });
+        self.report(node, AddWatchFlags::IN_ATTRIB);
         Ok(())
     }
 
@@ -139,6 +141,7 @@ impl Vfs {
                 attributes.own.insert(Own::MODE);
             }
         });
+        self.report(node, AddWatchFlags::IN_ATTRIB);
         Ok(())
     }
 
@@ -165,7 +168,7 @@ impl Vfs {
         }
         let _copying = node.lock_copying();
         if node.is_stored() {
-            let name = Contents::name(node.read().number);
+            let name = Contents::name(self.content_number(node));
             return host::set_times_at(self.contents.folder(), &name, atime, mtime);
         }
         // Not the edit's coarse stamp: a touched file must be newer than one just written.
@@ -184,6 +187,12 @@ impl Vfs {
                 attributes.own.insert(own);
             }
         });
+        let event = match (atime, mtime) {
+            (SetTime::Keep, _) => AddWatchFlags::IN_MODIFY,
+            (_, SetTime::Keep) => AddWatchFlags::IN_ACCESS,
+            _ => AddWatchFlags::IN_ATTRIB,
+        };
+        self.report(node, event);
         Ok(())
     }
 
@@ -198,7 +207,7 @@ impl Vfs {
         permission::check(caller.credentials, &self.access_stat(node)?, WRITE)?;
         self.changeable_stat(node)?;
         self.prepare_write(caller, node, size)?;
-        let number = node.read().number;
+        let number = self.content_number(node);
         nix::unistd::ftruncate(self.contents.open_file(number, OFlag::O_WRONLY)?, length)
     }
 

@@ -10,13 +10,14 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::Vfs;
+use super::create::FIRST_NEW_INO;
 use super::list::Listing;
-use super::node::{Cached, Folder, Name, Node, Place, State, WeakNode};
+use super::node::{Cached, Folder, Name, Node, Place, State, WeakNode, remove_name};
 use super::permission::{self, SEARCH};
 use crate::host::{self, NAME_MAX, if_present};
 use crate::lower::{FRESH_FOR, HostFolder, Origin};
 use crate::ring::Ring;
-use crate::store::record::Attributes;
+use crate::store::record::{Attributes, Own};
 use crate::{Credentials, FileId, Kind, Result, Stat, Time};
 
 /// The most names of the host that are remembered.
@@ -81,13 +82,10 @@ fn evict((folder, name): &(WeakNode, Name)) -> bool {
     let mut state = folder.write();
     let Ok(Folder { cache, .. }) = state.folder_mut() else { return true };
     let node = cache.get(name).and_then(|cached| cached.node.as_ref());
-    if !is_shared && node.is_some_and(Node::is_held_elsewhere) {
+    if !is_shared && node.is_some_and(|node| node.holders() > 1) {
         return false;
     }
-    cache.remove(name);
-    if cache.capacity() > 4 * cache.len() {
-        cache.shrink_to(2 * cache.len());
-    }
+    remove_name(cache, name);
     true
 }
 
@@ -227,8 +225,16 @@ impl Vfs {
         let Some(origin) = node.read().stale_origin(now).cloned() else { return Ok(()) };
         let expires = now + FRESH_FOR;
         let stat = self.lower.stat(&origin.folder, &origin.name)?;
-        if !stat.is_some_and(|stat| node.follow(&stat, expires)) {
-            node.write().expires = expires;
+        let is_followed = stat.is_some_and(|stat| node.follow(&stat, expires));
+        let mut state = node.write();
+        state.expires = expires;
+        let is_copy = state.is_stored() || (state.recorded && !is_followed);
+        if is_copy
+            && stat.is_none_or(|stat| link_key(&stat) != link_key(state.stat()))
+            && !state.attributes.own.contains(Own::LINKS)
+        {
+            // The host is free to give the inode number to another file now.
+            state.attributes.stat.ino = FIRST_NEW_INO + state.number;
         }
         Ok(())
     }

@@ -4,7 +4,6 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
@@ -84,6 +83,9 @@ impl Vfs {
         let number = self.number_of(node);
         let copy = self.contents.create(number, OFlag::O_WRONLY)?;
         let stored = self.fill_and_record(node, &copy, source, keep);
+        // The events of the copying are read, and so dropped, before the file counts as used.
+        drop(copy);
+        self.deliver_real_events();
         stored.inspect_err(|_| self.contents.remove(number))
     }
 
@@ -115,8 +117,7 @@ impl Vfs {
         }
         edit.update_quietly(node, |state| {
             state.attributes.own.insert(Own::CONTENT);
-            let store = Arc::clone(&self.contents);
-            state.content = Some(Content { store, id: None, durable: false });
+            state.content = Some(Content::new(&self.contents));
         });
         Ok(())
     }

@@ -1,7 +1,6 @@
 //! Calls that add a name: `mkdir`, `mknod`, `symlink` and `link`.
 
 use std::fs::File;
-use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
@@ -17,7 +16,7 @@ use crate::{Caller, Kind, Result, Stat};
 
 /// The inode number of a new file is this plus its number. Real filesystems stay far below it,
 /// and the sum stays below 2^53, which JavaScript can represent.
-const FIRST_NEW_INO: u64 = 1 << 52;
+pub(super) const FIRST_NEW_INO: u64 = 1 << 52;
 /// The most names that one file can have, as on ext4.
 const MAX_LINKS: u64 = 65_000;
 
@@ -119,6 +118,7 @@ impl Vfs {
 
     /// Fills an empty slot. Returns false if another call has filled it first.
     pub(super) fn attach(&self, slot: &mut Slot, node: &Node) -> Result<bool> {
+        self.budget.check_room()?;
         self.save_base_under(slot, node);
         let mut edit = self.edit()?;
         if !slot.is_current() {
@@ -149,6 +149,8 @@ impl Vfs {
             edit.introduce(node);
         }
         edit.set_entry(slot, Some(node));
+        drop(edit);
+        self.notify(|watches| watches.created(node, &slot.place()));
         Ok(true)
     }
 
@@ -166,8 +168,7 @@ impl Vfs {
             self.contents.remove(state.number);
         })?;
         state.attributes.own.insert(Own::CONTENT);
-        state.content =
-            Some(Content { store: Arc::clone(&self.contents), id: None, durable: false });
+        state.content = Some(Content::new(&self.contents));
         Ok((Node::new(state), file))
     }
 

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use super::Vfs;
 use super::cache::has_other_names;
 use super::copy_up::SavedBase;
-use super::node::{Cover, Entry, Name, Node, Place, State};
+use super::node::{Cover, Entry, Name, Node, Place, State, remove_name};
 use crate::bytes_path::join;
 use crate::lower::Origin;
 use crate::store::frames::Frames;
@@ -113,6 +113,7 @@ impl Vfs {
 
     /// An edit that goes ahead even if the journal cannot be written, as on a full disk.
     pub(super) fn edit_to_free_space(&self) -> Edit<'_> {
+        self.deliver_real_events();
         let clock = host::file_clock();
         let mut ledger = self.ledger.lock();
         // The kernel's clock is coarse. Stamps follow it, so that they compare rightly with
@@ -176,6 +177,7 @@ impl Edit<'_> {
             state.number = self.vfs.contents.new_number();
         }
         state.recorded = true;
+        self.vfs.budget.charge_node(&mut state);
         if state.origin.is_some() && has_other_names(state.stat()) {
             state.attributes.own.insert(Own::LINKS);
             self.ledger.linked.insert(state.number, node.clone());
@@ -236,7 +238,7 @@ impl Edit<'_> {
         self.update(&slot.folder, |State { attributes, .. }| {
             attributes.own.insert(Own::MTIME);
             attributes.stat.mtime = now;
-            attributes.subfolders += gained;
+            attributes.subfolders = attributes.subfolders.saturating_add(gained);
             // A count of one means that the filesystem does not count subfolders.
             if attributes.stat.nlink >= 2 {
                 attributes.stat.nlink = attributes.stat.nlink.saturating_add_signed(gained).max(2);
@@ -267,9 +269,10 @@ impl Edit<'_> {
         };
         let covers = cover != Cover::Nothing;
         if node.is_some() || covers {
-            folder.entries.insert(Arc::clone(name), Entry { node: node.cloned(), cover });
+            let _charge = self.vfs.budget.charge_entry(name);
+            folder.entries.insert(Arc::clone(name), Entry { node: node.cloned(), cover, _charge });
         } else {
-            folder.entries.remove(name);
+            remove_name(&mut folder.entries, name);
         }
         folder.cache.remove(name);
         folder.entries_changed();

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::Vfs;
+use super::budget::Budget;
 use super::cache::Caches;
 use super::edit::Ledger;
 use super::node::{Content, Cover, Entry, Folder, Name, Node, Place, State};
@@ -41,9 +42,13 @@ impl Vfs {
         if snapshot.view.as_ref() != Some(&view) {
             ledger.frames.push(&Record::View(Cow::Borrowed(&view)));
         }
-        let caches = Caches::new();
-        let mut builder =
-            Builder { lower: &lower, contents: &contents, folders: Default::default() };
+        let (caches, budget) = (Caches::new(), Budget::new());
+        let mut builder = Builder {
+            lower: &lower,
+            contents: &contents,
+            budget: &budget,
+            folders: Default::default(),
+        };
         let mut nodes = builder.build(snapshot.nodes);
         for (&number, node) in &nodes {
             if node.read().attributes.own.contains(Own::LINKS) {
@@ -60,12 +65,15 @@ impl Vfs {
             lower,
             contents,
             caches,
+            budget,
             journal: Mutex::new(journal),
             ledger: Mutex::new(ledger),
             journal_is_due: false.into(),
             clock_was_read: false.into(),
             opened: Mutex::default(),
             mount_folders: Mutex::default(),
+            hub: Default::default(),
+            hub_start: Mutex::default(),
         };
         vfs.flush().doing("write the journal in", store)?;
         Ok(vfs)
@@ -84,6 +92,7 @@ fn clean_root(lower: &Lower) -> crate::Result<Node> {
 struct Builder<'a> {
     lower: &'a Lower,
     contents: &'a Arc<Contents>,
+    budget: &'a Arc<Budget>,
     folders: FxHashMap<Box<[u8]>, Arc<HostFolder>>,
 }
 
@@ -94,6 +103,7 @@ impl Builder<'_> {
         for (number, mut saved) in saved {
             let entries = std::mem::take(&mut saved.entries);
             let Some(node) = self.node(number, saved) else { continue };
+            self.budget.charge_node(&mut node.write());
             if !entries.is_empty() {
                 folders.push((node.clone(), entries));
             }
@@ -108,7 +118,8 @@ impl Builder<'_> {
                 }
                 let cover = if saved.covers { Cover::Unsaved } else { Cover::Nothing };
                 if let Ok(folder) = folder.write().folder_mut() {
-                    folder.entries.insert(name, Entry { node, cover });
+                    let _charge = self.budget.charge_entry(&name);
+                    folder.entries.insert(name, Entry { node, cover, _charge });
                 }
             }
         }
@@ -131,7 +142,7 @@ impl Builder<'_> {
         }
         let mut attributes = saved.attributes;
         attributes.stat = self.lower.owners.to_guest(attributes.stat);
-        let content = || Content { store: Arc::clone(self.contents), id: None, durable: true };
+        let content = || Content { durable: true, ..Content::new(self.contents) };
         Some(Node::new(State {
             attributes,
             number,

@@ -5,10 +5,12 @@
 //! still holds, and updates memory and the journal's buffer together. Readers never take the
 //! ledger, except to spell out a path.
 //!
-//! Lock order: a node's `copying`, the journal, the ledger, one node's state, and then leaves.
+//! Lock order: a node's `copying`, the journal or the inotify hub, the ledger, one node's state,
+//! and then leaves.
 //! No host call is made under the ledger or a node's state.
 
 mod attributes;
+mod budget;
 mod cache;
 mod copy_up;
 mod create;
@@ -20,10 +22,11 @@ mod open;
 mod permission;
 mod remove;
 mod walk;
+mod watch;
 mod xattr;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
@@ -33,10 +36,13 @@ use rustc_hash::FxHashMap;
 pub use node::{Foreign, Node, WriteDenial};
 pub use open::Opened;
 pub use walk::At;
+pub use watch::Watcher;
 
+use self::budget::Budget;
 use self::cache::Caches;
 use self::edit::Ledger;
 use self::node::WeakNode;
+use self::watch::Hub;
 use crate::bytes_path::{as_bytes, below, split};
 use crate::lower::Lower;
 use crate::store::contents::Contents;
@@ -51,22 +57,31 @@ pub struct Vfs {
     lower: Lower,
     contents: Arc<Contents>,
     caches: Caches,
+    budget: Arc<Budget>,
     journal: Mutex<Journal>,
     ledger: Mutex<Ledger>,
     /// Set when the journal's buffer should be written before anything is added to it.
     journal_is_due: AtomicBool,
     /// Set when a guest may have seen the latest timestamp, so that the next must differ.
     clock_was_read: AtomicBool,
-    /// The stored files that have been opened, and so may be mapped.
+    /// The stored files that have been used in this run, which the kernel may name by number.
     opened: Mutex<FxHashMap<Number, WeakNode>>,
     /// The folders that hold mounts, kept from eviction.
     mount_folders: Mutex<Vec<Node>>,
+    hub: OnceLock<Arc<Hub>>,
+    hub_start: Mutex<()>,
 }
 
 impl Vfs {
     /// The guest's `/`.
     pub fn root(&self) -> Node {
         self.root.clone()
+    }
+
+    /// Sets the memory that the guest's files may take before adding more gives ENOSPC. The
+    /// default is 2 GiB.
+    pub fn limit_memory(&self, bytes: usize) {
+        self.budget.limit.store(bytes, Ordering::Relaxed);
     }
 
     /// Puts `node` at `path` for this run, over whatever is there. Its folder must exist.
@@ -91,8 +106,9 @@ impl Vfs {
         if let Some(foreign) = node.foreign() {
             return NodePath { bytes: foreign.path(), deleted: false };
         }
-        let _no_renames = self.ledger.lock();
-        let places: Vec<_> = std::iter::successors(node.place(), |at| at.folder.place()).collect();
+        let places: Vec<_> = self.without_renames(|| {
+            std::iter::successors(node.place(), |at| at.folder.place()).collect()
+        });
         let mut bytes = Vec::new();
         for place in places.iter().rev() {
             bytes.push(b'/');
@@ -104,6 +120,11 @@ impl Vfs {
         NodePath { bytes, deleted: node.read().unlinked }
     }
 
+    fn without_renames<T>(&self, look: impl FnOnce() -> T) -> T {
+        let _ledger = self.ledger.lock();
+        look()
+    }
+
     /// The guest's path for a content file or a visible host file that the kernel has named.
     pub fn guest_path_of_host_file(&self, host_path: &[u8]) -> Option<Vec<u8>> {
         let Some(name) = below(host_path, as_bytes(&self.contents.path)) else {
@@ -112,6 +133,16 @@ impl Vfs {
         };
         let node = self.opened.lock().get(&Contents::number(name)?)?.upgrade()?;
         Some(self.path_of(&node).bytes)
+    }
+
+    /// The number of a stored file's content, for a caller that is about to use that file.
+    fn content_number(&self, node: &Node) -> Number {
+        let mut state = node.write();
+        if state.content.as_mut().is_some_and(|content| !std::mem::replace(&mut content.used, true))
+        {
+            self.opened.lock().insert(state.number, node.downgrade());
+        }
+        state.number
     }
 
     /// Writes buffered records to the journal, and removes the content files that they free.
@@ -128,11 +159,8 @@ impl Vfs {
         match node {
             None => nix::unistd::syncfs(self.contents.folder())?,
             Some(node) if node.is_stored() => {
-                let number = {
-                    let mut state = node.write();
-                    state.content.iter_mut().for_each(|content| content.durable = true);
-                    state.number
-                };
+                node.write().content.iter_mut().for_each(|content| content.durable = true);
+                let number = self.content_number(node);
                 nix::unistd::fsync(self.contents.open_file(number, OFlag::O_RDONLY)?)?;
             }
             Some(_) => {}
@@ -151,6 +179,7 @@ impl Vfs {
                 self.contents.sync_names()?;
                 journal.sync()?;
             }
+            journal.compact_if_due(&self.contents);
             Ok(())
         })();
         self.journal_is_due.store(written.is_err(), Ordering::Relaxed);
@@ -173,6 +202,7 @@ impl Drop for Vfs {
         if let Err(error) = self.flush() {
             tracing::error!(%error, "cannot write the overlay's journal");
         }
+        self.hub.get().inspect(|hub| hub.wake());
         // Folders and their children hold each other.
         let mut nodes = self.caches.take_folders();
         nodes.push(self.root());

@@ -15,6 +15,7 @@ use nix::errno::Errno;
 use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use rustc_hash::FxHashMap;
 
+use super::budget::Charge;
 use super::list::Listing;
 use crate::lower::{HostFolder, Origin};
 use crate::store::contents::Contents;
@@ -63,7 +64,7 @@ pub struct Node(Arc<Inode>);
 #[derive(Clone, Default)]
 pub(super) struct WeakNode(Weak<Inode>);
 
-struct Inode {
+pub(super) struct Inode {
     kind: Kind,
     foreign: Option<Arc<dyn Foreign>>,
     write_denials: AtomicU32,
@@ -90,6 +91,7 @@ pub(super) struct State {
     pub content: Option<Content>,
     pub xattrs: Xattrs,
     pub folder: Option<Box<Folder>>,
+    pub charge: Option<Charge>,
 }
 
 #[derive(Clone)]
@@ -105,6 +107,14 @@ pub(super) struct Content {
     pub id: Option<FileId>,
     /// Whether the guest may count on it surviving a power cut.
     pub durable: bool,
+    /// Whether it has been used in this run.
+    pub used: bool,
+}
+
+impl Content {
+    pub fn new(store: &Arc<Contents>) -> Content {
+        Content { store: Arc::clone(store), id: None, durable: false, used: false }
+    }
 }
 
 #[derive(Default)]
@@ -126,6 +136,7 @@ pub(super) struct Entry {
     /// `None` if the name was removed.
     pub node: Option<Node>,
     pub cover: Cover,
+    pub _charge: Charge,
 }
 
 /// What the host had under an entry's name.
@@ -219,8 +230,8 @@ impl Node {
         WeakNode(Arc::downgrade(&self.0))
     }
 
-    pub(super) fn is_held_elsewhere(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
+    pub(super) fn holders(&self) -> usize {
+        Arc::strong_count(&self.0)
     }
 }
 
@@ -245,7 +256,7 @@ impl State {
 
     /// The origin, if the status that came from it is too old to use.
     pub fn stale_origin(&self, now: i64) -> Option<&Origin> {
-        self.origin.as_ref().filter(|_| now >= self.expires && !self.is_stored())
+        self.origin.as_ref().filter(|_| now >= self.expires)
     }
 
     pub fn folder(&self) -> Result<&Folder> {
@@ -270,6 +281,14 @@ impl State {
             Some(index) => drop(self.places.remove(index)),
             None => {}
         }
+    }
+}
+
+/// Removes a name, and gives back the memory of a map that has become mostly empty.
+pub(super) fn remove_name<T>(map: &mut FxHashMap<Name, T>, name: &[u8]) {
+    map.remove(name);
+    if map.capacity() > 4 * map.len() + 8 {
+        map.shrink_to(2 * map.len());
     }
 }
 

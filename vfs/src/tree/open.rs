@@ -3,10 +3,10 @@
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::sys::inotify::AddWatchFlags;
 
 use super::node::{Content, Place};
 use super::permission::{self, READ, WRITE};
@@ -85,20 +85,23 @@ impl Vfs {
             };
             match opened {
                 Err(Errno::ESTALE) => {}
-                Ok(opened) => return self.honour_sync(caller, opened, flags),
+                Ok(opened) => return self.finish_open(caller, opened, flags),
                 Err(error) => return Err(error),
             }
         }
         Err(Errno::ENOENT)
     }
 
-    /// Synchronous writes are durable only if the file's name and copied data are.
-    fn honour_sync(&self, caller: &Caller, opened: Opened, flags: OFlag) -> Result<Opened> {
+    fn finish_open(&self, caller: &Caller, opened: Opened, flags: OFlag) -> Result<Opened> {
+        // Synchronous writes are durable only if the file's name and copied data are.
         if let Opened::File { node, .. } = &opened
             && writes(flags)
             && flags.contains(OFlag::O_DSYNC)
         {
             self.sync(caller, Some(node))?;
+        }
+        if let Opened::File { node, .. } | Opened::Handle(node) = &opened {
+            self.report(node, AddWatchFlags::IN_OPEN);
         }
         Ok(opened)
     }
@@ -223,8 +226,7 @@ impl Vfs {
             let number = self.number_of(node);
             if node.read().content.is_none() {
                 self.contents.create_fifo(number)?;
-                let store = Arc::clone(&self.contents);
-                node.write().content = Some(Content { store, id: None, durable: false });
+                node.write().content = Some(Content::new(&self.contents));
             }
             number
         };
@@ -259,8 +261,7 @@ impl Vfs {
     }
 
     fn open_stored(&self, node: Node, flags: OFlag) -> Result<Opened> {
-        let number = node.read().number;
-        let file = self.contents.open_file(number, flags)?;
+        let file = self.contents.open_file(self.content_number(&node), flags)?;
         self.opened_stored(node, file)
     }
 
@@ -270,9 +271,8 @@ impl Vfs {
             Some(id) => id,
             None => {
                 let id = host::stat(&file)?.id();
-                let mut state = node.write();
-                state.content.iter_mut().for_each(|content| content.id = Some(id));
-                self.opened.lock().insert(state.number, node.downgrade());
+                node.write().content.iter_mut().for_each(|content| content.id = Some(id));
+                self.content_number(&node);
                 id
             }
         };

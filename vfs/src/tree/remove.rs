@@ -44,7 +44,8 @@ impl Vfs {
             let node = slot.node.as_ref().ok_or(Errno::ENOENT)?;
             self.check_remove(caller, &slot, node, true)?;
             self.check_not_mounted(&slot)?;
-            if self.detach(&slot, node, &self.host_entries(node)?)? {
+            let host_entries = self.host_entries(node)?;
+            if self.detach(&slot, node, &host_entries)? {
                 return Ok(());
             }
         }
@@ -67,6 +68,8 @@ impl Vfs {
         edit.before_unlink(node);
         edit.set_entry(slot, None);
         edit.after_unlink(slot);
+        drop(edit);
+        self.notify(|watches| watches.removed(node, &slot.place()));
         Ok(true)
     }
 
@@ -86,7 +89,7 @@ impl Vfs {
             let node = old.node.clone().ok_or(Errno::ENOENT)?;
             let mut new = self.slot(caller, &to.folder, new_name)?;
             check_rename_paths(&node, &from, &new, &to, how)?;
-            check_no_loop(&self.edit_to_free_space(), &old, &new, how)?;
+            self.without_renames(|| check_no_loop(&old, &new, how))?;
             if old.node == new.node {
                 return Ok(());
             }
@@ -102,11 +105,20 @@ impl Vfs {
             if !old.is_current() || !new.is_current() {
                 continue;
             }
-            check_no_loop(&edit, &old, &new, how)?;
+            check_no_loop(&old, &new, how)?;
             if let Some((replaced, host_entries)) = replaced.as_ref().zip(host_entries) {
                 check_empty(replaced, &host_entries)?;
             }
-            return move_names(&mut edit, &old, &node, &new, how);
+            move_names(&mut edit, &old, &node, &new, how)?;
+            drop(edit);
+            self.notify(|watches| {
+                let (from, to) = (old.place(), new.place());
+                watches.moved(&node, &from, &to, replaced.as_ref());
+                if let (Some(other), Rename::Exchange) = (&new.node, how) {
+                    watches.moved(other, &to, &from, None);
+                }
+            });
+            return Ok(());
         }
     }
 
@@ -218,8 +230,8 @@ fn check_rename_paths(
     Ok(())
 }
 
-/// Refuses to move a folder into itself or over one above it. The edit keeps other renames out.
-fn check_no_loop(_edit: &Edit, old: &Slot, new: &Slot, how: Rename) -> Result<()> {
+/// Refuses to move a folder into itself or over one above it. The caller holds the ledger.
+fn check_no_loop(old: &Slot, new: &Slot, how: Rename) -> Result<()> {
     let holds = |outer: &Slot, inner: &Slot| {
         outer.node.as_ref().filter(|node| node.is_folder()).is_some_and(|outer| {
             std::iter::successors(Some(inner.folder.clone()), |at| Some(at.place()?.folder))

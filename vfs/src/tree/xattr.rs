@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::sys::inotify::AddWatchFlags;
 
 use super::permission::{self, READ, WRITE};
 use super::{Node, Vfs};
@@ -83,6 +84,7 @@ impl Vfs {
         if value.is_some_and(|value| others + name.len() + value.len() > MAX_XATTR_BYTES) {
             return Err(Errno::ENOSPC);
         }
+        value.map_or(Ok(()), |_| self.budget.check_room())?;
         let mut recorded_as = None;
         edit.update(node, |state| {
             if value.is_some() || state.origin.is_some() {
@@ -90,11 +92,14 @@ impl Vfs {
             } else {
                 state.xattrs.remove(name);
             }
+            self.budget.charge_node(state);
             recorded_as = state.recorded.then_some(state.number);
         });
         if let Some(node) = recorded_as {
             edit.log(&Record::Xattr { node, name, value });
         }
+        drop(edit);
+        self.report(node, AddWatchFlags::IN_ATTRIB);
         Ok(())
     }
 

@@ -166,14 +166,14 @@ impl Guest {
     }
 
     /// Writes a file, with the folders above it.
-    pub fn write(&self, path: &str, text: &str) {
+    pub fn write(&self, path: &str, text: impl AsRef<[u8]>) {
         for (slash, _) in path.match_indices('/').filter(|&(slash, _)| slash > 0) {
             if self.node(&path[..slash]).is_err() {
                 self.mkdir(&path[..slash]);
             }
         }
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_TRUNC;
-        self.open(path, flags).unwrap().1.write_all(text.as_bytes()).unwrap();
+        self.open(path, flags).unwrap().1.write_all(text.as_ref()).unwrap();
     }
 
     pub fn mkdir(&self, path: &str) {

@@ -2,6 +2,15 @@
 
 mod calls;
 mod commit_like_linux;
+mod conflicts;
+mod crashes;
 mod fixture;
+mod formats;
+mod git;
+mod guard;
+mod hiding;
 mod like_linux;
+mod live_tree;
 mod picture;
+mod upkeep;
+mod watching;

@@ -290,3 +290,43 @@ impl Plan {
         join(split(&self.steps[step].path).0, name.as_bytes())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fixture() -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/undo-1")
+    }
+
+    #[test]
+    fn version_1_is_read() {
+        let log = UndoLog::open(&fixture(), UndoLog::phase_in(&fixture()).unwrap()).unwrap();
+        let name = |path: &[u8]| String::from_utf8_lossy(split(path).1).into_owned();
+        let steps: Vec<_> = (log.plan.steps.iter())
+            .map(|step| format!("{} {} {}", name(&step.path), step.has_old, step.has_new))
+            .collect();
+        assert_eq!(
+            steps,
+            ["changed true true", "deleted true false", "moved true false", "new false true"]
+        );
+        let [folder] = &log.plan.folders[..] else { panic!("{:?}", log.plan.folders) };
+        assert_eq!((folder.before.mode, folder.after.mode), (0o755, 0o700));
+        assert_eq!((log.plan.moves[0].step, name(&log.plan.moves[0].to)), (2, "there".into()));
+        let changed = log.placed[&log.plan.steps[0].path];
+        assert!(matches!(changed, Fingerprint::File { mode: 0o100644, size: 4, .. }));
+        assert_eq!((log.phase, log.placed.len()), (Phase::Done, 5));
+    }
+
+    #[test]
+    fn a_newer_version_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let newer = Format { version: FORMAT.version + 1, ..FORMAT };
+        fs::write(folder.path().join(Phase::Swapping.file_name()), newer.header()).unwrap();
+        let error = crate::review::recover(folder.path()).unwrap_err().to_string();
+        assert!(
+            error.ends_with("has format 2, and this usrun reads up to 1: upgrade usrun"),
+            "{error}"
+        );
+    }
+}

@@ -71,7 +71,7 @@ pub fn write(
     }
     contents.sync_names().doing("sync", store)?;
     let journal = rebase.snapshot.to_journal();
-    upkeep::write_journal(store, &journal)?;
+    crate::store::journal::replace(store, &journal)?;
     Ok(crc32fast::hash(&journal))
 }
 

@@ -90,8 +90,8 @@ impl Transaction {
             let (old, kept) = (self.beside(index, Beside::Old), self.log.kept(index));
             if self.log.phase == Phase::Fetching {
                 remove_tree(&self.beside(index, Beside::Partial))?;
-                if !exists(&kept)? {
-                    if_present(files::rename(&old, &kept)).doing("move", as_path(&old))?;
+                if exists(&old)? && !exists(&kept)? {
+                    files::rename(&old, &kept).doing("move", as_path(&old))?;
                 }
             }
             remove_tree(&old)?;
