@@ -83,6 +83,7 @@ fn unreadable_overlays_do_not_block_the_others(host: &Host) {
     host.sandboxed(&["--name", "work"], "touch file").ok();
     host.write(host.state.join("overlays/newer/overlay.json"), r#"{"version": 99}"#);
     host.write(host.state.join("overlays/broken/overlay.json"), "{");
+    host.write(host.state.join("overlays/work/overlay.json"), "");
     assert_eq!(host.usrun(&["status"]).ok(), "A\tfile\n");
     host.sandboxed(&["--name", "newer"], "true").exits(125).says("upgrade usrun");
     host.usrun(&["status", "broken"]).exits(125).says("damaged");

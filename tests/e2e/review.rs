@@ -89,6 +89,10 @@ fn risky_files_are_marked_also_in_folds(host: &Host) {
     let status =
         host.usrun(&["status"]).says("! deps/build.rs (").says("! link (a symlink that leaves");
     assert_eq!(status.ok(), "A\t.git/hooks/pre-commit\nA\tlink\n");
+
+    host.write("../patch", host.usrun(&["diff"]).says("name it to see it").ok());
+    host.native("git apply --check ../patch").ok();
+    assert!(host.usrun(&["diff", "--", ".git/hooks"]).ok().ends_with("+true\n"));
 }
 
 fn diff_prints_gits_format(host: &Host) {

@@ -14,6 +14,7 @@ scenarios!(
     the_status_is_the_commands_own,
     a_command_that_cannot_start,
     bad_options_run_nothing,
+    a_forgotten_separator_is_pointed_out,
     pipes_pass_byte_for_byte,
     sockets_become_pipes,
     other_descriptors_stay_outside,
@@ -54,6 +55,10 @@ fn bad_options_run_nothing(host: &Host) {
     ] {
         assert_eq!(host.sandboxed(options, "echo ran").exits(125).says(cause).stdout, "");
     }
+}
+
+fn a_forgotten_separator_is_pointed_out(host: &Host) {
+    host.usrun(&["make", "test"]).exits(125).says("goes after `--`");
 }
 
 fn pipes_pass_byte_for_byte(host: &Host) {

@@ -72,7 +72,11 @@ impl Changes {
     /// Writes a patch that `git apply` takes in the project: its changes, less git's own files
     /// and what git ignores.
     pub fn write_patch(&self, mut to: impl Write) -> Result<()> {
-        for entry in self.entries().iter().filter(|entry| entry.fold.is_none()) {
+        for entry in self
+            .entries()
+            .iter()
+            .filter(|entry| entry.fold.is_none() && self.suits_git(entry.change))
+        {
             self.diff(entry.change, Style::Patch, &mut |kind, line| {
                 kind.write(line, &mut to).to("write the patch")
             })?;
@@ -84,6 +88,12 @@ impl Changes {
     pub(crate) fn entries(&self) -> Vec<Entry<'_>> {
         let listed = self.changes.iter().filter(|change| !change.implied);
         fold::classify(self, listed)
+    }
+
+    /// Whether `git apply` would touch the path. It refuses a whole patch over one in `.git`.
+    pub(crate) fn suits_git(&self, change: &Change) -> bool {
+        let suits = |path| !self.name(path).iter().any(|name| name.eq_ignore_ascii_case(".git"));
+        change.git_dir.is_none() && suits(&change.path) && renamed_from(change).is_none_or(suits)
     }
 
     /// `path` as listings name it: relative if it lies in the project.

@@ -47,9 +47,10 @@ pub(super) fn apply(
         }
         outcome => outcome?,
     };
+    let is_named = selection::covered_by(&options.paths);
     let is_asked_for = |change: &&Change| match &options.paths[..] {
         [] => change.in_project || options.all,
-        paths => selection::is_among(change, paths),
+        _ => is_named(change),
     };
     let held: Vec<(&Change, Hold)> = (committed.remaining.iter().filter(is_asked_for))
         .filter_map(|change| Some((change, change.hold.filter(|_| !change.implied)?)))

@@ -22,13 +22,21 @@ pub(super) fn diff(state: &State, DiffOptions { listing, stat }: &DiffOptions) -
     let overlay = selection::newest(state, listing.name.as_deref())?;
     let changes = overlay.changes()?;
     let paths = selection::absolute(&listing.paths, overlay.project())?;
-    let entries = selection::entries(&changes, &paths, listing.all);
+    let mut entries = selection::entries(&changes, &paths, listing.all);
     if listing.json {
         let listed = entries.iter().filter(|entry| entry.fold.is_none());
         let diffs = listed.map(|entry| DiffJson::new(&changes, entry, !stat));
         return Output::short().json(&diffs.collect::<Result<Vec<_>>>()?);
     }
-    let output = Output::open(listing.display, overlay.project());
+    let mut output = Output::open(listing.display, overlay.project());
+    if !*stat && !output.is_for_reading() && !listing.all && paths.is_empty() {
+        for entry in
+            entries.extract_if(.., |entry| entry.fold.is_none() && !changes.suits_git(entry.change))
+        {
+            let path = describe::path(&changes, &entry.change.path);
+            output.note(RED, &format!("! {path} is no file for `git apply`; name it to see it"))?;
+        }
+    }
     if *stat {
         write_stat(output, &changes, &entries)
     } else {

@@ -21,6 +21,7 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::Parser;
+use clap::error::ErrorKind::{InvalidSubcommand, UnknownArgument};
 
 use self::args::{Action, Arguments};
 use self::diagnostics::say;
@@ -44,6 +45,10 @@ pub fn main() -> ExitCode {
         Ok(arguments) => arguments,
         Err(error) => {
             let _ = error.print();
+            let is_misplaced = matches!(error.kind(), UnknownArgument | InvalidSubcommand);
+            if is_misplaced && !std::env::args_os().any(|arg| arg == "--") {
+                say!("a command to run, or a path, goes after `--`");
+            }
             return ExitCode::from(if error.use_stderr() { EXIT_FAILED } else { 0 });
         }
     };

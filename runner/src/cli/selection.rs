@@ -1,5 +1,6 @@
 //! Which overlay, and which of its changes, a command line means.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
@@ -81,16 +82,21 @@ pub(super) fn absolute(paths: &[PathBuf], project: &Path) -> Result<Vec<PathBuf>
     Ok(paths.iter().map(|path| folder.join(path).iter().fold(PathBuf::new(), step)).collect())
 }
 
-pub(super) fn is_among(change: &Change, paths: &[PathBuf]) -> bool {
-    let is_covered = |changed: &Path| paths.iter().any(|path| changed.starts_with(path));
-    is_covered(&change.path) || renamed_from(change).is_some_and(is_covered)
+/// A test of whether a change lies at or below one of `paths`.
+pub(super) fn covered_by(paths: &[PathBuf]) -> impl Fn(&Change) -> bool {
+    let paths: HashSet<&Path> = paths.iter().map(PathBuf::as_path).collect();
+    move |change| {
+        let is_covered = |changed: &Path| changed.ancestors().any(|above| paths.contains(above));
+        is_covered(&change.path) || renamed_from(change).is_some_and(is_covered)
+    }
 }
 
 /// The entries at and below `paths`, or all if there are none. With `all`, or when a path points
 /// into a fold, what it covers comes unfolded.
 pub(super) fn entries<'a>(changes: &'a Changes, paths: &[PathBuf], all: bool) -> Vec<Entry<'a>> {
     let mut entries = changes.entries();
-    entries.retain(|entry| paths.is_empty() || is_among(entry.change, paths));
+    let is_covered = covered_by(paths);
+    entries.retain(|entry| paths.is_empty() || is_covered(entry.change));
     for entry in &mut entries {
         let is_named = |path: &PathBuf| {
             entry.change.path.starts_with(path)

@@ -109,6 +109,7 @@ impl Drop for Forwarder {
 }
 
 fn forward(signal: &siginfo, process: &Process, terminal: Option<&Terminal>) -> Result<()> {
+    tracing::debug!(signal = signal.ssi_signo, "forwarding");
     match (signal.ssi_signo.cast_signed(), terminal) {
         (libc::SIGWINCH, Some(terminal)) => {
             terminal.resize();

@@ -32,7 +32,16 @@ pub struct Overlay {
 impl Overlay {
     pub(crate) fn read(state: &State, name: &str) -> Result<Option<Overlay>> {
         check_name(name)?;
-        let metadata = Metadata::read(&state.overlays_folder().join(name))?;
+        let folder = state.overlays_folder().join(name);
+        let metadata = match Metadata::read(&folder) {
+            // Syncing the file would slow every start, so a power cut can leave it empty. The
+            // store, which a guest's fsync does cover, knows the project too.
+            Err(error @ Error::Damaged { .. }) => {
+                let store = vfs::review::Overlay::open(&folder.join(STORE_NAME)).or(Err(error))?;
+                Some(Metadata::new(&store.view().project))
+            }
+            metadata => metadata?,
+        };
         Ok(metadata.map(|metadata| Overlay { state: state.clone(), name: name.into(), metadata }))
     }
 

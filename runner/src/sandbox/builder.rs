@@ -144,6 +144,8 @@ impl Builder {
             view.appear_as_root(geteuid().as_raw(), getegid().as_raw());
         }
         let (mut overlay, is_resumed) = self.overlay(&state, &view.project)?;
+        tracing::debug!(overlay = overlay.name(), is_resumed, project = ?view.project, "starting");
+        tracing::debug!(shown = ?view.readable_roots(), withheld = ?environment.withheld);
         let config = Config {
             store: overlay.store().into(),
             view,

@@ -101,6 +101,7 @@ impl Sandbox {
         };
         let control = Arc::clone(&self.link.control);
         let (id, events) = control.add_command()?;
+        tracing::debug!(?id, ?program, ?terminal, "spawning");
         control.send(&Request::Spawn(id, request), &stdio)?;
         Ok(Process { id, program, control, events, exit: None })
     }

@@ -89,6 +89,9 @@ fn show_system(view: &mut View, surroundings: &Surroundings) {
     for folder in places::SYSTEM {
         show_existing(view, folder);
     }
+    for link in places::LINKS_INTO_RUN {
+        view.show_empty(link);
+    }
     for variable in places::CERTIFICATE_VARIABLES {
         if let Some(path) = surroundings.path_in(variable)
             && !places::is_in_system(path)

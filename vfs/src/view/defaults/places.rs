@@ -11,12 +11,15 @@ pub(super) const PRIVATE: &[(&str, u32)] = &[
     ("/dev/shm", 0o1777),
 ];
 
+/// Old names that lead into `/run`. Showing them would show the host's.
+pub(super) const LINKS_INTO_RUN: &[&str] = &["/var/run", "/var/lock"];
+
 /// The operating system and its package managers' records. The rest of `/var` is services' data.
 #[rustfmt::skip]
 pub(super) const SYSTEM: &[&str] = &[
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt", "/snap",
     "/nix", "/gnu", "/run/current-system", "/home/linuxbrew",
-    "/var/run", "/var/lock", "/var/opt",
+    "/var/opt",
     "/var/cache/apk", "/var/cache/apt", "/var/cache/debconf", "/var/cache/dnf",
     "/var/cache/fontconfig", "/var/cache/ldconfig", "/var/cache/man",
     "/var/lib/alternatives", "/var/lib/apt", "/var/lib/ca-certificates", "/var/lib/dnf",
@@ -94,7 +97,7 @@ pub(super) const HOME_SECRETS: &[&str] = &[
     ".mozilla", ".thunderbird", ".config/google-chrome", ".config/chromium",
     ".config/BraveSoftware", ".config/microsoft-edge",
     ".bash_history", ".zsh_history", ".local/share/fish/fish_history", ".python_history",
-    ".psql_history", ".mysql_history",
+    ".psql_history", ".mysql_history", ".local/state/usrun",
 ];
 
 /// Variables that name a file of credentials.
