@@ -9,7 +9,8 @@
 //! commits/TIME-NAME/undo/          vfs's undo log and the host's earlier files
 //! ```
 //!
-//! Lock order: an overlay, then `commits/lock`. Recovery only tries locks, and never waits.
+//! Lock order: an overlay, then `commits/lock`. Undo and recovery take an overlay second, and
+//! so wait for it only briefly.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};

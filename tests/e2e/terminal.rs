@@ -1,8 +1,12 @@
 //! A run on a terminal: the guest gets one of its own, and the user's comes back as it was.
 
+use std::fs::File;
+use std::io::Read;
+
+use nix::sys::signal::{Signal, kill};
 use rustix::termios::{LocalModes, tcgetattr};
 
-use crate::harness::{Host, Pty, eventually};
+use crate::harness::{Execute, Host, Pty, child_of, eventually};
 
 scenarios!(
     the_users_terminal_never_reaches_the_guest,
@@ -14,6 +18,8 @@ scenarios!(
     in_a_pipeline_the_terminal_stays_cooked,
     a_password_prompt_works_with_piped_input,
     the_last_output_is_not_lost,
+    a_hang_up_reaches_the_guest,
+    a_long_paste_arrives_whole,
 );
 
 fn the_users_terminal_never_reaches_the_guest(host: &Host) {
@@ -113,6 +119,12 @@ fn the_terminal_is_restored_after_any_exit(host: &Host) {
     host.native("kill -TERM $(cat ../pid)").ok();
     pty.prompt();
     assert_eq!(pty.settings(), before);
+
+    pty.enter("usrun -q -- sh job 'sleep 100'");
+    pty.expect("[?1000h");
+    kill(child_of(child_of(pty.shell.pid())), Signal::SIGKILL).unwrap();
+    assert!(pty.prompt().contains("the sentry died"));
+    assert_eq!(pty.settings(), before);
 }
 
 fn in_a_pipeline_the_terminal_stays_cooked(host: &Host) {
@@ -139,4 +151,24 @@ fn the_last_output_is_not_lost(host: &Host) {
     let mut pty = Pty::shell(host);
     let expected: String = (1..=50_000).map(|number| format!("{number}\r\n")).collect();
     assert!(pty.run("usrun -q -- seq 50000") == expected);
+}
+
+fn a_hang_up_reaches_the_guest(host: &Host) {
+    let (master, slave) = Pty::pair();
+    let script = "trap '' HUP; echo ready; cat || true; echo gone >&2";
+    let running = host
+        .sandboxed_command(&["-q"], script)
+        .stdin(slave.try_clone().unwrap())
+        .stdout(slave)
+        .start();
+    File::from(master).read_exact(&mut [0; "ready\r\n".len()]).unwrap();
+    running.finish().says("gone").ok();
+}
+
+fn a_long_paste_arrives_whole(host: &Host) {
+    let mut pty = Pty::shell(host);
+    pty.enter("usrun -q -- sh -c 'stty raw -echo; echo ready; head -c 300000 | tr -cd x | wc -c'");
+    pty.expect("ready");
+    pty.press(&"x\x03\x1a".repeat(100_000));
+    assert_eq!(pty.prompt().trim(), "100000");
 }

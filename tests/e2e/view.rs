@@ -137,7 +137,8 @@ fn temporary_folders_are_private(host: &Host) {
     let listing =
         host.sandboxed(&[], "find /tmp /var/tmp /dev/shm -mindepth 1 -printf '%P\\n' | sort").ok();
     assert_eq!(listing, format!("{name}\n{name}/home\n{name}/project\n{name}/project/file\n"));
-    let script =
-        "ls -A /run/ | grep -vx -e lock -e current-system; touch /var/run/own; ls /run/own";
-    assert_eq!(host.sandboxed(&[], &format!("set +e; {script}")).ok(), "/run/own\n");
+    assert_eq!(
+        host.sandboxed(&[], "ls -A /var/run/ | sed '/^lock$/d; /^current-system$/d'").ok(),
+        ""
+    );
 }

@@ -16,7 +16,7 @@ use std::process::{Command, Stdio};
 
 use nix::unistd::geteuid;
 
-pub use self::output::{Execute, Output, Running, eventually};
+pub use self::output::{Execute, Output, Running, child_of, eventually};
 pub use self::pty::Pty;
 pub use self::server::FileServer;
 pub use self::snapshot::Snapshot;

@@ -39,6 +39,19 @@ pub fn eventually(what: &str, mut check: impl FnMut() -> bool) {
     assert!(poll(|| check().then_some(())).is_some(), "gave up waiting until {what}");
 }
 
+/// Waits until `parent`, a process of the test's own, has a child.
+pub fn child_of(parent: Pid) -> Pid {
+    let line = format!("\nPPid:\t{parent}\n");
+    let is_child = |pid: &i32| {
+        std::fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|s| s.contains(&line))
+    };
+    let find = || {
+        let entries = std::fs::read_dir("/proc").unwrap().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).find(is_child)
+    };
+    Pid::from_raw(poll(find).expect("no child came"))
+}
+
 /// How a command ended.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Output {
@@ -131,16 +144,7 @@ impl Running {
 
     /// The sentry of this usrun, once it has one.
     pub fn sentry(&self) -> Pid {
-        let parent = format!("\nPPid:\t{}\n", self.pid());
-        let is_child = |pid: &i32| {
-            std::fs::read_to_string(format!("/proc/{pid}/status"))
-                .is_ok_and(|s| s.contains(&parent))
-        };
-        let find = || {
-            let entries = std::fs::read_dir("/proc").unwrap().flatten();
-            entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).find(is_child)
-        };
-        Pid::from_raw(poll(find).expect("usrun has no child"))
+        child_of(self.pid())
     }
 
     pub fn signal(&self, signal: Signal) {

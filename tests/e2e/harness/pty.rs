@@ -17,19 +17,25 @@ pub struct Pty {
     size: (u16, u16),
     /// How much of the output `expect` has gone past.
     seen: usize,
-    _shell: Running,
+    pub shell: Running,
 }
 
 impl Pty {
     const PROMPT: &str = "shell> ";
 
-    /// Starts a shell with job control, in which `usrun` is the binary under test. It is dash,
-    /// which unlike bash does not mend the terminal after a command.
-    pub fn shell(host: &Host) -> Pty {
+    /// The master and the slave of a new pseudo-terminal.
+    pub fn pair() -> (OwnedFd, OwnedFd) {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = pty::openpt(flags).unwrap();
         pty::unlockpt(&master).unwrap();
         let slave = pty::ioctl_tiocgptpeer(&master, flags).unwrap();
+        (master, slave)
+    }
+
+    /// Starts a shell with job control, in which `usrun` is the binary under test. It is dash,
+    /// which unlike bash does not mend the terminal after a command.
+    pub fn shell(host: &Host) -> Pty {
+        let (master, slave) = Pty::pair();
         let launcher = format!("#!/bin/sh\nexec '{}' \"$@\"\n", host.usrun_binary().display());
         let launcher = host.write_program(host.root.join("launcher/usrun"), launcher);
         let path =
@@ -42,7 +48,7 @@ impl Pty {
             .start();
         let master = File::from(master);
         let output = Collector::of(Some(master.try_clone().unwrap()));
-        let mut pty = Pty { master, slave, output, size: (0, 0), seen: 0, _shell: shell };
+        let mut pty = Pty { master, slave, output, size: (0, 0), seen: 0, shell };
         pty.resize(30, 100);
         pty.expect(Self::PROMPT);
         pty

@@ -71,7 +71,6 @@ pub(in crate::cli) fn is_foreground(terminal: impl AsFd) -> bool {
 struct Devices {
     input: OwnedFd,
     output: OwnedFd,
-    master: OwnedFd,
     /// Held so that the master stays usable while the guest has the slave closed.
     slave: OwnedFd,
 }
@@ -111,15 +110,15 @@ impl Terminal {
         initial.local_modes.set(LocalModes::EXTPROC, !is_exclusive);
         tcsetattr(&slave, OptionalActions::Now, &initial)?;
 
-        let devices = Arc::new(Devices { input, output, master, slave });
+        let devices = Arc::new(Devices { input, output, slave });
         let relay = Arc::new(Mutex::new(Relay {
             devices: Arc::clone(&devices),
+            master: Some(Arc::new(master)),
             is_exclusive,
             is_stdin: stdin.is_some(),
             initial,
             is_active: false,
             is_suspended: true,
-            is_hung_up: false,
             typed: Vec::new(),
             modes: Modes::default(),
         }));
@@ -186,7 +185,7 @@ fn reopen_if_controlling(terminal: BorrowedFd<'_>) -> Option<OwnedFd> {
 
 impl Devices {
     fn copy_size(&self) {
-        let _ = tcgetwinsize(&self.output).and_then(|size| tcsetwinsize(&self.master, size));
+        let _ = tcgetwinsize(&self.output).and_then(|size| tcsetwinsize(&self.slave, size));
     }
 }
 
@@ -203,17 +202,22 @@ fn run(relay: &Mutex<Relay>, mut woken: &PipeReader) {
     let devices = Arc::clone(&relay.lock().devices);
     loop {
         let wait = relay.lock().step();
-        let mut master_events = PollFlags::POLLIN;
-        master_events.set(PollFlags::POLLOUT, wait == Wait::Room);
+        let Some(master) = relay.lock().master.clone() else { return };
+        let only_if =
+            |wanted: Wait, events| if wait == wanted { events } else { PollFlags::empty() };
         let mut watched = [
             PollFd::new(woken.as_fd(), PollFlags::POLLIN),
-            PollFd::new(devices.master.as_fd(), master_events),
-            PollFd::new(devices.input.as_fd(), PollFlags::POLLIN),
+            PollFd::new(
+                master.as_fd(),
+                PollFlags::POLLIN | only_if(Wait::Room, PollFlags::POLLOUT),
+            ),
+            PollFd::new(devices.input.as_fd(), only_if(Wait::Keys, PollFlags::POLLIN)),
         ];
-        let count = if wait == Wait::Keys { 3 } else { 2 };
-        let _ = poll(&mut watched[..count], (wait == Wait::Time).then_some(RECHECK_MILLIS));
+        let _ = poll(&mut watched, (wait == Wait::Time).then_some(RECHECK_MILLIS));
         if watched[0].any() == Some(true) && !matches!(woken.read(&mut [0; 64]), Ok(1..)) {
             return;
+        } else if watched[2].revents().is_some_and(|events| events.contains(PollFlags::POLLHUP)) {
+            relay.lock().master = None;
         }
     }
 }
@@ -229,6 +233,8 @@ enum Wait {
 
 struct Relay {
     devices: Arc<Devices>,
+    /// Closed when the user's terminal hangs up, which hangs up the guest's.
+    master: Option<Arc<OwnedFd>>,
     /// Input and output are both on the terminal.
     is_exclusive: bool,
     is_stdin: bool,
@@ -237,7 +243,6 @@ struct Relay {
     /// usrun is in the foreground and the user's terminal is set up.
     is_active: bool,
     is_suspended: bool,
-    is_hung_up: bool,
     /// Read from the user and not yet taken by the guest's terminal.
     typed: Vec<u8>,
     modes: Modes,
@@ -246,7 +251,7 @@ struct Relay {
 impl Relay {
     fn step(&mut self) -> Wait {
         self.show_output();
-        if self.is_suspended || self.is_hung_up {
+        if self.is_suspended {
             return Wait::Nothing;
         }
         self.activate();
@@ -263,7 +268,8 @@ impl Relay {
             }
             self.read_keys();
         }
-        match write(&self.devices.master, &self.typed) {
+        let Some(master) = &self.master else { return Wait::Nothing };
+        match write(master, &self.typed) {
             Ok(count) => drop(self.typed.drain(..count)),
             Err(Errno::EAGAIN) => {}
             Err(_) => self.typed.clear(),
@@ -330,14 +336,15 @@ impl Relay {
             Ok(count @ 1..) => self.typed.extend(&buffer[..count]),
             Err(Errno::EAGAIN | Errno::EINTR) => {}
             Err(Errno::EIO) if !is_foreground(&self.devices.input) => self.is_active = false,
-            Ok(0) | Err(_) => self.is_hung_up = true,
+            Ok(0) | Err(_) => self.master = None,
         }
     }
 
     /// Handles one packet from the guest's terminal, and says whether there was one.
     fn show_output(&mut self) -> bool {
         let mut buffer = [0; 8192];
-        let Ok(count @ 1..) = read(&self.devices.master, &mut buffer) else { return false };
+        let packet = self.master.as_ref().map(|master| read(master, &mut buffer));
+        let Some(Ok(count @ 1..)) = packet else { return false };
         if buffer[0] != 0 {
             if self.is_active && !self.is_exclusive {
                 self.adjust_settings();
@@ -353,7 +360,7 @@ impl Relay {
             let mut next = buffer[1..count].iter().skip(1);
             output.retain(|byte| (*byte, next.next()) != (b'\r', Some(&b'\n')));
         }
-        // After a hang-up the output goes nowhere, and the guest must still not block on it.
+        // A failure is a hang-up, which the thread learns of from poll.
         let _ = write_all(self.devices.output.as_fd(), &output);
         true
     }
