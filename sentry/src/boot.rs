@@ -14,6 +14,7 @@ use crate::exec::{Image, PendingExec, Stub};
 use crate::features::Features;
 use crate::files::OpenFiles;
 use crate::host::{self, FirstChildError};
+use crate::limits::{self, Limiter};
 use crate::protocol::{Config, Event, Request, Strace};
 use crate::sandbox::{FAILED, Sandbox};
 use crate::tasks::{FsState, Identity, Process, Role, Task};
@@ -28,6 +29,8 @@ enum BootError {
     Landlock(#[from] landlock::RulesetError),
     #[error("cannot compile the syscall filter: {0}")]
     Filter(#[from] seccompiler::BackendError),
+    #[error("cannot put the sentry under its own syscall filter: {0}")]
+    OwnFilter(#[from] seccompiler::Error),
     #[error("{}", explain(.0))]
     FirstChild(FirstChildError),
     #[error(
@@ -80,8 +83,8 @@ pub fn main() -> ! {
     };
     let landlock = parts.landlock;
     let sandbox = assemble(parts, &config, control);
-    sandbox.report(&Event::Ready { landlock });
-    match start(sandbox, init, config.root) {
+    sandbox.report(&Event::Ready { landlock, init: init.as_raw() });
+    match start(sandbox, init, &config) {
         Ok(()) => Tracer::new(sandbox).run(),
         Err(error) => sandbox.fail(error.to_string()),
     }
@@ -94,6 +97,7 @@ struct Parts {
     listener: host::Listener,
     tracer: TracerHandle,
     features: Features,
+    limiter: Limiter,
     landlock: bool,
 }
 
@@ -123,7 +127,11 @@ fn prepare(config: &Config) -> Result<(Parts, Pid), BootError> {
     // Raised after the fork, so that the guest keeps the user's limit.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).map_err(doing("read the limits"))?;
     _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
-    Ok((Parts { vfs, files, stub, listener, tracer, features, landlock }, init))
+    let limiter = Limiter::new(config.limits, init).map_err(doing("apply the limits"))?;
+    for program in confine::filter::programs()? {
+        seccompiler::apply_filter(&program)?;
+    }
+    Ok((Parts { vfs, files, stub, listener, tracer, features, limiter, landlock }, init))
 }
 
 fn assemble(parts: Parts, config: &Config, control: Channel<Event, Request>) -> &'static Sandbox {
@@ -141,6 +149,7 @@ fn assemble(parts: Parts, config: &Config, control: Channel<Event, Request>) -> 
         ipc: Default::default(),
         network,
         tasks: Default::default(),
+        limiter: parts.limiter,
         commands: Default::default(),
         stub: parts.stub,
         listener: parts.listener,
@@ -153,16 +162,20 @@ fn assemble(parts: Parts, config: &Config, control: Channel<Event, Request>) -> 
     }))
 }
 
-fn start(sandbox: &'static Sandbox, init: Pid, root: bool) -> Result<(), BootError> {
+fn start(sandbox: &'static Sandbox, init: Pid, config: &Config) -> Result<(), BootError> {
     let process = Process::new(init, Role::Init, Arc::new(Image::default()));
     let fs = FsState { cwd: sandbox.vfs.root(), umask: 0o022 };
-    let task = Task::first(process, fs, Identity::initial(root));
+    let task = Task::first(process, fs, Identity::initial(config.root));
     task.flow().exec = Some(PendingExec::of_init(&sandbox.stub));
     sandbox.tasks.insert(task);
 
     spawn("receiver", move || receiver::run(sandbox))?;
     procfs::mount(sandbox).map_err(doing("set up /proc and /sys"))?;
     devfs::mount(sandbox).map_err(doing("set up /dev"))?;
+    if sandbox.limiter.needs_sampling() {
+        let store = config.store.clone().into();
+        spawn("limits", move || limits::run(sandbox, store))?;
+    }
     spawn("control", move || control::run(sandbox))?;
     spawn("housekeeping", move || housekeeping::run(sandbox))
 }

@@ -24,6 +24,7 @@ mod host;
 mod housekeeping;
 mod ipc;
 mod launch;
+mod limits;
 mod numbers;
 mod procfs;
 pub mod protocol;

@@ -4,6 +4,7 @@
 //! it receives as untrusted: the sentry is the part of usrun that the guest talks to.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,36 @@ pub struct Config {
     pub root: bool,
     /// Which calls are reported as [`Event::Trace`].
     pub strace: Strace,
+    /// What the sentry itself is to enforce.
+    pub limits: Limits,
+}
+
+/// Bounds on all the sandbox's commands together.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Limits {
+    /// Bytes of resident memory. Past it, the largest process is killed.
+    pub memory: Option<u64>,
+    /// Processes, threads and zombies. The next fails with EAGAIN.
+    pub tasks: u32,
+    /// How many processors' time, 0.01 or more.
+    pub processors: Option<f64>,
+    /// Bytes in the overlay. Past it, every process is killed.
+    pub disk: Option<u64>,
+    /// Time from the start. Past it, every process is terminated and then killed.
+    pub time: Option<Duration>,
+}
+
+/// A limit that was reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Limit {
+    /// [`Limits::memory`].
+    Memory,
+    /// [`Limits::tasks`].
+    Tasks,
+    /// [`Limits::disk`].
+    Disk,
+    /// [`Limits::time`].
+    Time,
 }
 
 /// Which of the guest's calls are logged.
@@ -88,6 +119,8 @@ pub enum Event {
     Ready {
         /// False where the kernel lacks Landlock, so that the filter stands alone.
         landlock: bool,
+        /// The process that every guest will descend from.
+        init: i32,
     },
     /// The sentry cannot go on, and exits. The text names the cause and the way out.
     Failed(String),
@@ -97,6 +130,8 @@ pub enum Event {
     Stopped(CommandId, i32),
     /// The command's first process ended. Others that it started may still run.
     Exited(CommandId, Exit),
+    /// A limit was reached for the first time. It is sent before what the limit does.
+    Limit(Limit),
     /// One line of `--strace`, without a newline or control characters.
     Trace(String),
     /// For the gateway, with any descriptors that travel with it.

@@ -13,6 +13,7 @@ use crate::files::{Locks, OpenFiles};
 use crate::host::Listener;
 use crate::housekeeping::Housekeeping;
 use crate::ipc::Ipc;
+use crate::limits::Limiter;
 use crate::protocol::{Event, Request, Strace};
 use crate::receiver::Receivers;
 use crate::tasks::Tasks;
@@ -29,6 +30,7 @@ pub struct Sandbox {
     pub ipc: Ipc,
     pub network: netstack::Network,
     pub tasks: Tasks,
+    pub limiter: Limiter,
     pub commands: Commands,
     pub stub: Stub,
     pub listener: Listener,

@@ -8,9 +8,11 @@ mod harness;
 
 mod choosing;
 mod commit;
+mod containment;
 mod crashes;
 mod library;
 mod like_linux;
+mod limits;
 mod network;
 mod overlays;
 mod patches;

@@ -59,6 +59,17 @@ pub(super) enum Action {
     /// Revert this project's last commit, and return its changes to an overlay
     Undo,
 
+    /// Say what this host offers, and check usrun's claims on it
+    Doctor {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+
+    /// One attempt of the doctor's
+    #[command(hide = true)]
+    DoctorProbe { probe: super::doctor::Probe, decoy: OsString },
+
     /// Copy an overlay
     Fork {
         /// The overlay to copy
@@ -172,6 +183,9 @@ pub(super) struct RunOptions {
     #[command(flatten, next_help_heading = "Network (default: none)")]
     pub(super) network: NetworkOptions,
 
+    #[command(flatten, next_help_heading = "Limits")]
+    pub(super) limits: LimitOptions,
+
     #[command(flatten, next_help_heading = "Messages")]
     pub(super) messages: MessageOptions,
 
@@ -248,6 +262,29 @@ pub(super) struct NetworkOptions {
     /// Write the command's packets to a file, for Wireshark
     #[arg(long, value_name = "FILE")]
     pub(super) pcap: Option<PathBuf>,
+}
+
+#[derive(Args, Clone, Copy)]
+pub(super) struct LimitOptions {
+    /// Resident memory, such as 2G; past it the largest process is killed
+    #[arg(long, value_name = "SIZE", value_parser = crate::limits::parse_size)]
+    pub(super) memory: Option<u64>,
+
+    /// Processes and threads [default: 16384]
+    #[arg(long, value_name = "N")]
+    pub(super) pids: Option<u32>,
+
+    /// Processors' worth of time, such as 2 or 0.5
+    #[arg(long, value_name = "N")]
+    pub(super) cpus: Option<f64>,
+
+    /// The overlay's size; past it the command is killed
+    #[arg(long, value_name = "SIZE", value_parser = crate::limits::parse_size)]
+    pub(super) disk: Option<u64>,
+
+    /// End the command after this time, such as 90s or 2h, and exit 124
+    #[arg(long, value_name = "DURATION", value_parser = crate::text::parse_duration)]
+    pub(super) timeout: Option<std::time::Duration>,
 }
 
 #[derive(Args, Clone, Copy)]

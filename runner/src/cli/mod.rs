@@ -6,6 +6,7 @@ mod commit;
 mod describe;
 pub(crate) mod diagnostics;
 mod diff;
+mod doctor;
 mod output;
 mod overlays;
 mod prompt;
@@ -30,6 +31,7 @@ use crate::state::State;
 
 /// A conflict, a file held back, or an undo that was refused.
 const EXIT_INCOMPLETE: u8 = 1;
+const EXIT_TIMED_OUT: u8 = 124;
 const EXIT_FAILED: u8 = 125;
 const EXIT_NOT_EXECUTABLE: u8 = 126;
 const EXIT_NOT_FOUND: u8 = 127;
@@ -69,6 +71,8 @@ fn dispatch(arguments: Arguments) -> Result<u8> {
         Action::Undo => commit::undo(&state()?).map(complete),
         Action::Fork { name, new } => overlays::fork(&state()?, &name, &new).map(done),
         Action::Gc(options) => overlays::gc(&state()?, &options).map(done),
+        Action::Doctor { json } => doctor::doctor(json),
+        Action::DoctorProbe { probe, decoy } => Ok(doctor::attempt(probe, &decoy)),
         Action::Syscalls { json } => syscalls::syscalls(json).map(done),
     }
 }

@@ -3,12 +3,13 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use super::args::{NetworkOptions, RunOptions, Traced};
+use super::args::{LimitOptions, NetworkOptions, RunOptions, Traced};
 use super::diagnostics::{self, say};
 use super::signals::{Forwarder, Inherited};
 use super::streams::Streams;
-use super::{EXIT_FAILED, aftermath, report};
+use super::{EXIT_FAILED, EXIT_TIMED_OUT, aftermath, report};
 use crate::error::{Context, Error, Result};
+use crate::limits::{Limit, Limits};
 use crate::network::Network;
 use crate::sandbox::{Builder, Command, Exit, Sandbox, Stopped};
 use crate::state::State;
@@ -60,7 +61,11 @@ fn builder(options: &RunOptions) -> Result<Builder> {
     if let Some(traced) = options.messages.strace {
         builder = builder.strace(traced == Traced::All, diagnostics::line);
     }
-    Ok(builder.network(network(&options.network)))
+    Ok(builder.network(network(&options.network)).limits(limits(options.limits)))
+}
+
+fn limits(LimitOptions { memory, pids, cpus, disk, timeout }: LimitOptions) -> Limits {
+    Limits { memory, pids, cpus, disk, timeout, require_cgroups: false }
 }
 
 fn network(options: &NetworkOptions) -> Network {
@@ -90,8 +95,15 @@ async fn run_in(builder: Builder, options: &RunOptions) -> Result<(Finished, u8)
     command.ignored_signals = inherited.ignored_signals;
     let (outcome, mut stopped) = attach(sandbox, command, inherited).await;
     let outcome = stopped.failure.take().map_or(outcome, Err);
-    let succeeded = matches!(outcome, Ok(exit) if exit.is_success());
-    let status = outcome.map_or_else(|error| report(&error), Exit::shell_status);
+    for &limit in &stopped.limits {
+        say!("{}", limits(options.limits).describe(limit));
+    }
+    let status = match outcome {
+        Ok(_) if stopped.limits.contains(&Limit::Timeout) => EXIT_TIMED_OUT,
+        Ok(exit) => exit.shell_status(),
+        Err(error) => report(&error),
+    };
+    let succeeded = status == 0;
     Ok((Finished { stopped, is_resumed, succeeded, withheld }, status))
 }
 

@@ -16,11 +16,14 @@ use super::Sandbox;
 use super::environment::Environment;
 use super::link::{Link, Observers, TraceSink};
 use crate::error::{Context, Error, Result};
+use crate::limits::Limits;
 use crate::network::{Network, Uplink};
 use crate::overlay::{Bytes, LockedOverlay, Metadata, Overlay};
 use crate::persist::Copier;
 use crate::state::{self, State};
 use crate::text::display;
+
+const NO_LANDLOCK: &str = "the policy requires Landlock, which this kernel lacks or has switched off; `usrun doctor` says how to get it";
 
 /// The settings of a [`Sandbox`]. The defaults are those of the command line.
 #[derive(Default)]
@@ -36,6 +39,8 @@ pub struct Builder {
     variables: Vec<(OsString, Option<OsString>)>,
     network: Network,
     root: Option<bool>,
+    limits: Limits,
+    requires_landlock: bool,
     strace: Option<(Strace, TraceSink)>,
     sentry: Option<PathBuf>,
 }
@@ -111,6 +116,18 @@ impl Builder {
         self
     }
 
+    /// Bounds what commands may use.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
+        self
+    }
+
+    /// Refuses to start on a kernel without Landlock.
+    pub fn require_landlock(mut self) -> Self {
+        self.requires_landlock = true;
+        self
+    }
+
     /// Passes `sink` a line for each syscall that the sentry serves, or with `all` for every one.
     pub fn strace(mut self, all: bool, sink: impl FnMut(&str) + Send + 'static) -> Self {
         self.strace = Some((if all { Strace::All } else { Strace::Served }, Box::new(sink)));
@@ -126,6 +143,7 @@ impl Builder {
 
     /// Starts the sandbox, with no command in it yet.
     pub async fn start(mut self) -> Result<Sandbox> {
+        let (cgroup, limits) = self.limits.divide()?;
         let (strace, trace) = self.strace.take().unzip();
         let folder = self.working_folder.as_deref().unwrap_or(Path::new("."));
         let folder = folder.canonicalize().at("enter", folder)?;
@@ -152,8 +170,15 @@ impl Builder {
             net: uplink.config(),
             root,
             strace: strace.unwrap_or_default(),
+            limits,
         };
-        match link.configure(config, &overlay.lock).await {
+        let ready = link.configure(config, &overlay.lock).await.and_then(|(has_landlock, init)| {
+            if self.requires_landlock && !has_landlock {
+                return Err(Error::BadOption(NO_LANDLOCK.to_owned()));
+            }
+            cgroup.iter().try_for_each(|cgroup| cgroup.admit(init)).map(|()| has_landlock)
+        });
+        match ready {
             Ok(has_landlock) => {
                 uplink.attach(&link.control);
                 let copier = Copier::start(&mut overlay, &persisted)?;
@@ -166,6 +191,7 @@ impl Builder {
                     folder,
                     environment,
                     has_landlock,
+                    cgroup,
                 })
             }
             Err(error) => {

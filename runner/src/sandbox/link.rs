@@ -14,6 +14,7 @@ use sentry::protocol::{CommandId, Config, Event, Request};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::error::{Context, Error, Result};
+use crate::limits::Limit;
 use crate::lock::Lock;
 use crate::network::Uplink;
 use crate::threads;
@@ -30,11 +31,13 @@ pub(super) struct Observers {
 pub(crate) struct Control {
     channel: sentry::Channel<Request, Event>,
     routes: Mutex<Routes>,
+    /// The limits that the sentry has reported.
+    pub(super) reached: Mutex<Vec<Limit>>,
 }
 
 #[derive(Default)]
 struct Routes {
-    ready: Option<oneshot::Sender<bool>>,
+    ready: Option<oneshot::Sender<(bool, i32)>>,
     commands: HashMap<CommandId, mpsc::UnboundedSender<Event>>,
     last_id: u32,
     /// Why the sentry is gone, once it is.
@@ -75,9 +78,9 @@ impl Control {
         let unreadable = |error| format!("the sentry sent an unreadable message: {error}");
         while let Some((event, descriptors)) = self.channel.receive().map_err(unreadable)? {
             match event {
-                Event::Ready { landlock } => {
+                Event::Ready { landlock, init } => {
                     if let Some(ready) = self.routes.lock().ready.take() {
-                        let _ = ready.send(landlock);
+                        let _ = ready.send((landlock, init));
                     }
                 }
                 Event::Failed(reason) => return Err(reason),
@@ -90,6 +93,11 @@ impl Control {
                     if let Some(command) = self.routes.lock().commands.remove(&id) {
                         let _ = command.send(event);
                     }
+                }
+                Event::Limit(limit) => {
+                    let mut reached = self.reached.lock();
+                    reached.retain(|&known| known != limit.into());
+                    reached.push(limit.into());
                 }
                 Event::Trace(line) => {
                     if let Some(trace) = &mut observers.trace {
@@ -130,7 +138,7 @@ const STOPPED: &str = "the sandbox was stopped";
 /// A running sentry. Dropping this ends it.
 pub(super) struct Link {
     pub(super) control: Arc<Control>,
-    ready: oneshot::Receiver<bool>,
+    ready: oneshot::Receiver<(bool, i32)>,
     ended: oneshot::Receiver<Result<(), String>>,
 }
 
@@ -140,16 +148,16 @@ impl Link {
         let (report_ready, ready) = oneshot::channel();
         let (report_end, ended) = oneshot::channel();
         let routes = Mutex::new(Routes { ready: Some(report_ready), ..Routes::default() });
-        let control = Arc::new(Control { channel, routes });
+        let control = Arc::new(Control { channel, routes, reached: Mutex::default() });
         let shared = Arc::clone(&control);
         threads::spawn("sentry events", move || report_end.send(shared.serve(sentry, observers)))
             .to("start a thread")?;
         Ok(Link { control, ready, ended })
     }
 
-    /// Sets the sandbox up, and says whether Landlock backs the filter. The sentry shares the
-    /// overlay's lock, which thus outlasts it even if the runner is killed.
-    pub(super) async fn configure(&mut self, config: Config, lock: &Lock) -> Result<bool> {
+    /// Sets the sandbox up, and returns whether Landlock backs the filter and its init's pid. The
+    /// sentry shares the overlay's lock, which thus outlasts it even if the runner is killed.
+    pub(super) async fn configure(&mut self, config: Config, lock: &Lock) -> Result<(bool, i32)> {
         self.control.send(&Request::Configure(Box::new(config)), &[lock.as_fd()])?;
         (&mut self.ready).await.map_err(|_| self.control.ending())
     }

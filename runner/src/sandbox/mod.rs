@@ -20,6 +20,8 @@ pub(crate) use self::link::Control;
 use self::link::Link;
 pub use self::process::{Command, Exit, Process, ProcessEvent};
 use crate::error::{Context, Error, Result};
+use crate::limits::Limit;
+use crate::limits::cgroup::Cgroup;
 use crate::network::Uplink;
 use crate::overlay::{LockedOverlay, Overlay};
 use crate::persist::Copier;
@@ -34,6 +36,7 @@ pub struct Sandbox {
     folder: PathBuf,
     environment: Environment,
     has_landlock: bool,
+    cgroup: Option<Cgroup>,
 }
 
 /// What a sandbox leaves behind.
@@ -44,6 +47,8 @@ pub struct Stopped {
     pub overlay: LockedOverlay,
     /// What its commands tried and were refused, a line of inert text each.
     pub refusals: Vec<String>,
+    /// The limits that it reached.
+    pub limits: Vec<Limit>,
     /// Why it ended badly, if it did. The overlay then holds what had been written out.
     pub failure: Option<Error>,
 }
@@ -79,6 +84,13 @@ impl Sandbox {
         &self.uplink.warnings
     }
 
+    /// The limits that it has reached so far.
+    pub fn limits_reached(&self) -> Vec<Limit> {
+        let by_cgroup =
+            self.cgroup.as_ref().is_some_and(Cgroup::has_killed).then_some(Limit::Memory);
+        self.link.control.reached.lock().iter().copied().chain(by_cgroup).collect()
+    }
+
     /// Starts a command. If it cannot be executed, waiting for it says so.
     pub fn spawn(&self, command: Command) -> Result<Process> {
         let Some(program) = command.args.first().cloned() else {
@@ -108,9 +120,10 @@ impl Sandbox {
 
     /// Kills every process of the sandbox and waits until the overlay is written out.
     pub async fn stop(mut self) -> Stopped {
+        let limits = self.limits_reached();
         let closed = self.link.close().await;
         let copied = self.copier.map_or(Ok(()), |copier| copier.finish(&mut self.overlay));
         let failure = closed.and(copied).err().or_else(|| self.uplink.failure());
-        Stopped { overlay: self.overlay, refusals: self.uplink.refusals(), failure }
+        Stopped { overlay: self.overlay, refusals: self.uplink.refusals(), limits, failure }
     }
 }

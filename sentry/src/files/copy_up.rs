@@ -26,8 +26,10 @@ pub struct Replacement {
     old: FileId,
     node: Node,
     /// The new open file, shared by all descriptors that shared the old one.
-    shared: Arc<Mutex<Option<(OwnedFd, Arc<OpenFile>)>>>,
+    shared: Arc<Mutex<Option<Substitute>>>,
 }
+
+type Substitute = (OwnedFd, Arc<OpenFile>);
 
 struct Reader {
     task: Arc<Task>,
@@ -46,8 +48,8 @@ pub fn follow_copy_up(call: &Call, node: &Node) {
         return;
     }
     let mut readers: Vec<Reader> = Vec::new();
-    _ = table::scan(&call.sandbox.tasks, |task, fd, id| {
-        let info = (id == old).then(|| task.descriptor_info(fd).ok()).flatten();
+    _ = table::scan(&call.sandbox.tasks, |task, fd, real| {
+        let info = (super::id_of(real) == old).then(|| task.descriptor_info(fd).ok()).flatten();
         // One that can write is the user's own redirection, and stays the host's.
         let Some(info) = info.filter(|info| !super::rights(info.open_flags()).1) else { return };
         let position = info.number("pos", 10);

@@ -147,7 +147,8 @@ impl Owner {
             (Self::Tagged(_), FileKey::Other(_)) => false,
             (Self::Token(token), _) => (0..super::SWEEPS_TO_FORGET).any(|_| {
                 let mut found = false;
-                table::scan(&sandbox.tasks, |_, _, id| found |= id == *token).is_err() || found
+                table::scan(&sandbox.tasks, |_, _, real| found |= id_of(real) == *token).is_err()
+                    || found
             }),
         }
     }

@@ -30,7 +30,7 @@ pub use lock_ranges::{Access, Range};
 pub use locks::{Family, Locks, Request as LockRequest, Wait as LockWait};
 pub use open::{hand_over, open_to_execute};
 pub use special::{Body, Folder, Special};
-pub use table::{OpenFiles, SWEEPS_TO_FORGET};
+pub use table::{OpenFiles, SWEEPS_TO_FORGET, scan};
 
 use crate::numbers::low_u32;
 

@@ -76,7 +76,8 @@ pub fn as_seen_by(sandbox: &Sandbox, task: &Task, real: Stat) -> Stat {
         return real;
     }
     let identity = task.identity();
-    Stat { uid: identity.files.uid, gid: identity.files.gid, ..real }
+    let mode = sandbox.files.modes.lock().get(&id_of(&real)).copied().unwrap_or(real.mode);
+    Stat { uid: identity.files.uid, gid: identity.files.gid, mode, ..real }
 }
 
 pub fn node(sandbox: &'static Sandbox, task: &Task, fd: Fd) -> Result<Node> {
@@ -121,10 +122,17 @@ impl Outside {
         copy.ok_or(Errno::EACCES)?.try_clone().map_err(|_| Errno::EMFILE)
     }
 
-    /// The path by which the sentry can change its mode or times, if it is the guest's own.
-    pub fn changeable(&self, sandbox: &Sandbox) -> Result<String> {
-        let path = format!("/proc/self/fd/{}", self.handle.as_raw_fd());
-        self.is_the_guests(sandbox).then_some(path).ok_or(Errno::EPERM)
+    /// Only `stat` ever shows it, since nothing but the sentry can open such a file.
+    pub fn set_mode(&self, sandbox: &Sandbox, permissions: u32) -> Result<()> {
+        if !self.is_the_guests(sandbox) {
+            return Err(Errno::EPERM);
+        }
+        sandbox
+            .files
+            .modes
+            .lock()
+            .insert(id_of(&self.real), self.real.mode & libc::S_IFMT | permissions);
+        Ok(())
     }
 
     pub fn statfs(&self) -> Result<libc::statfs64> {

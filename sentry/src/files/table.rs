@@ -15,7 +15,7 @@ use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
-use vfs::FileId;
+use vfs::{FileId, Stat};
 
 use super::outside::Inherited;
 use super::{Descriptor, OpenFile, id_of, open_host_file};
@@ -37,6 +37,8 @@ pub struct OpenFiles {
     crowd: AtomicUsize,
     sweeping: Mutex<()>,
     pub(super) inherited: Mutex<FxHashMap<FileId, Inherited>>,
+    /// The modes that the guest gave to its pipes, sockets and memory files.
+    pub(super) modes: Mutex<FxHashMap<FileId, u32>>,
     pub(super) real_user: u32,
     own_descriptors: OwnedFd,
 }
@@ -55,6 +57,7 @@ impl OpenFiles {
             crowd: AtomicUsize::new(CROWD),
             sweeping: Mutex::new(()),
             inherited: Mutex::default(),
+            modes: Mutex::default(),
             real_user: nix::unistd::geteuid().as_raw(),
             own_descriptors: open_host_file("/proc/self/fd", OFlag::O_PATH | OFlag::O_DIRECTORY)?,
         })
@@ -110,15 +113,17 @@ impl OpenFiles {
     pub fn sweep(&self, tasks: &Tasks) {
         let _one_at_a_time = self.sweeping.lock();
         self.added.store(0, Relaxed);
+        let older_modes: FxHashSet<_> = self.modes.lock().keys().copied().collect();
         let (mut open, mut count) = (FxHashSet::default(), 0);
-        let scanned = scan(tasks, |_, _, id| {
-            open.insert(id);
+        let scanned = scan(tasks, |_, _, real| {
+            open.insert(id_of(real));
             count += 1;
         });
         if scanned.is_err() {
             return;
         }
         self.crowd.store(CROWD.max(count), Relaxed);
+        self.modes.lock().retain(|id, _| open.contains(id) || !older_modes.contains(id));
         let now = Instant::now();
         let is_closed = |id: &FileId, entry: &mut Entry| {
             let travelling = entry.travelling_until.is_some_and(|until| until > now);
@@ -133,13 +138,13 @@ impl OpenFiles {
 }
 
 /// Visits every descriptor of every process. It fails if the sentry itself is out of something.
-pub(super) fn scan(tasks: &Tasks, mut visit: impl FnMut(&Arc<Task>, Fd, FileId)) -> Result<()> {
+pub fn scan(tasks: &Tasks, mut visit: impl FnMut(&Arc<Task>, Fd, &Stat)) -> Result<()> {
     let mut scan_task = |task: &Arc<Task>| {
         let mut found = false;
         for fd in unless_gone(task.descriptors())?.unwrap_or_default() {
             if let Some(real) = unless_gone(task.stat_descriptor(fd))? {
                 found = true;
-                visit(task, fd, id_of(&real));
+                visit(task, fd, &real);
             }
         }
         Ok::<_, Errno>(found)

@@ -10,6 +10,8 @@ const RECEIVE: libc::Ioctl = libc::_IOWR::<libc::seccomp_notif>(b'!' as u32, 0);
 const SEND: libc::Ioctl = libc::_IOWR::<libc::seccomp_notif_resp>(b'!' as u32, 1);
 const ADD_DESCRIPTOR: libc::Ioctl = libc::_IOW::<libc::seccomp_notif_addfd>(b'!' as u32, 3);
 const SET_FLAGS: libc::Ioctl = libc::_IOW::<u64>(b'!' as u32, 4);
+/// The requests that are made of the listener while it serves.
+pub const LISTENER_REQUESTS: [libc::Ioctl; 3] = [RECEIVE, SEND, ADD_DESCRIPTOR];
 const SYNC_WAKE_UP: u64 = 1;
 const CONTINUE: u32 = 1;
 const AT_GIVEN_NUMBER: u32 = 1;

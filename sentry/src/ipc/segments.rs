@@ -63,6 +63,17 @@ impl Segments {
         self.0.lock()
     }
 
+    /// The memory that they take.
+    pub fn bytes(&self) -> u64 {
+        let table = self.lock();
+        table
+            .objects
+            .values()
+            .flat_map(|object| files::stat_file(&object.inner.file))
+            .map(|stat| stat.blocks * 512)
+            .sum()
+    }
+
     pub fn drop_removed(&self, tasks: &Tasks) {
         let is_needed = |object: &Object<Segment>| {
             object.permissions.mode & REMOVED == 0 || object.inner.attachments(tasks) > 0

@@ -2,8 +2,6 @@
 
 use nix::Result;
 use nix::errno::Errno;
-use nix::fcntl::AT_FDCWD;
-use nix::sys::stat::FchmodatFlags;
 use vfs::{Kind, Node, SetTime, Time};
 
 use super::identity::optional_id;
@@ -37,11 +35,7 @@ pub fn fchmodat2(
 
 fn set_mode(call: &Call, node: &Node, Mode(mode): Mode) -> Result<Reply> {
     match Special::of(node).and_then(Special::outside) {
-        Some(outside) => {
-            let (path, mode) =
-                (outside.changeable(call.sandbox)?, nix::sys::stat::Mode::from_bits_truncate(mode));
-            nix::sys::stat::fchmodat(AT_FDCWD, &*path, mode, FchmodatFlags::FollowSymlink)
-        }
+        Some(outside) => outside.set_mode(call.sandbox, mode & 0o7777),
         None if node.kind() == Kind::Symlink => Err(Errno::EOPNOTSUPP),
         None => call.vfs().chmod(&call.caller(), node, mode & 0o7777),
     }?;

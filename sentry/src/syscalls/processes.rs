@@ -15,7 +15,7 @@ use crate::host;
 use crate::tasks::{Role, Target, Task, TaskStat};
 
 /// Namespaces, and escaping the tracer.
-pub const REFUSED_CLONE_FLAGS: u64 = {
+const REFUSED_CLONE_FLAGS: u64 = {
     use libc::*;
     let namespaces = CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWUSER;
     (namespaces | CLONE_NEWPID | CLONE_NEWNET | CLONE_UNTRACED).cast_unsigned() as u64
@@ -49,6 +49,17 @@ pub fn changeable(call: &Call, target: &Target) -> Result<Arc<Task>> {
     let task = target.live()?;
     let permitted = task.process.role != Role::Init && call.identity.may_signal(&task.identity());
     if permitted { Ok(task.clone()) } else { Err(Errno::EPERM) }
+}
+
+/// Safe with any memory: the new task is traced and filtered like its parent.
+pub fn fork(call: &Call) -> Result<Reply> {
+    let admission = call.sandbox.limiter.admit_task(call.sandbox)?;
+    call.task.flow().admission = Some(admission);
+    Ok(Reply::Continue)
+}
+
+pub fn clone(call: &Call, flags: u64) -> Result<Reply> {
+    if flags & REFUSED_CLONE_FLAGS == 0 { fork(call) } else { Err(Errno::EPERM) }
 }
 
 pub fn prctl(call: &Call, option: i32, first: u64, second: u64) -> Result<Reply> {

@@ -87,7 +87,9 @@ pub fn getaffinity(call: &Call, pid: i32, size: u32, out: Address) -> Result<Rep
 }
 
 pub fn setaffinity(call: &Call, pid: i32, size: u32, mask: Address) -> Result<Reply> {
-    let mask = call.memory().read_bytes(mask, (size as usize).min(MAX_MASK_BYTES))?;
+    let mut mask = call.memory().read_bytes(mask, (size as usize).min(MAX_MASK_BYTES))?;
+    let permitted = call.sandbox.limiter.processors.iter().flatten();
+    mask.iter_mut().zip(permitted).for_each(|(wanted, permitted)| *wanted &= permitted);
     change(call, &target(call, pid)?, Scheduling::SetAffinity(&mask))
 }
 

@@ -39,8 +39,7 @@ pub fn kill(call: &Call, pid: i32, signal: i32) -> Result<Reply> {
         0 => Ok(Reply::Continue),
         -1 => {
             let is_other = |task: &Arc<Task>| {
-                let is_usruns = matches!(task.process.role, Role::Init | Role::SessionLeader(_));
-                !is_usruns && task.tid != call.task.process.pid
+                !task.process.role.is_usruns() && task.tid != call.task.process.pid
             };
             signal_each(
                 call,

@@ -38,27 +38,38 @@ fn rules(row: &Row) -> Result<Vec<SeccompRule>, BackendError> {
 }
 
 fn condition(test: &Test) -> Result<SeccompCondition, BackendError> {
-    let (width, comparison) = match u32::try_from(test.mask) {
-        _ if test.above => (SeccompCmpArgLen::Qword, SeccompCmpOp::Gt),
+    match test.above {
+        true => SeccompCondition::new(
+            test.argument,
+            SeccompCmpArgLen::Qword,
+            SeccompCmpOp::Gt,
+            test.value,
+        ),
+        false => masked_equal(test.argument, test.mask, test.value),
+    }
+}
+
+pub fn masked_equal(argument: u8, mask: u64, value: u64) -> Result<SeccompCondition, BackendError> {
+    let (width, comparison) = match u32::try_from(mask) {
         Ok(u32::MAX) => (SeccompCmpArgLen::Dword, SeccompCmpOp::Eq),
-        Ok(_) => (SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(test.mask)),
-        Err(_) => (SeccompCmpArgLen::Qword, SeccompCmpOp::MaskedEq(test.mask)),
+        Ok(_) => (SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(mask)),
+        Err(_) => (SeccompCmpArgLen::Qword, SeccompCmpOp::MaskedEq(mask)),
     };
-    SeccompCondition::new(test.argument, width, comparison, test.value)
+    SeccompCondition::new(argument, width, comparison, value)
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use zerocopy::IntoBytes;
 
     use super::*;
     use crate::table::{row, rows};
 
-    const X86_64: u32 = 0xc000_003e;
+    pub const X86_64: u32 = 0xc000_003e;
     const I386: u32 = 0x4000_0003;
 
     /// Runs classic BPF, as far as seccompiler emits it.
-    fn evaluate(program: &BpfProgram, arch: u32, number: i32, args: [u64; 6]) -> u32 {
+    pub fn evaluate(program: &BpfProgram, arch: u32, number: i32, args: [u64; 6]) -> u32 {
         let data = [number.as_bytes(), arch.as_bytes(), &[0; 8], args.as_bytes()].concat();
         let (mut next, mut value) = (0, 0);
         loop {

@@ -207,9 +207,10 @@ fn memory(table: &mut Builder) {
 }
 
 fn tasks(table: &mut Builder) {
-    table.because("The new task is traced and filtered like its parent; namespaces are refused");
-    table.pass(&[fork, vfork]);
-    table.limit(clone, EPERM).pass_when([Test::clear(0, processes::REFUSED_CLONE_FLAGS)]);
+    table.because("Counted, and refused if it asks for a namespace or to escape the tracer");
+    table.check(fork, processes::fork).repeatable();
+    table.check(vfork, processes::fork).repeatable();
+    table.check(clone, processes::clone).repeatable();
 
     table.because("The kernel executes only the stub, which maps the program from the overlay");
     table.serve(execve, exec::execve).gaps("64-bit ELF and #! only; setuid bits have no effect");

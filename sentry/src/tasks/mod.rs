@@ -7,27 +7,24 @@ mod inspect;
 mod memory;
 mod task;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 use parking_lot::{Mutex, RwLock};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use identity::*;
 pub use inspect::*;
 pub use memory::Memory;
 pub use task::*;
 
-/// How many ended processes are remembered, to list those that are still zombies.
-const MAX_DEPARTED: usize = 4096;
-
 #[derive(Default)]
 pub struct Tasks {
     live: RwLock<FxHashMap<Pid, Arc<Task>>>,
-    departed: Mutex<VecDeque<Pid>>,
+    /// Ended processes that may still be zombies.
+    departed: Mutex<FxHashSet<Pid>>,
 }
 
 /// What an id that the guest names stands for.
@@ -94,14 +91,21 @@ impl Tasks {
 
     /// Every process, zombies included.
     pub fn processes(&self) -> Vec<Target> {
-        let departed = std::mem::take(&mut *self.departed.lock());
-        let zombies: Vec<_> = departed.into_iter().filter(|&pid| self.is_zombie(pid)).collect();
-        self.departed.lock().extend(&zombies);
+        let departed: Vec<_> = self.departed.lock().iter().copied().collect();
+        let (zombies, gone): (Vec<_>, Vec<_>) =
+            departed.into_iter().partition(|&pid| self.is_zombie(pid));
+        gone.iter().for_each(|pid| _ = self.departed.lock().remove(pid));
         let live = self.leaders().into_iter().map(Target::Live);
         let mut all: Vec<_> = live.chain(zombies.into_iter().map(Target::Zombie)).collect();
         all.sort_unstable_by_key(Target::id);
         all.dedup_by_key(|target| target.id());
         all
+    }
+
+    /// A bound on the number of tasks and zombies, which [`Self::processes`] brings down.
+    pub fn at_most(&self) -> usize {
+        let live = self.live.read().len();
+        live + self.departed.lock().len()
     }
 
     /// The processes of a process group.
@@ -122,11 +126,7 @@ impl Tasks {
     /// Forgets a task, once no host call that names it is under way.
     pub fn remove(&self, task: &Task) {
         if task.is_leader() {
-            let mut departed = self.departed.lock();
-            if departed.len() >= MAX_DEPARTED {
-                departed.pop_front();
-            }
-            departed.push_back(task.tid);
+            self.departed.lock().insert(task.tid);
         }
         self.live.write().remove(&task.tid);
         task.mark_dead();

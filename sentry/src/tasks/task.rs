@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
@@ -16,6 +16,7 @@ use super::{Identity, Memory};
 use crate::exec::{Image, PendingExec};
 use crate::files::Replacement;
 use crate::host::{self, Syscall};
+use crate::limits::Admission;
 use crate::protocol::CommandId;
 
 pub struct Task {
@@ -38,6 +39,7 @@ pub struct Process {
     pub pid: Pid,
     pub role: Role,
     image: Mutex<Arc<Image>>,
+    address_space: AtomicU64,
     /// Recorded and never applied: an unprivileged sentry could not read the process otherwise.
     pub dumpable: AtomicBool,
     /// Its descriptors of host files that have since been copied up.
@@ -51,6 +53,13 @@ pub enum Role {
     SessionLeader(CommandId),
     Command(CommandId),
     Descendant,
+}
+
+impl Role {
+    /// Whether it runs the stub's own code, and not a program of the guest's.
+    pub fn is_usruns(self) -> bool {
+        matches!(self, Self::Init | Self::SessionLeader(_))
+    }
 }
 
 #[derive(Clone)]
@@ -76,6 +85,8 @@ pub struct Flow {
     pub watched_stops: u8,
     pub progress: Option<(Syscall, Box<dyn Any + Send>)>,
     pub exec: Option<PendingExec>,
+    /// The place of the task that it is making.
+    pub admission: Option<Admission>,
     /// When the `epoll_wait` that is being restarted should time out.
     pub wait_ends: Option<Instant>,
 }
@@ -83,7 +94,13 @@ pub struct Flow {
 impl Process {
     pub fn new(pid: Pid, role: Role, image: Arc<Image>) -> Arc<Self> {
         let (image, dumpable) = (Mutex::new(image), AtomicBool::new(true));
-        Arc::new(Self { pid, role, image, dumpable, replacements: Mutex::default() })
+        let (address_space, replacements) = (new_address_space().into(), Mutex::default());
+        Arc::new(Self { pid, role, image, address_space, dumpable, replacements })
+    }
+
+    /// Equal for processes that share their memory, as after a vfork.
+    pub fn address_space(&self) -> u64 {
+        self.address_space.load(Ordering::Relaxed)
     }
 
     pub fn image(&self) -> Arc<Image> {
@@ -92,8 +109,14 @@ impl Process {
 
     pub fn set_image(&self, image: Arc<Image>) {
         *self.image.lock() = image;
+        self.address_space.store(new_address_space(), Ordering::Relaxed);
         self.dumpable.store(true, Ordering::Relaxed);
     }
+}
+
+fn new_address_space() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 impl Task {
@@ -127,6 +150,9 @@ impl Task {
             process = Process::new(tid, role, self.process.image());
             let dumpable = self.process.dumpable.load(Ordering::Relaxed);
             process.dumpable.store(dumpable, Ordering::Relaxed);
+            if flags & libc::CLONE_VM != 0 {
+                process.address_space.store(self.process.address_space(), Ordering::Relaxed);
+            }
             let replacements = self.process.replacements.lock().clone();
             *process.replacements.lock() = replacements;
         }
@@ -195,6 +221,7 @@ impl Task {
         let mut abandoned = None;
         if !flow.diverted {
             (flow.interruptible, flow.woken, flow.naming) = (None, false, false);
+            flow.admission = None;
             abandoned = flow.progress.take_if(|(earlier, _)| *earlier != syscall);
         }
         let stale = std::mem::take(&mut flow.stale);

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak, mpsc};
 use std::task::{Wake, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::pthread::{Pthread, pthread_kill, pthread_self};
 use nix::sys::signal::{SigSet, Signal};
@@ -17,7 +17,7 @@ use crate::tasks::Task;
 pub(super) enum Order {
     Detour(Arc<Task>, Notification, Detour),
     Wake(Pid),
-    Interrupt(Vec<Pid>, mpsc::Sender<()>),
+    Interrupt(Vec<Pid>, Duration, mpsc::Sender<()>),
     ShutDown,
 }
 
@@ -59,8 +59,13 @@ impl TracerHandle {
 
     /// Returns once none of these tasks can run on in user mode without stopping first.
     pub fn interrupt(&self, tids: Vec<Pid>) {
+        self.pause(tids, Duration::ZERO);
+    }
+
+    /// Keeps these tasks stopped for a time, and with them any that needs the tracer meanwhile.
+    pub fn pause(&self, tids: Vec<Pid>, time: Duration) {
         let (done, wait) = mpsc::channel();
-        self.send(Order::Interrupt(tids, done));
+        self.send(Order::Interrupt(tids, time, done));
         _ = wait.recv();
     }
 

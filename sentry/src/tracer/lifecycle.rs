@@ -56,14 +56,18 @@ impl Tracer {
             first_stop = self.unclaimed.remove(&tid).map(|held| (tid, held));
             // One that was killed at once has been reaped, and its id is no longer ours.
             if first_stop.is_some() || ptrace::peek(Some(tid)).is_ok() {
-                let flags =
-                    if call.number == Sysno::clone.id() { low_i32(call.args[0]) } else { 0 };
+                let flags = match call.number {
+                    number if number == Sysno::clone.id() => low_i32(call.args[0]),
+                    number if number == Sysno::vfork.id() => libc::CLONE_VM,
+                    _ => 0,
+                };
                 let role = self.sandbox.commands.role_of_child(parent.process.role);
                 let child = parent.child(tid, flags, role);
                 self.adopt(child.clone());
                 self.sandbox.commands.born(&child);
             }
         }
+        parent.flow().admission = None;
         if let Some((tid, Unclaimed(child, why))) = first_stop {
             self.stopped(tid, child, why);
         }

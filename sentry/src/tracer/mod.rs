@@ -72,8 +72,9 @@ impl Tracer {
         match order {
             Order::Detour(task, notification, detour) => self.begin(&task, notification, detour),
             Order::Wake(tid) => self.tracees.get(&tid).into_iter().for_each(Tracee::wake),
-            Order::Interrupt(tids, done) => {
+            Order::Interrupt(tids, time, done) => {
                 tids.into_iter().for_each(ptrace::interrupt);
+                std::thread::sleep(time);
                 _ = done.send(());
             }
             Order::ShutDown => self.shut_down(),

@@ -17,7 +17,7 @@ struct Entry {
     times: [i64; 4],
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot(BTreeMap<PathBuf, Entry>);
 
 impl Snapshot {

@@ -1,4 +1,7 @@
-//! The layers behind the filter: Landlock domains for the sentry and the guest, and capabilities.
+//! The layers behind the filter: Landlock domains for the sentry and the guest, the sentry's own
+//! filter, and capabilities.
+
+pub mod filter;
 
 use std::os::fd::OwnedFd;
 

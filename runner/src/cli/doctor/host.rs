@@ -1,0 +1,156 @@
+//! What the host offers, what each lack costs, and how to mend it.
+
+use std::fs;
+
+use nix::sys::statvfs::{FsFlags, statvfs};
+
+use super::claims::Scratch;
+use super::{Finding, Status};
+use crate::error::{Context, Result};
+use crate::limits::cgroup;
+use crate::sandbox::{Command, Sandbox};
+use crate::state::State;
+use crate::text::display;
+
+type Verdict = (Status, String);
+
+pub(super) fn findings(scratch: &Scratch) -> Vec<Finding> {
+    let started = start_sandbox(scratch);
+    let mut verdicts = vec![
+        ("kernel", kernel()),
+        ("yama", yama()),
+        ("memfd", memfd()),
+        ("noexec", state_folder()),
+        ("seccomp", outer_filter()),
+        ("cgroups", cgroups()),
+    ];
+    verdicts.extend(started.iter().map(|&has_landlock| ("landlock", landlock(has_landlock))));
+    let started = started.map_or_else(
+        |error| (Status::Failed, error.to_string()),
+        |_| ok("one starts and runs a program"),
+    );
+    verdicts.push(("sandbox", started));
+    verdicts
+        .into_iter()
+        .map(|(name, (status, detail))| Finding { section: "host", name, status, detail })
+        .collect()
+}
+
+fn ok(detail: impl Into<String>) -> Verdict {
+    (Status::Ok, detail.into())
+}
+
+fn sysctl(path: &str) -> Option<String> {
+    fs::read_to_string(format!("/proc/sys/{path}")).ok().map(|value| value.trim().to_owned())
+}
+
+/// Whether it has Landlock.
+fn start_sandbox(scratch: &Scratch) -> Result<bool> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.to("start the event loop")?.block_on(async {
+        let command = [scratch.usrun.as_os_str(), "--version".as_ref()];
+        let builder =
+            Sandbox::builder().state(State::open(&scratch.state)?).working_folder(&scratch.project);
+        let sandbox = builder.intended_for(command).start().await?;
+        let (exit, has_landlock) =
+            (sandbox.spawn(Command::new(command))?.wait().await, sandbox.has_landlock());
+        sandbox.stop().await;
+        match exit? {
+            exit if exit.is_success() => Ok(has_landlock),
+            exit => Err(crate::Error::Sandbox(format!("a program in it ended with {exit:?}"))),
+        }
+    })
+}
+
+fn kernel() -> Verdict {
+    let release = sysctl("kernel/osrelease").unwrap_or_default();
+    let version: Vec<u32> = release.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
+    match &version[..] {
+        version if version < &[5, 19][..] => {
+            (Status::Failed, format!("Linux {release}; usrun needs 5.19 or later"))
+        }
+        version if version < &[6, 6][..] => (
+            Status::Missing,
+            format!(
+                "Linux {release} lacks synchronous wake-up, so file calls are several times slower; 6.6 has it"
+            ),
+        ),
+        _ => ok(format!("Linux {release}")),
+    }
+}
+
+fn yama() -> Verdict {
+    match sysctl("kernel/yama/ptrace_scope").as_deref() {
+        None => ok("not in this kernel"),
+        Some(scope @ ("0" | "1")) => ok(format!("ptrace_scope is {scope}")),
+        Some(scope) => (
+            Status::Failed,
+            format!(
+                "ptrace_scope is {scope}, which forbids ptrace; set kernel.yama.ptrace_scope to 1"
+            ),
+        ),
+    }
+}
+
+fn memfd() -> Verdict {
+    match sysctl("vm/memfd_noexec").as_deref() {
+        Some("2") => {
+            (Status::Failed, "memory files cannot be executed; set vm.memfd_noexec to 1".into())
+        }
+        _ => ok("memory files can be executed"),
+    }
+}
+
+fn state_folder() -> Verdict {
+    let state = match State::from_env() {
+        Ok(state) => state,
+        Err(error) => return (Status::Failed, error.to_string()),
+    };
+    let folder = display(state.path());
+    match statvfs(state.path()).is_ok_and(|found| found.flags().contains(FsFlags::ST_NOEXEC)) {
+        true => (
+            Status::Missing,
+            format!(
+                "{folder} is on a noexec mount, so programs that the guest builds cannot run; set USRUN_HOME to another"
+            ),
+        ),
+        false => ok(format!("programs in {folder} can run")),
+    }
+}
+
+/// Whether the filter has a listener shows only when a sandbox starts.
+fn outer_filter() -> Verdict {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    match status.lines().any(|line| line == "Seccomp:\t2") {
+        true => ok(
+            "under an outer filter, as in a container; one with a listener fails the sandbox line",
+        ),
+        false => ok("no outer filter or listener"),
+    }
+}
+
+fn cgroups() -> Verdict {
+    match cgroup::delegated() {
+        Some((folder, controllers)) => {
+            ok(format!("{} is delegated ({controllers})", display(folder)))
+        }
+        None => (
+            Status::Missing,
+            format!(
+                "none is delegated, so --memory and --cpus are sampled and can overshoot. {}",
+                cgroup::REMEDY
+            ),
+        ),
+    }
+}
+
+fn landlock(is_enforced: bool) -> Verdict {
+    match is_enforced {
+        true => ok("confines the sentry and the guest"),
+        false => (
+            Status::Missing,
+            "the syscall filter is the only layer; add landlock to the kernel's lsm= parameter"
+                .into(),
+        ),
+    }
+}

@@ -1,0 +1,116 @@
+//! A cgroup v2 of the sandbox's own, where the host has delegated one to the user.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use nix::unistd::{AccessFlags, access};
+
+use crate::error::{Context, Result};
+
+pub(crate) const REMEDY: &str =
+    "Start usrun with `systemd-run --user --scope usrun ...`, or in a cgroup v2 of your own";
+
+const MOUNT: &str = "/sys/fs/cgroup";
+const PREFIX: &str = "usrun-";
+const CPU_PERIOD_MICROS: f64 = 100_000.0;
+/// Room for the sandbox's init and session leaders, which the user's number does not count.
+const OWN_TASKS: u64 = 256;
+
+pub(crate) enum Controller {
+    Memory(u64),
+    Cpu(f64),
+    Pids(u32),
+}
+
+/// Removed when dropped, which works once its processes are gone.
+#[derive(Debug)]
+pub(crate) struct Cgroup(PathBuf);
+
+fn read(folder: &Path, file: &str) -> String {
+    fs::read_to_string(folder.join(file)).unwrap_or_default()
+}
+
+/// Where a cgroup can be made, and the controllers that it would have.
+///
+/// A cgroup with processes in it can have no controlled children, so that is usually beside
+/// usrun's own. It is never beside one with a limit on memory or time, which it would escape.
+pub(crate) fn delegated() -> Option<(PathBuf, String)> {
+    let without = std::env::var("USRUN_WITHOUT").unwrap_or_default();
+    if without.split(',').any(|feature| feature == "cgroups") {
+        return None;
+    }
+    let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let own = Path::new(MOUNT).join(membership.lines().find_map(|line| line.strip_prefix("0::/"))?);
+    let is_free = |file| matches!(read(&own, file).split_whitespace().next(), None | Some("max"));
+    let beside =
+        own.parent().filter(|_| ["memory.max", "memory.high", "cpu.max"].into_iter().all(is_free));
+    [Some(&*own), beside].into_iter().flatten().find_map(|folder| {
+        let is_writable = |path: &Path| access(path, AccessFlags::W_OK).is_ok();
+        let controllers = read(folder, "cgroup.subtree_control").trim().to_owned();
+        let is_usable = controllers.contains("memory")
+            && is_writable(folder)
+            && is_writable(&folder.join("cgroup.procs"));
+        is_usable.then(|| (folder.to_owned(), controllers))
+    })
+}
+
+impl Cgroup {
+    pub(crate) fn create() -> Option<Cgroup> {
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        let (parent, _) = delegated()?;
+        remove_abandoned(&parent);
+        let path = parent.join(format!(
+            "{PREFIX}{}-{}",
+            std::process::id(),
+            MADE.fetch_add(1, Ordering::Relaxed)
+        ));
+        fs::create_dir(&path).ok().map(|()| Cgroup(path))
+    }
+
+    /// Whether the kernel took the limit.
+    pub(crate) fn limit(&self, controller: Controller) -> bool {
+        let set = |file, value: String| fs::write(self.0.join(file), value).is_ok();
+        match controller {
+            Controller::Memory(bytes) => {
+                // Absent on a host without swap.
+                set("memory.swap.max", "0".into());
+                set("memory.max", bytes.to_string())
+            }
+            Controller::Cpu(count) => {
+                set("cpu.max", format!("{:.0} {CPU_PERIOD_MICROS}", count * CPU_PERIOD_MICROS))
+            }
+            Controller::Pids(count) => set("pids.max", (u64::from(count) + OWN_TASKS).to_string()),
+        }
+    }
+
+    /// Moves the sandbox's first process in, before it has started any other.
+    pub(crate) fn admit(&self, pid: i32) -> Result<()> {
+        fs::write(self.0.join("cgroup.procs"), pid.to_string()).at("move the sandbox into", &self.0)
+    }
+
+    pub(crate) fn has_killed(&self) -> bool {
+        read(&self.0, "memory.events")
+            .lines()
+            .any(|line| line.starts_with("oom_kill ") && line != "oom_kill 0")
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.0);
+    }
+}
+
+/// Those of a usrun that was killed. The kernel removes none that still has a process.
+fn remove_abandoned(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let owner = name
+            .to_str()
+            .and_then(|name| name.strip_prefix(PREFIX)?.split_once('-')?.0.parse::<u32>().ok());
+        if owner.is_some_and(|pid| !Path::new(&format!("/proc/{pid}")).exists()) {
+            let _ = fs::remove_dir(entry.path());
+        }
+    }
+}

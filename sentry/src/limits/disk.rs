@@ -1,0 +1,99 @@
+//! The limit on the overlay's size. A deleted file stays in the store while it is open, and so
+//! counts; one that is only mapped is found through the mappings.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use nix::unistd::Pid;
+use rustc_hash::FxHashMap;
+
+use super::SAMPLING_SHARE;
+use crate::files::{SWEEPS_TO_FORGET, open_host_file};
+use crate::host;
+use crate::procfs::mappings;
+use crate::sandbox::Sandbox;
+
+/// What an empty file costs the host: an inode and a name.
+const FILE_OVERHEAD: u64 = 512;
+
+pub struct Disk {
+    store: PathBuf,
+    limit: u64,
+    /// What the last count found, and the filesystem's free space at that time.
+    used: u64,
+    free: u64,
+    next_count: Instant,
+}
+
+/// Between two samples, one call could otherwise allocate the whole disk. Twice the limit, so that
+/// a writer is normally caught by a sample, and the run can say why it ended.
+pub fn bound_each_file(init: Pid, limit: u64) -> nix::Result<()> {
+    let resource = libc::RLIMIT_FSIZE;
+    let bounded =
+        host::exchange_limit(init, resource, None)?.map(|old| old.min(limit.saturating_mul(2)));
+    host::exchange_limit(init, resource, Some(bounded)).map(drop)
+}
+
+impl Disk {
+    pub fn new(sandbox: &Sandbox, store: PathBuf, limit: u64) -> Self {
+        let mut disk = Self { store, limit, used: 0, free: 0, next_count: Instant::now() };
+        disk.count(sandbox);
+        disk
+    }
+
+    /// An overlay that is already over its limit may shrink, but not grow.
+    pub fn is_exceeded(&mut self, sandbox: &Sandbox) -> bool {
+        let allowed = self.limit.max(self.used);
+        let may_have_grown_by = self.free.saturating_sub(self.free_space());
+        if Instant::now() >= self.next_count || self.used + may_have_grown_by > allowed {
+            self.count(sandbox);
+        }
+        if self.used > allowed {
+            // Deleted files that have been closed must not count.
+            (0..SWEEPS_TO_FORGET).for_each(|_| sandbox.files.sweep(&sandbox.tasks));
+            _ = sandbox.vfs.flush();
+            self.count(sandbox);
+        }
+        self.used > allowed
+    }
+
+    fn count(&mut self, sandbox: &Sandbox) {
+        let started = Instant::now();
+        self.free = self.free_space();
+        self.used = size_of_folder(&self.store) + self.mapped_and_deleted(sandbox);
+        self.next_count = started + started.elapsed() * SAMPLING_SHARE;
+    }
+
+    fn free_space(&self) -> u64 {
+        use std::os::fd::AsFd;
+        let store = open_host_file(&self.store, nix::fcntl::OFlag::O_PATH);
+        let statfs = store.and_then(|store| host::statfs(store.as_fd()));
+        statfs.map_or(0, |statfs| statfs.f_bfree * statfs.f_bsize.cast_unsigned())
+    }
+
+    /// Their size can no longer be asked, so all that is mapped of each counts.
+    fn mapped_and_deleted(&self, sandbox: &Sandbox) -> u64 {
+        let (store, mut extents) =
+            (self.store.as_os_str().as_encoded_bytes(), FxHashMap::default());
+        for maps in sandbox.tasks.leaders().iter().flat_map(|task| task.read_proc("maps")) {
+            for mapping in mappings(&maps)
+                .filter(|one| one.name.starts_with(store) && one.name.ends_with(b" (deleted)"))
+            {
+                let extent: &mut u64 = extents.entry(mapping.inode).or_default();
+                *extent = (*extent).max(mapping.offset.saturating_add(mapping.end - mapping.start));
+            }
+        }
+        extents.into_values().fold(0, u64::saturating_add).min(u64::MAX / 2)
+    }
+}
+
+/// The store's names and depth are the sentry's own.
+fn size_of_folder(folder: &Path) -> u64 {
+    let size = |entry: std::fs::DirEntry| match entry.metadata() {
+        Ok(found) if found.is_dir() => size_of_folder(&entry.path()),
+        Ok(found) => found.blocks() * 512 + FILE_OVERHEAD,
+        Err(_) => 0,
+    };
+    std::fs::read_dir(folder).into_iter().flatten().flatten().map(size).sum()
+}

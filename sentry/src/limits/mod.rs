@@ -1,0 +1,119 @@
+//! The sandbox's limits, by the sentry's own accounting.
+//!
+//! Tasks are counted as they are made. The rest never passes through the sentry, so one thread
+//! samples it, and exists only if such a limit is set.
+
+mod disk;
+mod memory;
+mod processor;
+mod tasks;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+
+pub use tasks::Admission;
+
+use self::disk::Disk;
+use self::processor::Throttle;
+use crate::host::send_signal;
+use crate::protocol::{Event, Limit, Limits};
+use crate::sandbox::Sandbox;
+
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(20);
+/// Sampling takes at most one part in this many of a processor.
+const SAMPLING_SHARE: u32 = 10;
+/// From the timeout's SIGTERM to its SIGKILL.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub struct Limiter {
+    limits: Limits,
+    /// The processors that the guest may use, if not all.
+    pub processors: Option<Vec<u8>>,
+    admission: tasks::Count,
+    reported: Mutex<Vec<Limit>>,
+}
+
+impl Limiter {
+    /// Applies to `init` what every guest is to inherit.
+    pub fn new(limits: Limits, init: Pid) -> nix::Result<Self> {
+        let processors =
+            limits.processors.map(|count| processor::confine(init, count)).transpose()?;
+        limits.disk.map(|bytes| disk::bound_each_file(init, bytes)).transpose()?;
+        Ok(Self { limits, processors, admission: Default::default(), reported: Mutex::default() })
+    }
+
+    pub fn needs_sampling(&self) -> bool {
+        self.needs_frequent_samples() || self.limits.time.is_some()
+    }
+
+    fn needs_frequent_samples(&self) -> bool {
+        let Limits { memory, disk, processors, .. } = self.limits;
+        memory.is_some() || disk.is_some() || processors.is_some_and(|count| count.fract() > 0.0)
+    }
+
+    /// Tells the runner of each limit once.
+    fn report(&self, sandbox: &Sandbox, limit: Limit) {
+        let mut reported = self.reported.lock();
+        if !reported.contains(&limit) {
+            reported.push(limit);
+            sandbox.report(&Event::Limit(limit));
+        }
+    }
+}
+
+fn signal_all(sandbox: &Sandbox, signal: i32) {
+    for task in sandbox.tasks.leaders().iter().filter(|task| !task.process.role.is_usruns()) {
+        _ = task.while_alive(|pid| send_signal(pid, signal));
+    }
+}
+
+/// Goes on until they are gone, since one may be born while the others are killed.
+fn kill_all(sandbox: &Sandbox) {
+    while sandbox.tasks.leaders().iter().any(|task| !task.process.role.is_usruns()) {
+        signal_all(sandbox, libc::SIGKILL);
+        std::thread::sleep(SAMPLE_INTERVAL);
+    }
+}
+
+/// The sampling thread.
+pub fn run(sandbox: &'static Sandbox, store: PathBuf) {
+    let (limiter, started) = (&sandbox.limiter, Instant::now());
+    let Limits { memory, disk, processors, time, .. } = limiter.limits;
+    let mut disk = disk.map(|bytes| Disk::new(sandbox, store, bytes));
+    let mut throttle = processors.filter(|count| count.fract() > 0.0).map(Throttle::new);
+    let mut terminated = false;
+    loop {
+        let sampled = Instant::now();
+        if let Some(victim) = memory.and_then(|bytes| memory::victim(sandbox, bytes)) {
+            limiter.report(sandbox, Limit::Memory);
+            memory::kill_and_await(&victim);
+        }
+        if disk.as_mut().is_some_and(|disk| disk.is_exceeded(sandbox)) {
+            limiter.report(sandbox, Limit::Disk);
+            kill_all(sandbox);
+        }
+        let mut pause = SAMPLE_INTERVAL.max(sampled.elapsed().min(GRACE) * SAMPLING_SHARE);
+        if let Some(throttle) = &mut throttle {
+            throttle.hold_back(sandbox);
+        }
+        match time.map(|allowed| (allowed, started.elapsed())) {
+            Some((allowed, spent)) if spent >= allowed.saturating_add(GRACE) => kill_all(sandbox),
+            Some((allowed, spent)) if spent >= allowed && terminated => {}
+            Some((allowed, spent)) if spent >= allowed => {
+                terminated = true;
+                limiter.report(sandbox, Limit::Time);
+                signal_all(sandbox, libc::SIGTERM);
+                signal_all(sandbox, libc::SIGCONT);
+            }
+            Some((allowed, spent)) if limiter.needs_frequent_samples() => {
+                pause = pause.min(allowed - spent)
+            }
+            Some((allowed, spent)) => pause = allowed - spent,
+            None => {}
+        }
+        std::thread::sleep(pause);
+    }
+}

@@ -1,0 +1,72 @@
+//! The limit on processors: whole ones by affinity, which the guest cannot widen, and a fraction
+//! by pausing the guest.
+
+use std::time::{Duration, Instant};
+
+use nix::Result;
+use nix::unistd::Pid;
+
+use crate::host::{Scheduling, schedule};
+use crate::sandbox::Sandbox;
+use crate::tasks::TaskStat;
+
+const TICK: Duration = Duration::from_millis(10);
+/// How far the guest may be ahead of its share, or behind it.
+const BURST: Duration = Duration::from_millis(100);
+
+/// Keeps `init` to enough processors for `count`, and returns their mask.
+pub fn confine(init: Pid, count: f64) -> Result<Vec<u8>> {
+    let mut mask = vec![0; 1024];
+    schedule(init, Scheduling::GetAffinity(&mut mask))?;
+    let usable: Vec<_> =
+        (0..mask.len() * 8).filter(|cpu| mask[cpu / 8] >> (cpu % 8) & 1 != 0).collect();
+    // Sandboxes start at different processors, so that they spread over the host.
+    let chosen =
+        usable.iter().cycle().skip(init.as_raw().cast_unsigned() as usize % usable.len().max(1));
+    mask.fill(0);
+    for (cpu, _) in
+        chosen.take(usable.len()).zip((0..).take_while(|&taken: &u32| f64::from(taken) < count))
+    {
+        mask[cpu / 8] |= 1 << (cpu % 8);
+    }
+    schedule(init, Scheduling::SetAffinity(&mask)).map(|_| mask)
+}
+
+pub struct Throttle {
+    share: f64,
+    ticks: u32,
+    /// When the time used so far will have been earned.
+    paid_off: Instant,
+}
+
+impl Throttle {
+    pub fn new(share: f64) -> Self {
+        Self { share, ticks: 0, paid_off: Instant::now() }
+    }
+
+    pub fn hold_back(&mut self, sandbox: &Sandbox) {
+        // A process's own time and that of the children it has waited for.
+        let used = |stat: TaskStat| {
+            [14, 15, 16, 17]
+                .map(|field| stat.field::<u32>(field))
+                .into_iter()
+                .fold(0, u32::saturating_add)
+        };
+        let stats =
+            sandbox.tasks.leaders().into_iter().flat_map(|task| task.while_alive(TaskStat::read));
+        let ticks = stats.map(used).fold(0, u32::saturating_add);
+        let spent = TICK * ticks.saturating_sub(std::mem::replace(&mut self.ticks, ticks));
+        let now = Instant::now();
+        self.paid_off =
+            self.paid_off.max(now.checked_sub(BURST).unwrap_or(now)) + spent.div_f64(self.share);
+        let debt = self.paid_off.saturating_duration_since(now);
+        if debt > BURST / 2 {
+            let running = sandbox
+                .tasks
+                .all()
+                .into_iter()
+                .filter(|task| task.stat().is_ok_and(|stat| stat.state() == b'R'));
+            sandbox.tracer.pause(running.map(|task| task.tid).collect(), debt.min(BURST * 5));
+        }
+    }
+}

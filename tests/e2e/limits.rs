@@ -1,0 +1,120 @@
+//! Each runaway stops at its limit, and the run says which. Every loop here also has an end of its
+//! own, so that a limit that fails harms nothing.
+
+use crate::harness::{Execute, Host, Output};
+
+scenarios!(
+    a_fork_loop_stops,
+    threads_and_zombies_count_as_tasks,
+    an_allocation_loop_stops,
+    memory_files_count_and_reserved_space_does_not,
+    a_disk_writer_stops,
+    deleted_files_count_only_while_they_are_open,
+    processors_cannot_be_widened,
+    a_fraction_of_a_processor_is_kept_to,
+    a_timeout_ends_even_a_command_that_ignores_it,
+    senseless_limits_are_refused,
+);
+
+fn python(host: &Host, options: &[&str], program: &str) -> Output {
+    host.usrun_command(options)
+        .args(["--quiet", "--discard", "--", "python3", "-uc", program])
+        .run()
+}
+
+/// How many times `attempt` works, of 300.
+fn count_tasks(host: &Host, attempt: &str) -> String {
+    let program = format!(
+        "import os, threading, time\nmade = 0\ntry:\n for _ in range(300): {attempt}; made += 1\n\
+         except (BlockingIOError, RuntimeError): pass\nprint(made); os._exit(0)"
+    );
+    python(host, &["--pids", "20"], &program)
+        .exits(0)
+        .says("20 processes and threads (--pids)")
+        .stdout
+}
+
+fn a_fork_loop_stops(host: &Host) {
+    assert_eq!(count_tasks(host, "os.fork() or time.sleep(60) or os._exit(0)"), "19\n");
+    let output = host.sandboxed(&["--pids", "3"], "for i in $(seq 100); do /bin/true; done");
+    assert!(!output.exits(0).stderr.contains("--pids"));
+}
+
+fn threads_and_zombies_count_as_tasks(host: &Host) {
+    assert_eq!(count_tasks(host, "threading.Thread(target=time.sleep, args=[60]).start()"), "19\n");
+    assert_eq!(
+        count_tasks(host, "os.waitid(os.P_PID, os.fork() or os._exit(0), os.WEXITED | os.WNOWAIT)"),
+        "19\n"
+    );
+}
+
+/// Runs `step`, which takes 10 MiB more of something, up to 100 times.
+fn grow(host: &Host, options: &[&str], start: &str, step: &str) -> Output {
+    let program = format!(
+        "import mmap, os, time\n{start}\nfor n in range(100):\n {step}; time.sleep(0.02)\ntime.sleep(1)"
+    );
+    python(host, options, &program)
+}
+
+fn an_allocation_loop_stops(host: &Host) {
+    let output = grow(host, &["--memory", "100M"], "held = []", "held.append(b'x' * (10 << 20))");
+    output.exits(137).says("memory limit of 100.0 MiB (--memory)");
+}
+
+fn memory_files_count_and_reserved_space_does_not(host: &Host) {
+    let step = "os.write(fd, bytes(10 << 20))";
+    grow(host, &["--memory", "100M"], "fd = os.memfd_create('m')", step)
+        .exits(137)
+        .says("--memory");
+    let shared = "import mmap, os, time\nspace, held = mmap.mmap(-1, 8 << 30, mmap.MAP_PRIVATE, 0), b'x' * (40 << 20)\n\
+        for _ in range(5): os.fork() or time.sleep(0.5) or os._exit(0)\nprint([os.wait()[1] for _ in range(5)])";
+    assert_eq!(python(host, &["--memory", "100M"], shared).ok(), "[0, 0, 0, 0, 0]\n");
+}
+
+fn a_disk_writer_stops(host: &Host) {
+    let output = grow(host, &["--disk", "50M"], "", "open(str(n), 'wb').write(bytes(10 << 20))");
+    output.exits(137).says("disk limit of 50.0 MiB (--disk)");
+}
+
+fn deleted_files_count_only_while_they_are_open(host: &Host) {
+    let write = "file = open('f', 'wb'); os.unlink('f'); file.write(bytes(10 << 20))";
+    grow(host, &["--disk", "50M"], "held = []", &format!("{write}; held.append(file)"))
+        .exits(137)
+        .says("--disk");
+    grow(host, &["--disk", "50M"], "", &format!("{write}; file.close()")).ok();
+}
+
+fn processors_cannot_be_widened(host: &Host) {
+    let program =
+        "import os; os.sched_setaffinity(0, range(1024)); print(len(os.sched_getaffinity(0)))";
+    let mut usrun = host.usrun_command(&["--cpus", "1", "--", "python3", "-c", program]);
+    assert_eq!(usrun.env("USRUN_WITHOUT", "cgroups").run().ok(), "1\n");
+}
+
+/// A busy host only lowers the share, so this cannot fail by chance.
+fn a_fraction_of_a_processor_is_kept_to(host: &Host) {
+    let program = "import time\nwall, used = time.monotonic(), time.process_time()\n\
+        while time.process_time() < used + 0.6: pass\nprint(0.6 / (time.monotonic() - wall))";
+    let share: f64 = python(host, &["--cpus", "0.2"], program).ok().trim().parse().unwrap();
+    assert!(share < 0.5, "{share}");
+}
+
+fn a_timeout_ends_even_a_command_that_ignores_it(host: &Host) {
+    let options = ["--timeout", "1s", "--commit"];
+    host.sandboxed(&options, "touch file; trap '' TERM; sleep 600").exits(124).says("(--timeout)");
+    host.sandboxed(&options, "touch file; trap 'exit 0' TERM; sleep 600 & wait").exits(124);
+    assert_eq!(host.read("file"), None);
+    host.sandboxed(&["--timeout", "10m"], "exit 3").exits(3);
+}
+
+fn senseless_limits_are_refused(host: &Host) {
+    for (flag, value, reason) in [
+        ("--memory", "512", "give a unit"),
+        ("--disk", "lots", "expected a size"),
+        ("--pids", "0", "at least 1"),
+        ("--cpus", "NaN", "from 0.01"),
+        ("--timeout", "0", "more than 0"),
+    ] {
+        host.sandboxed(&[flag, value], "true").exits(125).says(reason);
+    }
+}
