@@ -1,6 +1,9 @@
 //! On a terminal: the prompt after a run, `review`, colour and the pager.
 
-use crate::harness::{Host, Pty};
+use std::fs::File;
+use std::io::Read;
+
+use crate::harness::{Execute, Host, Pty};
 
 scenarios!(
     the_prompt_offers_diff_and_commit,
@@ -9,6 +12,7 @@ scenarios!(
     there_is_no_prompt_in_a_pipeline,
     review_commits_what_is_picked,
     review_leaves_everything_as_it_was,
+    review_ends_when_its_terminal_hangs_up,
     diff_is_coloured_escaped_and_paged,
 );
 
@@ -104,6 +108,18 @@ fn review_leaves_everything_as_it_was(host: &Host) {
         assert_eq!(pty.settings(), before.0);
     }
     host.snapshot().assert_equals(&before.1);
+}
+
+fn review_ends_when_its_terminal_hangs_up(host: &Host) {
+    host.sandboxed(&["--name", "work"], "touch file").ok();
+    let (master, slave) = Pty::pair();
+    let copy = || slave.try_clone().unwrap();
+    let mut review = host.command("setsid");
+    review.arg("--ctty").arg(host.usrun_binary()).arg("review");
+    let running = review.stdin(copy()).stdout(copy()).stderr(copy()).start();
+    File::from(master).read_exact(&mut [0]).unwrap();
+    assert_ne!(running.finish().code, 0);
+    assert_eq!(host.usrun(&["status"]).ok(), "A\tfile\n");
 }
 
 fn diff_is_coloured_escaped_and_paged(host: &Host) {

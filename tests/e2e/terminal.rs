@@ -70,7 +70,13 @@ fn control_c_interrupts(host: &Host) {
 fn control_z_and_fg(host: &Host) {
     let mut pty = Pty::shell(host);
     let before = pty.settings();
-    host.write("job", "import signal\nsignal.signal(signal.SIGCONT, lambda *_: print('back', flush=True))\nprint('ready', flush=True)\nprint('got', input())");
+    let job = "import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
+os.write(1, b'ready\\n')
+signal.sigwait([signal.SIGCONT])
+os.write(1, b'back\\n')
+print('got', input(), len(signal.sigpending()))";
+    host.write("job", job);
     for redirection in ["", "| cat"] {
         pty.enter(&format!("usrun -q -- python3 job {redirection}"));
         pty.expect("ready");
@@ -80,7 +86,8 @@ fn control_z_and_fg(host: &Host) {
         pty.enter("fg");
         pty.expect("back");
         pty.press("more\r");
-        assert!(pty.prompt().contains("got more"));
+        let shown = pty.prompt();
+        assert!(shown.contains("got more 0"), "{shown}");
         assert_eq!(pty.settings(), before);
     }
 }

@@ -80,8 +80,7 @@ impl Forwarder {
                     ProcessEvent::Stopped => {
                         terminal.inspect(|terminal| terminal.suspend());
                         stop(!std::mem::take(&mut was_told_to_stop)).to("stop usrun")?;
-                        terminal.inspect(|terminal| terminal.resume());
-                        process.signal_group(libc::SIGCONT)?;
+                        self.resume(process, terminal)?;
                     }
                 },
                 signal = self.next() => {
@@ -91,6 +90,18 @@ impl Forwarder {
                 }
             }
         }
+    }
+
+    /// Continues the command exactly once, whether usrun was continued or, having no shell to
+    /// return to, never stopped.
+    fn resume(&self, process: &Process, terminal: Option<&Terminal>) -> Result<()> {
+        while let Ok(Some(signal)) = self.signals.get_ref().read_signal() {
+            if signal.ssi_signo.cast_signed() != libc::SIGCONT {
+                forward(&signal, process, terminal)?;
+            }
+        }
+        terminal.inspect(|terminal| terminal.resume());
+        process.signal_group(libc::SIGCONT)
     }
 
     async fn next(&self) -> io::Result<siginfo> {

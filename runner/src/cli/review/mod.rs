@@ -4,15 +4,16 @@ mod picker;
 mod screen;
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ops::ControlFlow;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use crossterm::event::{self, Event};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use ratatui::DefaultTerminal;
-use ratatui::crossterm::event::{self, Event};
 
 use self::picker::{Decision, Picker};
 use super::diagnostics::say;
@@ -48,8 +49,13 @@ pub(super) fn pick(changes: &Changes, overlay: &str) -> Result<Option<CommitOpti
     let fatal =
         SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM]);
     let mask_before = fatal.thread_swap_mask(SigmaskHow::SIG_BLOCK).to("catch signals")?;
-    let decision =
-        ratatui::try_init().and_then(|terminal| interact(terminal, &mut picker, overlay, &fatal));
+    let decision = ratatui::try_init().and_then(|terminal| {
+        // Its destructor panics if the terminal has hung up.
+        let mut terminal = ManuallyDrop::new(terminal);
+        let decision = interact(&mut terminal, &mut picker, overlay, &fatal);
+        let _ = terminal.show_cursor();
+        decision
+    });
     let _ = ratatui::try_restore();
     let _ = mask_before.thread_set_mask();
     Ok(match decision.to("use the terminal")? {
@@ -61,19 +67,20 @@ pub(super) fn pick(changes: &Changes, overlay: &str) -> Result<Option<CommitOpti
 }
 
 fn interact(
-    mut terminal: DefaultTerminal,
+    terminal: &mut DefaultTerminal,
     picker: &mut Picker,
     overlay: &str,
     fatal: &SigSet,
 ) -> io::Result<Decision> {
     let signals = SignalFd::with_flags(fatal, SfdFlags::SFD_CLOEXEC)?;
+    let stdin = io::stdin();
     loop {
         terminal.draw(|frame| screen::draw(frame, picker, overlay))?;
         while !event::poll(SIGNAL_DELAY)? {
-            // The signal stays pending, and acts once the screen is restored.
-            if poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)
-                == Ok(1)
-            {
+            // A signal stays pending, and acts once the screen is restored.
+            let signalled = PollFd::new(signals.as_fd(), PollFlags::POLLIN);
+            let hung_up = PollFd::new(stdin.as_fd(), PollFlags::empty());
+            if poll(&mut [signalled, hung_up], PollTimeout::ZERO)? > 0 {
                 return Ok(Decision::Leave);
             }
         }
