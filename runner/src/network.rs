@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 
-use netstack::{Gateway, Policy, Proxies, RuleError, ToGateway};
+use netstack::{FromGateway, Gateway, Policy, Proxies, RuleError, ToGateway};
 use sentry::protocol::Request;
 
 use crate::error::{Context, Error, Result};
@@ -143,8 +143,11 @@ impl Uplink {
             // Before the sentry is set up, only a visitor to a published port can be turned away.
             let Some(control) = way.get() else { return };
             let fd = fd.as_ref().map(AsFd::as_fd);
-            if let Err(error) = control.send(&Request::Net(message), fd.as_slice()) {
-                tracing::warn!(%error, "the gateway's answer was lost");
+            let sent = control.send(&Request::Net(message.clone()), fd.as_slice());
+            // The kernel limits the descriptors in flight, and the guest must not wait for ever.
+            if let (Err(_), FromGateway::Connected { id, .. }) = (sent, message) {
+                let failed = FromGateway::Failed { id, errno: libc::ENOBUFS };
+                let _ = control.send(&Request::Net(failed), &[]);
             }
         });
         let gateway = gateway.map_err(|error| Error::BadOption(error.to_string()))?;

@@ -77,28 +77,12 @@ fn check_address(
 ) -> io::Result<()> {
     shared.policy.check_address(ip, port).map_err(|why| match port {
         _ if !ip.is_loopback() => shared.refuse(&ip.to_string(), port, why),
-        Some(port) if transport == Transport::Tcp && host_listens(port) => {
+        Some(port) if transport == Transport::Tcp && shared.listeners.lock().has(port) => {
             shared.refuse("localhost", Some(port), why)
         }
         // The guest was looking for a server of its own, which is no news.
         _ => Errno::ECONNREFUSED.into(),
     })
-}
-
-/// Whether the host has a listener on the port, found without connecting to it.
-fn host_listens(port: u16) -> bool {
-    let suffix = format!(":{port:04X}");
-    ["/proc/net/tcp", "/proc/net/tcp6"]
-        .into_iter()
-        .filter_map(|path| std::fs::File::open(path).ok())
-        .any(|table| {
-            let rows = io::BufRead::lines(io::BufReader::new(table)).skip(1).map_while(Result::ok);
-            // Listeners come first, so the many connections of a busy host are not read.
-            let mut listeners = rows.take_while(|row| row.split_whitespace().nth(3) == Some("0A"));
-            listeners.any(|row| {
-                row.split_whitespace().nth(1).is_some_and(|local| local.ends_with(&suffix))
-            })
-        })
 }
 
 /// The addresses of an allowed name that may be dialled. Those very addresses are then used, so

@@ -7,6 +7,7 @@ mod capture;
 mod dial;
 mod dns;
 mod hosts;
+mod listeners;
 mod names;
 mod proxy;
 mod refusals;
@@ -22,6 +23,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::Mutex;
 use tokio::runtime;
 use tokio::sync::{RwLock, oneshot};
@@ -34,6 +36,8 @@ use crate::protocol::{Config, DRAIN_PATIENCE, FromGateway, ToGateway};
 
 /// The most lookups that run at once, each on a thread of its own.
 const MAX_LOOKUPS: usize = 32;
+/// From this many tasks on, descriptors could run short.
+const BUSY: usize = 128;
 
 /// Why the gateway could not start.
 #[derive(Debug, thiserror::Error)]
@@ -56,6 +60,7 @@ struct Shared {
     /// The host's name, which inside stands for the guest.
     own_name: String,
     names: Mutex<names::Names>,
+    listeners: Mutex<listeners::Listeners>,
     resolver: resolver::Resolver,
     refusals: Mutex<Refusals>,
     /// Read-locked by each relay while the guest's stream has not ended, so that the end of the
@@ -120,6 +125,7 @@ impl Gateway {
                 .to_string_lossy()
                 .to_ascii_lowercase(),
             names: Mutex::default(),
+            listeners: Mutex::default(),
             refusals: Mutex::default(),
             relaying: Arc::default(),
             sender: Box::new(sender),
@@ -191,8 +197,21 @@ impl Gateway {
             Some(worker) => worker,
             empty => empty.insert(Worker::start(self.shared.relaying.clone())?),
         };
+        if worker.runtime.metrics().num_alive_tasks() >= BUSY {
+            raise_file_limit();
+        }
         worker.runtime.spawn(task);
         Ok(())
+    }
+}
+
+/// Each task holds a descriptor or two, and the usual soft limit is 1,024. It is left alone until
+/// that matters, since whatever this process starts later inherits it.
+fn raise_file_limit() {
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE)
+        && soft < hard
+    {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     }
 }
 

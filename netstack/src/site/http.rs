@@ -8,6 +8,7 @@ use super::Malformed;
 
 const MAX_HEADERS: usize = 256;
 const MAX_CHUNK_LINE: usize = 4096;
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r";
 const METHODS: [&[u8]; 9] = [
     b"GET /",
     b"HEAD /",
@@ -36,13 +37,12 @@ pub(super) fn classify(bytes: &[u8]) -> Start {
     if line.len() == text.len() {
         return match text {
             _ if METHODS.iter().any(|start| text.starts_with(start)) => Start::Request,
-            // This may become the start of a TLS record.
-            [22] => Start::Unclear,
-            _ if method.iter().all(u8::is_ascii_graphic) && method.len() <= 32 => Start::Unclear,
+            _ if method.iter().all(u8::is_ascii_graphic) => Start::Unclear,
             _ => Start::Other,
         };
     }
-    let names_version = line.windows(7).any(|word| word.eq_ignore_ascii_case(b"HTTP/1."));
+    let has_version = line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/"));
+    let names_version = has_version && line != HTTP2_PREFACE;
     if names_version && method.iter().all(u8::is_ascii_graphic) {
         Start::Request
     } else {

@@ -11,6 +11,8 @@ use self::http::{Body, Start};
 
 /// The longest TLS hello or HTTP request head.
 const MAX_HEAD: usize = 64 << 10;
+/// How much of each end of a long first line is remembered.
+const KEPT: usize = 64;
 
 /// The client did not keep to its site.
 #[derive(Debug, PartialEq, Eq)]
@@ -39,6 +41,8 @@ pub(crate) struct Inspector {
     head: Vec<u8>,
     /// How much of `head` has been passed on.
     released: usize,
+    /// The middle of `head` has been forgotten.
+    is_abridged: bool,
     /// The server expects another HTTP request here, so nothing else may come.
     expects_request: bool,
     /// The lines to add to each request, when they go to a proxy in absolute form.
@@ -52,6 +56,7 @@ impl Inspector {
             phase: Phase::Head,
             head: Vec::new(),
             released: 0,
+            is_abridged: false,
             expects_request: false,
             proxy_headers: None,
         }
@@ -114,7 +119,8 @@ impl Inspector {
             return Err(self.violation(None));
         }
         self.head.extend_from_slice(&bytes[..taken]);
-        if !self.expects_request && tls::is_handshake(&self.head) {
+        let is_tls = if self.expects_request { Some(false) } else { tls::is_tls(&self.head) };
+        if is_tls == Some(true) {
             match tls::server_names(&self.head).map_err(|Malformed| self.violation(None))? {
                 Some(names) => names.iter().try_for_each(|name| self.check(name))?,
                 None => return Ok(taken),
@@ -122,12 +128,23 @@ impl Inspector {
             self.enter(Phase::Opaque, cleared);
             return Ok(taken);
         }
-        match if self.expects_request { Start::Request } else { http::classify(&self.head) } {
+        let start = match is_tls {
+            None => Start::Unclear,
+            _ if self.expects_request => Start::Request,
+            _ => http::classify(&self.head),
+        };
+        match start {
             Start::Other => self.enter(Phase::Opaque, cleared),
             Start::Unclear => {
                 cleared.extend_from_slice(&self.head[self.released..]);
+                // A line of any length may pass, so only its two ends are remembered.
+                if self.head.len() > MAX_HEAD / 4 {
+                    self.head.drain(KEPT..self.head.len() - KEPT);
+                    self.is_abridged = true;
+                }
                 self.released = self.head.len();
             }
+            Start::Request if self.is_abridged => return Err(self.violation(None)),
             Start::Request => {
                 return Ok(self.read_request(known, cleared)?.map_or(taken, |end| end - known));
             }

@@ -75,6 +75,26 @@ fn every_way_to_name_another_site_is_seen() {
 }
 
 #[test]
+fn an_odd_opening_does_not_turn_the_check_off() {
+    let mut odd_version = hello("other.test", 1000);
+    odd_version[1] = 0;
+    let after_alert = [&[21, 3, 1, 0, 2, 1, 90][..], &hello("other.test", 1000)].concat();
+    let long_method =
+        [&[b'X'; 2 * MAX_HEAD][..], b" / HTTP/1.1\r\nHost: other.test\r\n\r\n"].concat();
+    let new_version = b"get / HTTP/2.0\r\nHost: other.test\r\n\r\n".to_vec();
+    for stream in [odd_version, after_alert, long_method, new_version] {
+        let (cleared, verdict) = inspect(&stream, stream.len() / 50 + 1);
+        assert!(verdict.is_err() && !String::from_utf8_lossy(&cleared).contains("other"));
+    }
+}
+
+#[test]
+fn text_without_a_line_end_flows_on() {
+    let stream = b"some words ".repeat(MAX_HEAD);
+    assert!(inspect(&stream, 70_000) == (stream, Ok(())));
+}
+
+#[test]
 fn a_websocket_passes_after_its_upgrade() {
     let stream =
         b"GET / HTTP/1.1\r\nHost: Example.Test.:8080\r\nUpgrade: websocket\r\n\r\n\x81\x82abcd\n\n";

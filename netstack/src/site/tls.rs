@@ -2,12 +2,22 @@
 
 use super::{MAX_HEAD, Malformed};
 
+const ALERT: u8 = 21;
 const HANDSHAKE: u8 = 22;
 const CLIENT_HELLO: u8 = 1;
 const SERVER_NAME: usize = 0;
 
-pub(super) fn is_handshake(bytes: &[u8]) -> bool {
-    bytes.starts_with(&[HANDSHAKE, 3])
+/// Whether a stream is TLS, or `None` if its first bytes leave that open. Some servers overlook
+/// the version of a record, or skip records ahead of the hello, so those count too.
+pub(super) fn is_tls(stream: &[u8]) -> Option<bool> {
+    match stream {
+        [20..=23, 3, ..]
+        | [HANDSHAKE, 0..=15, _, _, _, CLIENT_HELLO, ..]
+        | [ALERT, 0..=15, _, 0, 2, ..] => Some(true),
+        [20..=23] => None,
+        [ALERT | HANDSHAKE, 0..=15, ..] if stream.len() < 6 => None,
+        _ => Some(false),
+    }
 }
 
 struct Reader<'a>(&'a [u8]);
@@ -34,7 +44,7 @@ pub(super) fn server_names(stream: &[u8]) -> Result<Option<Vec<Vec<u8>>>, Malfor
     let mut message = Vec::new();
     while let (Some(header), Some(fragment)) = (records.take(3), records.vector(2)) {
         message.extend_from_slice(fragment.0);
-        if !is_handshake(header) || fragment.0.is_empty() || message[0] != CLIENT_HELLO {
+        if header[0] != HANDSHAKE || fragment.0.is_empty() || message[0] != CLIENT_HELLO {
             return Err(Malformed);
         }
         let mut rest = Reader(&message[1..]);

@@ -260,8 +260,11 @@ impl Stack {
                 let socket = self.socket(id)?;
                 let fd = socket.end.take().ok_or(nix::errno::Errno::ECONNRESET)?;
                 socket.state = State::Connected { connection, side };
+                let room = socket.options.receive_buffer();
                 self.poller.rewatch(&fd, Token::Socket(id), Interest::Input);
-                Ok(Side::new(End::new(fd, Token::Socket(id)), Some(id), None))
+                let mut end = End::new(fd, Token::Socket(id));
+                room.into_iter().for_each(|room| end.set_room(room));
+                Ok(Side::new(end, Some(id), None))
             }
         }
     }
@@ -306,6 +309,14 @@ impl Stack {
             end.note(EpollFlags::EPOLLOUT);
         }
         self.advance(connection);
+    }
+
+    pub(super) fn set_room(&mut self, connection: u64, side: usize, bytes: usize) {
+        if let Some(end) =
+            self.connections.get_mut(&connection).and_then(|c| c.sides[side].end.as_mut())
+        {
+            end.set_room(bytes);
+        }
     }
 
     fn advance(&mut self, id: u64) {

@@ -18,6 +18,9 @@ use super::poller::{Interest, Poller, Token};
 use super::socket::{Kind, kernel_pair};
 use crate::host;
 
+/// What a receive buffer grows to when it fills, as TCP's does on Linux.
+const GROWN_ROOM: usize = 2 << 20;
+
 /// How many bytes make a new unix socket unwritable: more than a quarter of its send buffer.
 pub(super) fn filler_size() -> Result<usize> {
     let (sample, _) = kernel_pair(Kind::Stream, false)?;
@@ -68,6 +71,8 @@ pub(super) struct End {
     seen: EpollFlags,
     interest: Interest,
     pub written: u64,
+    /// The room for output has been set, by the guest or because it ran out.
+    is_sized: bool,
     has_marker: bool,
     /// A new marker is all that is left in the queue.
     has_caught_up: bool,
@@ -82,6 +87,7 @@ impl End {
             seen: EpollFlags::EPOLLOUT,
             interest: Interest::Input,
             written: 0,
+            is_sized: false,
             has_marker: true,
             has_caught_up: false,
         }
@@ -170,12 +176,23 @@ impl End {
         if !self.seen.contains(EpollFlags::EPOLLOUT) {
             return Ok(0);
         }
-        let result = host::send(&self.fd, bytes);
+        let mut result = host::send(&self.fd, bytes);
+        if result == Err(Errno::EAGAIN) && self.is_guest() && !self.is_sized {
+            self.set_room(GROWN_ROOM);
+            result = host::send(&self.fd, bytes);
+        }
         if result == Err(Errno::EAGAIN) {
             self.seen.remove(EpollFlags::EPOLLOUT);
             return Ok(0);
         }
         result.inspect(|&count| self.written += count as u64)
+    }
+
+    /// Sets how much may wait for the guest to read it, as far as the host's limit lets.
+    pub fn set_room(&mut self, bytes: usize) {
+        self.is_sized = true;
+        // The kernel doubles what it is given.
+        let _ = socket::setsockopt(&self.fd, sockopt::SndBuf, &(bytes / 2));
     }
 
     /// Asks to be told of room for output exactly while there is none.

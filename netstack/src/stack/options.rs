@@ -158,6 +158,10 @@ impl Options {
         self.number(level, name).is_some_and(|value| value != 0)
     }
 
+    pub fn receive_buffer(&self) -> Option<usize> {
+        usize::try_from(self.number(SOL_SOCKET, libc::SO_RCVBUF)?).ok()
+    }
+
     pub fn resets_on_close(&self) -> bool {
         let lingers = self.is_set(SOL_SOCKET, libc::SO_LINGER);
         lingers && self.get(SOL_SOCKET, libc::SO_LINGER).is_some_and(|value| value[4..] == [0; 4])
@@ -301,6 +305,12 @@ impl Stack {
             }
         }
         socket.options.put(level, name, value);
+        if (level, name) == (SOL_SOCKET, libc::SO_RCVBUF)
+            && let State::Connected { connection, side } = socket.state
+            && let Some(bytes) = socket.options.receive_buffer()
+        {
+            self.set_room(connection, side, bytes);
+        }
         Ok(())
     }
 
