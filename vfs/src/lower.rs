@@ -144,7 +144,8 @@ impl Lower {
             _ if real_folder.is_none() && self.sight.leads_to_private(&scope) => {
                 Some(invented(0o755))
             }
-            Appearance::Shown => real,
+            // Some filesystems count no links, and to the tree a count of zero means removed.
+            Appearance::Shown => real.map(|real| Stat { nlink: real.nlink.max(1), ..real }),
             Appearance::Passage | Appearance::Absent => real_folder,
         };
         Ok(seen.map(|stat| self.owners.to_guest(stat)))

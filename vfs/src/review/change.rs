@@ -105,8 +105,6 @@ pub enum ConflictReason {
     Removed,
     /// A file was created there.
     Created,
-    /// A hidden file is in the way. This cannot be forced.
-    Hidden,
 }
 
 impl fmt::Display for ConflictReason {
@@ -115,7 +113,6 @@ impl fmt::Display for ConflictReason {
             ConflictReason::Changed => "changed on the host",
             ConflictReason::Removed => "removed on the host",
             ConflictReason::Created => "created on the host",
-            ConflictReason::Hidden => "a hidden file is in the way",
         })
     }
 }

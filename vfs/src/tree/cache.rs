@@ -144,18 +144,23 @@ impl Vfs {
         known: Option<Node>,
         now: i64,
     ) -> Result<Found> {
-        let expires = now + FRESH_FOR;
-        let place = Place { folder: folder.clone(), name: Arc::clone(&name) };
-        let mut node = match self.lower.stat(&lower, &name)? {
-            None => None,
-            Some(stat) => match known.clone().filter(|known| known.follow(&stat, expires)) {
-                Some(known) => Some(known),
-                None => {
-                    let origin = Origin { folder: lower, name: Arc::clone(&name) };
-                    self.mirror(origin, place, stat, expires)?
-                }
-            },
-        };
+        let mut expires = now + FRESH_FOR;
+        let mut node = None;
+        if let Some(stat) = self.lower.stat(&lower, &name)? {
+            let origin = Origin { folder: lower, name: Arc::clone(&name) };
+            node = match known.clone().filter(|known| known.follow(&stat, expires)) {
+                None => self.mirror(&origin, stat, expires)?,
+                same => same,
+            };
+            if has_other_names(&stat) {
+                node = node.map(|node| self.caches.share(node));
+                node.iter().for_each(|shared| _ = shared.follow(&stat, expires));
+                // Any of its names may go, so each lookup ties it to one that is there.
+                expires = 0;
+            }
+            let place = Place { folder: folder.clone(), name: Arc::clone(&name) };
+            node.iter().for_each(|node| node.seen_at(&origin, &place));
+        }
 
         let mut state = folder.write();
         let names = state.folder_mut()?;
@@ -181,17 +186,11 @@ impl Vfs {
     }
 
     /// The node for a host file, or `None` if that has gone meanwhile.
-    fn mirror(
-        &self,
-        origin: Origin,
-        place: Place,
-        stat: Stat,
-        expires: i64,
-    ) -> Result<Option<Node>> {
+    fn mirror(&self, origin: &Origin, stat: Stat, expires: i64) -> Result<Option<Node>> {
         let mut state = State { expires, ..State::default() };
         state.attributes = Attributes { stat, ..Attributes::default() };
         match stat.kind() {
-            Kind::Directory => state.folder = Some(Folder::over(Some(self.lower.enter(&origin)))),
+            Kind::Directory => state.folder = Some(Folder::over(Some(self.lower.enter(origin)))),
             Kind::Symlink => match self.lower.read_link(&origin.folder, &origin.name) {
                 Ok(target) => state.target = Some(target.into()),
                 Err(Errno::ENOENT | Errno::EINVAL) => return Ok(None),
@@ -199,25 +198,7 @@ impl Vfs {
             },
             _ => {}
         }
-        state.origin = Some(origin.clone());
-        state.add_place(place.clone());
-        let node = Node::new(state);
-        if !has_other_names(&stat) {
-            return Ok(Some(node));
-        }
-        let shared = self.caches.share(node);
-        shared.follow(&stat, expires);
-        let mut state = shared.write();
-        if !state.recorded {
-            // The name that was seen last is the likeliest to be still there.
-            state.origin = Some(origin);
-            state.unlinked = true;
-        }
-        if state.unlinked {
-            state.add_place(place);
-        }
-        drop(state);
-        Ok(Some(shared))
+        Ok(Some(Node::new(state)))
     }
 
     /// Brings a node's status up to date with its origin, if that is due.
@@ -258,6 +239,21 @@ impl Vfs {
 }
 
 impl Node {
+    /// Notes the host's name by which a node has just been found.
+    fn seen_at(&self, origin: &Origin, place: &Place) {
+        let mut state = self.write();
+        if state.stat().nlink == 0 && state.origin.is_some() {
+            // The guest has removed it since the host was asked.
+            return;
+        }
+        if !state.recorded {
+            (state.origin, state.unlinked) = (Some(origin.clone()), true);
+        }
+        if state.unlinked {
+            state.add_place(place.clone());
+        }
+    }
+
     /// Takes in its origin's present status. Returns false if that is another file's.
     pub(super) fn follow(&self, host: &Stat, expires: i64) -> bool {
         let mut state = self.write();
@@ -273,7 +269,7 @@ impl Node {
             _ => is_same_file,
         };
         if is_same && !state.is_stored() {
-            state.attributes.follow_origin(host, recorded);
+            state.attributes.follow_origin(&Stat { nlink: host.nlink.max(1), ..*host }, recorded);
             state.expires = expires;
         }
         is_same

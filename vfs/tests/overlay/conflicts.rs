@@ -94,6 +94,23 @@ fn the_users_work_is_kept_where_the_guest_did_not_touch_it() {
 }
 
 #[test]
+fn an_edit_made_while_a_commit_prepares_stops_it() {
+    let scratch = Scratch::with(&[("file", "old"), ("tree/file", "old")]);
+    for edited in ["file", "tree/later"] {
+        review::remove(&scratch.store).unwrap();
+        scratch.guest().write("file", "guest");
+        scratch.guest().remove("tree");
+        let tree = fs::File::open(scratch.project.join("tree")).unwrap();
+        tree.set_modified(std::time::UNIX_EPOCH).unwrap();
+        let edit = &mut |_| scratch.write(edited, "the user");
+        let outcome = review::commit(&scratch.store, &scratch.undo_folder("last"), &forced(), edit);
+        assert!(matches!(outcome, Err(Error::Conflicts(_))), "{outcome:?}");
+        assert_eq!(scratch.read(edited).unwrap(), "the user");
+        assert_eq!(scratch.project.read_dir().unwrap().count(), 2);
+    }
+}
+
+#[test]
 fn a_hard_link_outside_the_project_is_not_written_through() {
     let scratch = Scratch::with(&[("file", "old")]);
     let outside = scratch.top.join("cache");

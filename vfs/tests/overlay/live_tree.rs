@@ -56,6 +56,22 @@ fn a_copy_gives_up_its_inode_number_when_the_host_does() {
 }
 
 #[test]
+fn a_file_stays_usable_when_the_host_removes_its_other_name() {
+    for (removed, kept) in [("one", "two"), ("two", "one")] {
+        let scratch = Scratch::with(&[("one", "old")]);
+        fs::hard_link(scratch.project.join("one"), scratch.project.join("two")).unwrap();
+        let guest = scratch.guest();
+        assert_eq!(guest.node("one"), guest.node("two"));
+        fs::remove_file(scratch.project.join(removed)).unwrap();
+        eventually("the name is still there", || guest.node(removed).is_err());
+        assert_eq!(guest.read(kept).unwrap(), "old");
+        guest.write(kept, "new");
+        drop(guest);
+        assert_eq!(scratch.status(), [format!("M {kept}")]);
+    }
+}
+
+#[test]
 fn a_held_node_outlives_eviction_and_descriptors_stay_bounded() {
     let scratch = Scratch::with(&[("a/b/held", "")]);
     (0..400).for_each(|number| fs::create_dir(scratch.project.join(number.to_string())).unwrap());

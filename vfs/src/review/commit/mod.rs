@@ -14,11 +14,14 @@ mod transaction;
 use std::path::{Path, PathBuf};
 
 use self::log::{Phase, UndoLog};
+use self::select::Selection;
 use self::transaction::Transaction;
+use super::compare::Difference;
 use super::upkeep::{self, real_path};
-use super::{Change, Error, Guard, Overlay, Result};
+use super::{Change, Conflict, ConflictReason, Error, Guard, Overlay, Result, files};
 use crate::bytes_path::as_path;
 use crate::store::journal;
+use crate::{Kind, Stat};
 
 /// What to commit.
 #[derive(Clone, Debug, Default)]
@@ -113,6 +116,7 @@ pub fn commit(
         transaction.unlock_folders()?;
         let is_small = transaction.log.plan.is_small;
         let placed = stage::stage(&overlay, builds, is_small, &mut meter)?;
+        check_host_is_unchanged(&comparison.differences, &selection)?;
         transaction.apply(placed, journal, &mut meter)
     })();
     match outcome {
@@ -121,6 +125,28 @@ pub fn commit(
         Err(_) => {}
     }
     Ok(Committed { applied, merged, remaining })
+}
+
+/// Staging can take long, and an edit made meanwhile must not be swapped out unseen.
+fn check_host_is_unchanged(differences: &[Difference], selection: &Selection) -> Result<()> {
+    let mut conflicts = Vec::new();
+    for (index, difference) in differences.iter().enumerate() {
+        let is_folder_kept =
+            difference.old_kind() == Some(Kind::Directory) && !difference.removes_folder();
+        let Some(old) =
+            difference.old.as_ref().filter(|_| selection.takes(index) && !is_folder_kept)
+        else {
+            continue;
+        };
+        let version = |stat: &Stat| (stat.ino, stat.size, stat.mtime);
+        let reason = match files::stat(&difference.path)? {
+            None => ConflictReason::Removed,
+            Some(now) if version(&now) != version(&old.stat) => ConflictReason::Changed,
+            Some(_) => continue,
+        };
+        conflicts.push(Conflict { path: as_path(&difference.path).to_owned(), reason });
+    }
+    if conflicts.is_empty() { Ok(()) } else { Err(Error::Conflicts(conflicts)) }
 }
 
 /// Finishes or rolls back a commit or an undo that was cut off. It is cheap if none was.

@@ -30,7 +30,7 @@ impl Watches {
             let mask = mask & THROUGH_DESCRIPTORS | ADD_TO_MASK;
             self.contents = Some(inotify.add_watch(&vfs.contents.path, mask)?);
         }
-        let origin = node.read().origin.clone().filter(|_| !node.is_stored());
+        let origin = if node.is_stored() { None } else { node.read().origin.clone() };
         let is_shown = |folder, name| vfs.lower.appearance(folder, name) == Appearance::Shown;
         let Some(origin) = origin.as_ref().filter(|at| is_shown(&at.folder, &at.name)) else {
             return Ok(());
