@@ -6,6 +6,7 @@
 #[macro_use]
 mod harness;
 
+mod applications;
 mod choosing;
 mod commit;
 mod containment;
@@ -19,6 +20,8 @@ mod patches;
 mod programs;
 mod review;
 mod run;
+mod soak;
+mod syscall_page;
 mod terminal;
 mod unfit_hosts;
 mod view;
