@@ -89,8 +89,10 @@ impl Stack {
         let rows = sockets.filter_map(|(id, socket)| ip_row(id, socket, uid));
         let rows: String =
             rows.enumerate().map(|(slot, row)| format!("{slot:4}: {row}\n")).collect();
+        // lsof goes by the headings.
+        let remote = if name.ends_with('6') { "remote_address" } else { "rem_address" };
         Some(format!(
-            "  sl  local_address rem_address   st tx_queue rx_queue tr tm->when retrnsmt   uid  timeout inode\n{rows}"
+            "  sl  local_address {remote}   st tx_queue rx_queue tr tm->when retrnsmt   uid  timeout inode\n{rows}"
         ))
     }
 }
