@@ -66,6 +66,12 @@ fn doing(what: &'static str) -> impl Fn(Errno) -> BootError {
 }
 
 pub fn main() -> ! {
+    // Even in a program that unwinds, a panic on any thread must end the sentry and its guests.
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        print(panic);
+        std::process::exit(FAILED)
+    }));
     host::close_inherited_descriptors();
     let Ok(socket) = std::io::stdin().as_fd().try_clone_to_owned() else {
         std::process::exit(FAILED)

@@ -43,9 +43,13 @@ impl Folder for Descriptors {
 
 fn link(subject: Subject, fd: Fd, path: Vec<u8>) -> Special {
     let sandbox = subject.sandbox;
+    // The link's own mode shows how the file was opened.
+    let flags = identify(&subject, fd).and_then(|descriptor| descriptor.flags(subject.task()?));
+    let (readable, writable) = flags.map_or((false, false), crate::files::rights);
+    let mode = if readable { 0o500 } else { 0 } | if writable { 0o300 } else { 0 };
     let target =
         move |caller: &Caller| identify(&subject, fd)?.node(sandbox, subject.task_for(caller)?);
-    let mut link = Special::made_up(path, 0o700, Body::Jump(sandbox, Box::new(target)));
+    let mut link = Special::made_up(path, mode, Body::Jump(sandbox, Box::new(target)));
     link.stat.size = 64;
     link
 }

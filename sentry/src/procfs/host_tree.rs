@@ -13,6 +13,9 @@ use vfs::{Caller, Kind, Node};
 
 use crate::files::{Body, Folder, Special, open_host_file, stat_of};
 
+/// In a control group, these list the host's processes.
+const NEVER_SHOWN: [&[u8]; 3] = [b"cgroup.procs", b"cgroup.threads", b"tasks"];
+
 pub struct HostTree {
     path: Vec<u8>,
     /// The shown paths below this folder, or `None` if all of it is shown.
@@ -56,7 +59,7 @@ impl Folder for HostTree {
         let real = stat_of(&lstat(&*path)?);
         let special = match Kind::of_mode(real.mode) {
             // A sentry that root started could read more than the host's other users.
-            _ if real.mode & 0o004 == 0 => return Err(Errno::ENOENT),
+            _ if real.mode & 0o004 == 0 || NEVER_SHOWN.contains(&name) => return Err(Errno::ENOENT),
             Some(Kind::Directory) => Special::folder(path, Self { path: host_path, shown }),
             Some(Kind::Symlink) => {
                 let text = move |_: &Caller| Ok(readlink(&*host_path)?.into_vec());
