@@ -60,9 +60,8 @@ pub(super) async fn dial(
     if transport == Transport::Tcp {
         return Ok((hand_over(connect(addresses, address.port()).await?)?, name));
     }
-    // A datagram cannot tell which address answers, and an echo message has its version in it.
+    // A datagram cannot tell which address answers, and IPv4 is the more likely to.
     addresses.sort_by_key(|found| found.is_ipv6());
-    addresses.retain(|found| transport == Transport::Udp || found.is_ipv4() == ip.is_ipv4());
     let mut attempts =
         addresses.into_iter().map(|found| associate(transport, (found, address.port()).into()));
     let first = attempts.next().unwrap_or(Err(Errno::ENETUNREACH.into()));

@@ -188,8 +188,17 @@ async fn records(shared: &Shared, name: &str, kind: TYPE) -> io::Result<Vec<RDat
     if !matches!(kind, TYPE::A | TYPE::AAAA) {
         return Ok(Vec::new());
     }
-    if !is_added && !shared.policy.proxies.carry(name) {
-        shared.resolver.addresses(name).await?;
+    let has_version =
+        |found: Vec<IpAddr>| found.iter().any(|real| real.is_ipv4() == (kind == TYPE::A));
+    let exists = if is_added {
+        has_version(shared.policy.added(name))
+    } else if shared.policy.proxies.carry(name) {
+        kind == TYPE::A
+    } else {
+        has_version(shared.resolver.addresses(name).await?)
+    };
+    if !exists {
+        return Ok(Vec::new());
     }
     Ok(address_record(
         kind,
@@ -262,7 +271,7 @@ mod tests {
             (reply.rcode(), reply.answers.len())
         };
         assert_eq!(outcome("A.tEst", TYPE::A), (RCODE::NoError, 1));
-        assert_eq!(outcome("a.test", TYPE::AAAA), (RCODE::NoError, 1));
+        assert_eq!(outcome("a.test", TYPE::AAAA), (RCODE::NoError, 0));
         assert_eq!(outcome("a.test", TYPE::HTTPS), (RCODE::NoError, 0));
         assert_eq!(outcome("a.test", TYPE::TXT), (RCODE::NoError, 0));
         assert_eq!(outcome("b.test", TYPE::A), (RCODE::NameError, 0));

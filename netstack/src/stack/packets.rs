@@ -14,9 +14,12 @@ use crate::protocol::{ToGateway, Transport};
 const ECHO_HEADER: usize = 8;
 const TCP_HEADER: u8 = 20;
 
-/// The ICMP types of an echo request and its reply.
+/// The types of an echo request and its reply.
+const V4: (u8, u8) = (8, 0);
+const V6: (u8, u8) = (128, 129);
+
 fn echo_types(address: IpAddr) -> (u8, u8) {
-    if address.is_ipv4() { (8, 0) } else { (128, 129) }
+    if address.is_ipv4() { V4 } else { V6 }
 }
 
 pub(super) fn is_echo_request(message: &[u8], destination: IpAddr) -> bool {
@@ -24,7 +27,17 @@ pub(super) fn is_echo_request(message: &[u8], destination: IpAddr) -> bool {
 }
 
 pub(super) fn make_echo_reply(request: &mut [u8], destination: IpAddr) {
-    request[0] = echo_types(destination).1;
+    if let Some(kind) = request.first_mut() {
+        *kind = echo_types(destination).1;
+    }
+}
+
+/// An echo request of ICMP as one of ICMPv6, or the reverse. The kernel fills the checksum in.
+pub(super) fn in_other_version(request: &[u8]) -> Vec<u8> {
+    match request {
+        [kind, rest @ ..] => [&[if *kind == V4.0 { V6.0 } else { V4.0 }], rest].concat(),
+        [] => Vec::new(),
+    }
 }
 
 /// Sets the identifier and the checksum of an echo message.

@@ -43,6 +43,16 @@ fn envelope(source: SocketAddr, destination: SocketAddr, marks: Marks) -> Envelo
     Envelope { destination: Some(destination.ip()), marks, ..Envelope::from(Address::Ip(source)) }
 }
 
+/// A ping socket of the host may be of the other version of IP, and then wants that one's request.
+fn transmit(fd: &OwnedFd, transport: Transport, payload: &[u8]) -> Result<usize> {
+    match host::send(fd, payload) {
+        Err(Errno::EINVAL) if transport == Transport::Ping => {
+            host::send(fd, &packets::in_other_version(payload))
+        }
+        result => result,
+    }
+}
+
 impl Stack {
     pub(super) fn check_broadcast(&mut self, id: SocketId, destination: SocketAddr) -> Result<()> {
         let allowed = self.socket(id)?.options.is_set(libc::SOL_SOCKET, libc::SO_BROADCAST);
@@ -112,7 +122,6 @@ impl Stack {
         if !is_local(destination.ip()) {
             return self.send_out(id, Transport::Ping, &message, source, destination);
         }
-        packets::make_echo_reply(&mut message, destination.ip());
         self.take_reply(id, Transport::Ping, &mut message, destination, source);
         Ok(())
     }
@@ -126,7 +135,8 @@ impl Stack {
         local: SocketAddr,
     ) {
         if transport == Transport::Ping {
-            // The host's kernel chose an identifier of its own.
+            // The host's kernel chose an identifier of its own, and perhaps the other version.
+            packets::make_echo_reply(payload, remote.ip());
             packets::seal_echo(payload, local.port(), remote.ip(), local.ip());
         }
         self.capture_datagram(transport, remote, local, payload);
@@ -160,7 +170,7 @@ impl Stack {
         let Some(flow) = self.flows.get_mut(&flow) else { return Ok(()) };
         if let Some(fd) = &flow.fd {
             if let Err(error @ (Errno::ECONNREFUSED | Errno::EHOSTUNREACH)) =
-                host::send(fd, payload)
+                transmit(fd, transport, payload)
             {
                 self.report_unreachable(id, remote, error);
             }
@@ -211,7 +221,7 @@ impl Stack {
         let Some(mut flow) = self.flows.remove(&id) else { return };
         let outcome = outcome.and_then(|fd| {
             for payload in std::mem::take(&mut flow.early) {
-                let _ = host::send(&fd, &payload);
+                let _ = transmit(&fd, flow.transport, &payload);
             }
             self.poller.watch(&fd, Token::Flow(id), Interest::Input).map(|()| fd)
         });

@@ -109,7 +109,8 @@ fn ports_and_denials_limit_a_name(host: &Host) {
     run(host, &format!("{} --deny-net 127.0.0.0/8", site(port)), &fetch).exits(UNCONNECTED);
     assert_eq!(server.heard().0, 0);
     for version in ["-4", "-6"] {
-        let pasted = format!("{added} --allow-net http://SITE.test:{port}/");
+        let pasted =
+            format!("{added} --add-host site.test:::1 --allow-net http://SITE.test:{port}/");
         assert_eq!(run(host, &pasted, &format!("{fetch} {version}")).ok(), "ok\n");
     }
 }
@@ -208,11 +209,12 @@ fn dns_serves_other_types_and_tcp(host: &Host) {
     let options =
         format!("--dns 127.0.0.1:{} --allow-net site.test --allow-net absent.test", dns.port);
     let script = r#"
+        dig +short AAAA site.test
         dig +short SRV _db._tcp.site.test
         dig +short TXT site.test | tr -cd t | wc -c
         dig +short -x "$(dig +short +tcp site.test)"
         dig site.test TYPE65 absent.test A | grep -o 'status: [A-Z]*'
-        node -e 'require("dns").resolve6("site.test", (error, found) => console.log(found.length))'"#;
+        node -e 'require("dns").resolve4("site.test", (error, found) => console.log(found.length))'"#;
     let expected = "1 2 3 db.test.\n600\nsite.test.\nstatus: NOERROR\nstatus: NXDOMAIN\n1\n";
     assert_eq!(run(host, &options, script).ok(), expected);
 }
