@@ -78,6 +78,8 @@ pub struct Lower {
     pub sight: Sight,
     pub owners: Owners,
     held: Ring<Arc<OwnedFd>>,
+    /// The folder last asked for by path, since review asks for it once for each file in it.
+    last_folder: Mutex<Option<Arc<HostFolder>>>,
     /// What an invented folder's status starts from.
     template: Stat,
 }
@@ -90,6 +92,7 @@ impl Lower {
             sight: Sight::new(view)?,
             owners: Owners(view.root_owner),
             held: Ring::new(HELD_FOLDERS),
+            last_folder: Mutex::default(),
             template: Stat { atime: born, mtime: born, ctime: born, size: 4096, ..*store },
         })
     }
@@ -100,7 +103,11 @@ impl Lower {
     }
 
     pub fn folder_at(&self, path: &[u8]) -> Arc<HostFolder> {
-        HostFolder::new(path.to_vec(), self.sight.scope_of(path))
+        let known = self.last_folder.lock().take().filter(|last| *last.path == *path);
+        let folder =
+            known.unwrap_or_else(|| HostFolder::new(path.to_vec(), self.sight.scope_of(path)));
+        *self.last_folder.lock() = Some(Arc::clone(&folder));
+        folder
     }
 
     pub fn origin_at(&self, path: &[u8]) -> Origin {

@@ -59,13 +59,23 @@ impl Transaction {
     ) -> Result<()> {
         self.log.note_staged(placed, remaining_journal)?;
         self.enter(Phase::Swapping)?;
+        let first_kept = self.log.kept(0);
+        let keep = host::open(split(&first_kept).0, host::FOLDER_HANDLE);
+        let keep = keep.doing("open", self.log.folder())?;
+        let mut to_copy = Vec::new();
         for (index, step) in self.steps() {
-            let (new, old) = (self.beside(index, Beside::New), self.beside(index, Beside::Old));
             files::at(&step.path, |folder, name| {
-                if step.has_old {
-                    files::rename_at(folder, name, folder, split(&old).1)?;
+                let kept = self.log.kept(index);
+                match step.has_old.then(|| files::rename_at(folder, name, &keep, split(&kept).1)) {
+                    Some(Err(error)) if needs_copy(error) => {
+                        let old = self.beside(index, Beside::Old);
+                        files::rename_at(folder, name, folder, split(&old).1)?;
+                        to_copy.push((old, kept));
+                    }
+                    moved => moved.unwrap_or(Ok(()))?,
                 }
                 if step.has_new {
+                    let new = self.beside(index, Beside::New);
                     files::rename_at(folder, split(&new).1, folder, name)?;
                 }
                 Ok(())
@@ -74,9 +84,8 @@ impl Transaction {
             meter.step();
         }
         let mut copier = Copier::default();
-        for (index, _) in self.steps().filter(|(_, step)| step.has_old) {
-            let (old, kept) = (self.beside(index, Beside::Old), self.log.kept(index));
-            move_or_copy(&old, &[&kept, &b".part"[..]].concat(), &kept, &mut copier)?;
+        for (old, kept) in to_copy {
+            copier.copy(&old, &[&kept, &b".part"[..]].concat(), &kept)?;
         }
         // Now, while a failure can still be rolled back.
         self.set_folders(|folder| &folder.after)?;
@@ -208,7 +217,12 @@ impl Transaction {
         for (index, _) in self.steps().filter(|(_, step)| step.has_old) {
             let (kept, old) = (self.log.kept(index), self.beside(index, Beside::Old));
             if exists(&kept)? && !exists(&old)? {
-                move_or_copy(&kept, &self.beside(index, Beside::Partial), &old, &mut copier)?;
+                match files::rename(&kept, &old) {
+                    Err(error) if needs_copy(error) => {
+                        copier.copy(&kept, &self.beside(index, Beside::Partial), &old)?;
+                    }
+                    moved => moved.doing("move", as_path(&kept))?,
+                }
             }
         }
         Ok(())
@@ -340,11 +354,7 @@ impl Transaction {
     }
 }
 
-/// Moves a tree or, where that is refused, copies it and leaves the original. A move is refused
-/// across filesystems, and for a read-only folder, whose `..` would change.
-fn move_or_copy(from: &[u8], partial: &[u8], to: &[u8], copier: &mut Copier) -> Result<()> {
-    match files::rename(from, to) {
-        Err(Errno::EXDEV | Errno::EACCES) => copier.copy(from, partial, to),
-        other => Ok(other.doing("move", as_path(from))?),
-    }
+/// A move is refused across filesystems, and for a read-only folder, whose `..` would change.
+fn needs_copy(error: Errno) -> bool {
+    matches!(error, Errno::EXDEV | Errno::EACCES)
 }
