@@ -14,6 +14,7 @@ mod site;
 mod stack;
 
 pub use address::{Address, Family, SocketFile};
+pub use gateway::{Flow, Interceptor, Refuser};
 pub use gateway::{Gateway, GatewayError, Proxies, ProxyError, Reason, Refusal, Refusals};
 pub use interfaces::{INTERFACES, Interface, RESOLV_CONF};
 pub use policy::{HostEntry, Policy, Publication, Rule, RuleError};

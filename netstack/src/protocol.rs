@@ -19,6 +19,8 @@ pub struct Config {
     pub host_sockets: Vec<Vec<u8>>,
     /// The guest's `/etc/hosts`, where the host's own will not do.
     pub hosts_file: Option<String>,
+    /// The path and text of a file of certificate authorities for the guest.
+    pub authorities_file: Option<(String, String)>,
 }
 
 /// The protocol of a flow.

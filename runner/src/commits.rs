@@ -211,7 +211,12 @@ impl LockedOverlay {
             });
         }
         let CommitOptions { paths, all, force } = options.clone();
-        let options = review::CommitOptions { paths, all, force, guard: crate::changes::guard() };
+        let options = review::CommitOptions {
+            paths,
+            all,
+            force,
+            guard: crate::changes::guard(self.state())?,
+        };
         let record = Record::create(self)?;
         let committed = turn.run(&record, || {
             review::commit(&self.store(), &record.undo(), &options, &mut progress)

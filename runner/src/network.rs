@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 
-use netstack::{FromGateway, Gateway, Policy, Proxies, RuleError, ToGateway};
+use netstack::{FromGateway, Gateway, Policy, Proxies, Reason, Rule, RuleError, ToGateway};
 use sentry::protocol::Request;
 
 use crate::error::{Context, Error, Result};
 use crate::sandbox::Control;
+use crate::secrets::{Site, Vault};
 use crate::text::{display, escape};
 
 /// The most refusals that the closing summary names.
@@ -25,6 +26,8 @@ const MAX_NAMED: usize = 20;
 pub struct Network {
     allowed: Vec<String>,
     denied: Vec<String>,
+    secrets: Vec<String>,
+    requests: Vec<String>,
     hosts: Vec<String>,
     published: Vec<String>,
     sockets: Vec<PathBuf>,
@@ -42,6 +45,19 @@ impl Network {
     /// Refuses what the rule covers, whatever allows it.
     pub fn deny(mut self, rule: impl Into<String>) -> Self {
         self.denied.push(rule.into());
+        self
+    }
+
+    /// Given `NAME@HOST`: commands find a placeholder in this process's variable `NAME`, and the
+    /// value takes its place in the headers of their requests to `HOST`, which is allowed.
+    pub fn secret(mut self, binding: impl Into<String>) -> Self {
+        self.secrets.push(binding.into());
+        self
+    }
+
+    /// Allows requests such as `GET,HEAD example.org/v1/*`, and refuses the host all others.
+    pub fn allow_http(mut self, rule: impl Into<String>) -> Self {
+        self.requests.push(rule.into());
         self
     }
 
@@ -80,9 +96,15 @@ impl Network {
         &self.sockets
     }
 
-    fn policy(&self, folder: &Path) -> Result<Policy> {
+    fn policy(&self, folder: &Path, vault: Option<&Arc<Vault>>) -> Result<Policy> {
         let mut policy = Policy::default();
         policy.allow = parse_all("--allow-net", &self.allowed)?;
+        if let Some(vault) = vault {
+            let sites: Vec<String> = vault.sites().map(Site::net_rule).collect();
+            policy.allow.extend(parse_all::<Rule>("--secret", &sites)?);
+            policy.authorities_file = Some(vault.bundle());
+            policy.interceptor = Some(Arc::<Vault>::clone(vault));
+        }
         policy.deny = parse_all("--deny-net", &self.denied)?;
         policy.hosts = parse_all("--add-host", &self.hosts)?;
         policy.published = parse_all("--publish", &self.published)?;
@@ -104,7 +126,7 @@ fn parse_all<T: FromStr<Err = RuleError>>(flag: &str, values: &[String]) -> Resu
     values.iter().map(|value| value.parse().map_err(|error| explain(value, error))).collect()
 }
 
-fn name_server(text: &str) -> Result<SocketAddr> {
+pub(crate) fn name_server(text: &str) -> Result<SocketAddr> {
     text.parse().or_else(|_| text.parse().map(|address: IpAddr| (address, 53).into())).map_err(
         |_| {
             Error::BadOption(format!(
@@ -129,12 +151,14 @@ pub(crate) struct Uplink {
     gateway: Gateway,
     sentry: Arc<OnceLock<Arc<Control>>>,
     pub(crate) warnings: Vec<String>,
+    pub(crate) vault: Option<Arc<Vault>>,
 }
 
 impl Uplink {
     /// Checks the settings and opens the published ports. Relative paths start at `folder`.
     pub(crate) fn open(network: &Network, folder: &Path) -> Result<Uplink> {
-        let policy = network.policy(folder)?;
+        let vault = Vault::open(&network.secrets, &network.requests)?;
+        let policy = network.policy(folder, vault.as_ref())?;
         let warnings =
             policy.warnings().iter().map(|text| escape(text.as_bytes()).into_owned()).collect();
         let sentry = Arc::<OnceLock<Arc<Control>>>::default();
@@ -151,7 +175,7 @@ impl Uplink {
             }
         });
         let gateway = gateway.map_err(|error| Error::BadOption(error.to_string()))?;
-        Ok(Uplink { gateway, sentry, warnings })
+        Ok(Uplink { gateway, sentry, warnings, vault })
     }
 
     pub(crate) fn config(&self) -> netstack::Config {
@@ -177,6 +201,24 @@ impl Uplink {
             lines.push(format!("{others} more lookups and connections"));
         }
         lines
+    }
+
+    /// The rules that would have allowed what was refused for want of one.
+    pub(crate) fn missing_rules(&self) -> Vec<String> {
+        let listed = self.gateway.refusals().listed;
+        let rules = listed.into_iter().filter_map(|(refusal, _)| {
+            let host = match refusal.reason {
+                Reason::NotAllowed => refusal.host,
+                Reason::PrivateAddress(address) => address.to_string(),
+                _ => return None,
+            };
+            Some(match refusal.port {
+                Some(port) if host.contains(':') => format!("[{host}]:{port}"),
+                Some(port) => format!("{host}:{port}"),
+                None => host,
+            })
+        });
+        rules.collect()
     }
 
     /// Why the packet capture is incomplete, if it is.

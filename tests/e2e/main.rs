@@ -17,11 +17,17 @@ mod limits;
 mod network;
 mod overlays;
 mod patches;
+mod policy;
+mod profiles;
 mod programs;
 mod review;
 mod run;
+<<<<<<< HEAD
 mod soak;
 mod syscall_page;
+=======
+mod secrets;
+>>>>>>> b7c27b8 (Add policy files, profiles and secrets)
 mod terminal;
 mod unfit_hosts;
 mod view;

@@ -43,22 +43,24 @@ pub(super) async fn dial(
         }
         None => check_address(shared, transport, ip, port)?,
     }
+    if transport == Transport::Udp && shared.interceptor(&host, address.port()).is_some() {
+        return Err(shared.refuse(&host, port, Reason::Datagram));
+    }
     let is_direct =
         ip.is_loopback() || transport != Transport::Tcp || !shared.policy.added(&host).is_empty();
     if !is_direct && let Some(proxy) = shared.policy.proxies.for_destination(&host, address.port())
     {
         let fd = proxy.open(shared, &host, address.port()).await;
-        return Ok((
-            fd.map_err(|failure| shared.refuse(&host, port, Reason::Proxy(failure)))?,
-            name,
-        ));
+        let fd = fd.map_err(|failure| shared.refuse(&host, port, Reason::Proxy(failure)))?;
+        return Ok((shared.intercept(&host, address.port(), fd)?, name));
     }
     let mut addresses = match &name {
         Some(name) => resolve(shared, name, port).await?,
         None => vec![ip],
     };
     if transport == Transport::Tcp {
-        return Ok((hand_over(connect(addresses, address.port()).await?)?, name));
+        let fd = hand_over(connect(addresses, address.port()).await?)?;
+        return Ok((shared.intercept(&host, address.port(), fd)?, name));
     }
     // A datagram cannot tell which address answers, and IPv4 is the more likely to.
     addresses.sort_by_key(|found| found.is_ipv6());

@@ -7,6 +7,7 @@ mod capture;
 mod dial;
 mod dns;
 mod hosts;
+mod intercept;
 mod listeners;
 mod names;
 mod proxy;
@@ -29,6 +30,7 @@ use tokio::runtime;
 use tokio::sync::{RwLock, oneshot};
 
 use self::capture::Capture;
+pub use self::intercept::{Flow, Interceptor, Refuser};
 pub use self::proxy::{Proxies, ProxyError};
 pub use self::refusals::{Reason, Refusal, Refusals};
 use crate::policy::Policy;
@@ -147,6 +149,7 @@ impl Gateway {
         Config {
             hosts_file: hosts::adapt(&String::from_utf8_lossy(&hosts_file), policy, own_name),
             capture: self.capture.is_some(),
+            authorities_file: policy.authorities_file.clone(),
             host_sockets: paths.map(|path| path.as_os_str().as_bytes().to_vec()).collect(),
         }
     }

@@ -20,6 +20,17 @@ pub enum Reason {
     WrongSite(Option<String>),
     /// The host's proxy failed in this way.
     Proxy(String),
+    /// The host is intercepted, and TLS with the real server failed in this way.
+    Unverified(String),
+    /// The host is intercepted, and this was not TCP.
+    Datagram,
+    /// No rule allows this HTTP request.
+    Request {
+        /// Its method, as inert text.
+        method: String,
+        /// Its path, as inert text.
+        path: String,
+    },
 }
 
 /// One refused destination. It prints as a sentence of plain ASCII with the way out.
@@ -67,6 +78,16 @@ impl fmt::Display for Refusal {
             Reason::WrongSite(None) => {
                 write!(f, "{target}, where the TLS or HTTP request could not be checked")
             }
+            Reason::Unverified(failure) => write!(
+                f,
+                "{target}, since the server could not be verified: {failure} \
+                 (SSL_CERT_FILE names the authorities to trust)"
+            ),
+            Reason::Datagram => write!(f, "{target} over UDP, since its requests are checked"),
+            Reason::Request { method, path } => write!(
+                f,
+                "{method} {target}{path} (to allow it: --allow-http '{method} {target}{path}')"
+            ),
             Reason::Proxy(failure) => write!(f, "{target}, since the host's proxy {failure}"),
         }
     }

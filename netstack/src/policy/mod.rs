@@ -5,11 +5,12 @@ mod space;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 pub(crate) use self::rule::is_host_name;
 pub use self::rule::{HostEntry, Publication, Rule, RuleError};
 use self::space::Space;
-use crate::gateway::{Proxies, Reason};
+use crate::gateway::{Interceptor, Proxies, Reason};
 
 /// Sockets whose servers run commands or start containers for whoever connects.
 const POWERFUL_SOCKETS: [&str; 12] = [
@@ -45,6 +46,10 @@ pub struct Policy {
     pub capture: Option<PathBuf>,
     /// The name server to ask in place of the host's resolver.
     pub name_server: Option<SocketAddr>,
+    /// Who relays the connections to some hosts.
+    pub interceptor: Option<Arc<dyn Interceptor>>,
+    /// The path and text of the file that makes the guest trust the interceptor.
+    pub authorities_file: Option<(String, String)>,
     /// The host's proxies.
     pub proxies: Proxies,
 }

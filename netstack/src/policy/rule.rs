@@ -176,6 +176,17 @@ impl fmt::Display for Rule {
 }
 
 impl Rule {
+    /// The name or address, and the port if one is stated, unless the rule covers several hosts.
+    pub fn one_host(&self) -> Option<(String, Option<u16>)> {
+        let host = match &self.hosts {
+            Hosts::Name(name) => name.clone(),
+            Hosts::Loopback => "localhost".to_owned(),
+            Hosts::Network(net) if net.network() == net.broadcast() => net.addr().to_string(),
+            Hosts::Network(_) | Hosts::Suffix(_) => return None,
+        };
+        Some((host, if let Ports::One(port) = self.ports { Some(port) } else { None }))
+    }
+
     pub(crate) fn names(&self, name: &str) -> bool {
         match &self.hosts {
             Hosts::Name(own) => own == name,

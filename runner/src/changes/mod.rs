@@ -32,9 +32,10 @@ pub(crate) struct Entry<'a> {
 }
 
 /// What a commit looks out for on this host.
-pub(crate) fn guard() -> Guard {
+pub(crate) fn guard(state: &crate::State) -> Result<Guard> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    Guard { path_folders: std::env::split_paths(&path).collect(), ..Guard::default() }
+    let held = crate::policy::files_in_use(state)?;
+    Ok(Guard { path_folders: std::env::split_paths(&path).collect(), held })
 }
 
 /// The path that a renamed file had.
@@ -51,7 +52,7 @@ impl Overlay {
         let store =
             self.store().exists().then(|| review::Overlay::open(&self.store())).transpose()?;
         let changes = match &store {
-            Some(store) => store.changes(&guard())?.changes,
+            Some(store) => store.changes(&guard(self.state())?)?.changes,
             None => Vec::new(),
         };
         Ok(Changes { project: self.project().to_owned(), store, changes })

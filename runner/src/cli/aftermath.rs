@@ -10,13 +10,15 @@ use crate::changes::{Changes, Fold};
 use crate::commits::CommitOptions;
 use crate::error::Result;
 use crate::overlay::LockedOverlay;
+use crate::policy::Resolved;
 use crate::text::count;
 
 /// Returns false if `--commit` left some of the project's changes behind.
-pub(super) fn settle(finished: Finished, options: &RunOptions) -> Result<bool> {
+pub(super) fn settle(finished: Finished, options: &RunOptions, policy: &Resolved) -> Result<bool> {
     let (afterwards, is_quiet) = (options.afterwards, options.messages.quiet);
     if !is_quiet {
         tell_refusals(&finished);
+        super::layered::offer_hosts(policy, &finished.stopped.missing_rules);
     }
     let Finished { stopped, is_resumed, succeeded, .. } = finished;
     let overlay = stopped.overlay;

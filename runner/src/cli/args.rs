@@ -81,6 +81,10 @@ pub(super) enum Action {
     /// Remove old overlays and what undoes old commits
     Gc(GcOptions),
 
+    /// Show, check and trust policies
+    #[command(subcommand)]
+    Policy(super::policy::PolicyAction),
+
     /// Show how each syscall is handled
     Syscalls {
         /// Print JSON
@@ -177,6 +181,9 @@ pub(super) struct RunOptions {
     #[command(flatten, next_help_heading = "Afterwards (default: ask on a terminal, else keep)")]
     pub(super) afterwards: Afterwards,
 
+    #[command(flatten, next_help_heading = "Policy")]
+    pub(super) layers: LayerOptions,
+
     #[command(flatten, next_help_heading = "What the command sees")]
     pub(super) view: ViewOptions,
 
@@ -211,6 +218,18 @@ pub(super) struct Afterwards {
 }
 
 #[derive(Args)]
+pub(super) struct LayerOptions {
+    /// Apply a policy file; flags go on top
+    #[arg(long, value_name = "FILE")]
+    pub(super) policy: Vec<PathBuf>,
+
+    /// Add claude, codex, gemini, opencode or aider (default: by the command's name); github,
+    /// npm, pip, cargo or apt; or none
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub(super) profile: Vec<String>,
+}
+
+#[derive(Args)]
 pub(super) struct ViewOptions {
     /// Show a path that the default view leaves out
     #[arg(long, value_name = "PATH")]
@@ -242,6 +261,14 @@ pub(super) struct NetworkOptions {
     /// Refuse these, whatever allows them
     #[arg(long, value_name = "RULE")]
     pub(super) deny_net: Vec<String>,
+
+    /// Give the command a placeholder for a variable; only requests to HOST get the value
+    #[arg(long, value_name = "NAME@HOST")]
+    pub(super) secret: Vec<String>,
+
+    /// Allow a host only such requests, as in 'GET,HEAD example.org/v1/*'
+    #[arg(long, value_name = "RULE")]
+    pub(super) allow_http: Vec<String>,
 
     /// Dial this address for a name; allows nothing by itself
     #[arg(long, value_name = "NAME:ADDRESS")]

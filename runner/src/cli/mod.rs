@@ -7,8 +7,10 @@ mod describe;
 pub(crate) mod diagnostics;
 mod diff;
 mod doctor;
+mod layered;
 mod output;
 mod overlays;
+mod policy;
 mod prompt;
 mod review;
 mod run;
@@ -21,8 +23,8 @@ mod syscalls;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use clap::Parser;
 use clap::error::ErrorKind::{InvalidSubcommand, UnknownArgument};
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 
 use self::args::{Action, Arguments};
 use self::diagnostics::say;
@@ -43,8 +45,11 @@ pub fn main() -> ExitCode {
     crate::init();
     diagnostics::init();
     diagnostics::restore_terminal_on_panic();
-    let arguments = match Arguments::try_parse() {
-        Ok(arguments) => arguments,
+    let parsed = Arguments::command()
+        .try_get_matches()
+        .and_then(|matches| Ok((Arguments::from_arg_matches(&matches)?, matches)));
+    let (arguments, matches) = match parsed {
+        Ok(parsed) => parsed,
         Err(error) => {
             let _ = error.print();
             let is_misplaced = matches!(error.kind(), UnknownArgument | InvalidSubcommand);
@@ -54,14 +59,18 @@ pub fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() { EXIT_FAILED } else { 0 });
         }
     };
-    ExitCode::from(dispatch(arguments).unwrap_or_else(|error| report(&error)))
+    ExitCode::from(dispatch(arguments, &matches).unwrap_or_else(|error| report(&error)))
 }
 
-fn dispatch(arguments: Arguments) -> Result<u8> {
+fn dispatch(arguments: Arguments, mut matches: &ArgMatches) -> Result<u8> {
+    while let Some((_, inner)) = matches.subcommand() {
+        matches = inner;
+    }
     let done = |()| 0;
     let complete = |is_complete| if is_complete { 0 } else { EXIT_INCOMPLETE };
     match arguments.action.unwrap_or(Action::Run(Box::new(arguments.run))) {
-        Action::Run(options) => run::run(state()?, &options),
+        Action::Run(options) => run::run(state()?, *options, matches),
+        Action::Policy(action) => policy::policy(&state()?, action, matches),
         Action::List { json } => overlays::list(&state()?, json).map(done),
         Action::Status(options) => status::status(&state()?, &options).map(done),
         Action::Diff(options) => diff::diff(&state()?, &options).map(done),

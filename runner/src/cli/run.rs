@@ -3,14 +3,17 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
+use clap::ArgMatches;
+
 use super::args::{LimitOptions, NetworkOptions, RunOptions, Traced};
 use super::diagnostics::{self, say};
 use super::signals::{Forwarder, Inherited};
 use super::streams::Streams;
-use super::{EXIT_FAILED, EXIT_TIMED_OUT, aftermath, report};
+use super::{EXIT_FAILED, EXIT_TIMED_OUT, aftermath, layered, report};
 use crate::error::{Context, Error, Result};
 use crate::limits::{Limit, Limits};
 use crate::network::Network;
+use crate::policy::{Key, Policy};
 use crate::sandbox::{Builder, Command, Exit, Sandbox, Stopped};
 use crate::state::State;
 use crate::text::display;
@@ -24,7 +27,8 @@ pub(super) struct Finished {
     pub(super) withheld: Vec<String>,
 }
 
-pub(super) fn run(state: State, options: &RunOptions) -> Result<u8> {
+pub(super) fn run(state: State, flags: RunOptions, matches: &ArgMatches) -> Result<u8> {
+    let (options, resolved) = &layered::apply(&state, flags, matches)?;
     if let Some(name) = &options.name
         && options.afterwards.discard
         && state.overlay(name).is_ok()
@@ -34,14 +38,14 @@ pub(super) fn run(state: State, options: &RunOptions) -> Result<u8> {
              run without it, then `usrun discard {name}`"
         )));
     }
-    let builder = builder(options)?.state(state);
+    let builder = builder(options, &resolved.policy)?.state(state);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.to("start the event loop")?;
     let (finished, status) = runtime.block_on(run_in(builder, options))?;
-    Ok(if aftermath::settle(finished, options)? { status } else { EXIT_FAILED })
+    Ok(if aftermath::settle(finished, options, resolved)? { status } else { EXIT_FAILED })
 }
 
-fn builder(options: &RunOptions) -> Result<Builder> {
+fn builder(options: &RunOptions, policy: &Policy) -> Result<Builder> {
     let mut builder = Sandbox::builder().intended_for(&options.command);
     builder = options.name.iter().fold(builder, Builder::name);
     builder = options.view.show.iter().fold(builder, Builder::show);
@@ -55,13 +59,16 @@ fn builder(options: &RunOptions) -> Result<Builder> {
             (None, _) => return Err(Error::BadOption("--env takes NAME or NAME=VALUE".to_owned())),
         };
     }
-    if options.view.root {
-        builder = builder.root(true);
+    builder = policy.switch(Key::Root).into_iter().fold(builder, Builder::root);
+    if policy.is_on(Key::RequireLandlock) {
+        builder = builder.require_landlock();
     }
     if let Some(traced) = options.messages.strace {
         builder = builder.strace(traced == Traced::All, diagnostics::line);
     }
-    Ok(builder.network(network(&options.network)).limits(limits(options.limits)))
+    let require_cgroups = policy.is_on(Key::RequireCgroups);
+    builder = builder.limits(Limits { require_cgroups, ..limits(options.limits) });
+    Ok(builder.network(network(&options.network)))
 }
 
 fn limits(LimitOptions { memory, pids, cpus, disk, timeout }: LimitOptions) -> Limits {
@@ -71,6 +78,8 @@ fn limits(LimitOptions { memory, pids, cpus, disk, timeout }: LimitOptions) -> L
 fn network(options: &NetworkOptions) -> Network {
     let mut network = options.allow_net.iter().fold(Network::default(), Network::allow);
     network = options.deny_net.iter().fold(network, Network::deny);
+    network = options.secret.iter().fold(network, Network::secret);
+    network = options.allow_http.iter().fold(network, Network::allow_http);
     network = options.add_host.iter().fold(network, Network::add_host);
     network = options.dns.iter().fold(network, Network::name_server);
     network = options.publish.iter().fold(network, Network::publish);

@@ -153,7 +153,11 @@ impl Builder {
         let mut link = Link::launch(program, Observers { trace, uplink: Arc::clone(&uplink) })?;
 
         let state = self.state.take().map_or_else(State::from_env, Ok)?;
-        let environment = Environment::new(std::env::vars_os(), &self.variables);
+        let mut environment = Environment::new(std::env::vars_os(), &self.variables);
+        if let Some(vault) = &uplink.vault {
+            vault.disguise(&mut environment.variables);
+            environment.withheld.retain(|name| !environment.variables.contains_key(name));
+        }
         let root = self.root.unwrap_or_else(|| geteuid().is_root());
         let persisted: Vec<PathBuf> =
             self.persisted.iter().map(|path| resolve(&expand(path, &folder))).collect();

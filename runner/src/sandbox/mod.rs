@@ -47,6 +47,8 @@ pub struct Stopped {
     pub overlay: LockedOverlay,
     /// What its commands tried and were refused, a line of inert text each.
     pub refusals: Vec<String>,
+    /// The network rules that would have allowed some of that.
+    pub(crate) missing_rules: Vec<String>,
     /// The limits that it reached.
     pub limits: Vec<Limit>,
     /// Why it ended badly, if it did. The overlay then holds what had been written out.
@@ -124,6 +126,7 @@ impl Sandbox {
         let closed = self.link.close().await;
         let copied = self.copier.map_or(Ok(()), |copier| copier.finish(&mut self.overlay));
         let failure = closed.and(copied).err().or_else(|| self.uplink.failure());
-        Stopped { overlay: self.overlay, refusals: self.uplink.refusals(), limits, failure }
+        let (refusals, missing_rules) = (self.uplink.refusals(), self.uplink.missing_rules());
+        Stopped { overlay: self.overlay, refusals, missing_rules, limits, failure }
     }
 }

@@ -39,7 +39,9 @@ pub fn mount(sandbox: &'static Sandbox) -> Result<()> {
     }
 
     let hosts = sandbox.network.config().hosts_file.as_deref().map(|text| ("/etc/hosts", text));
-    for (path, text) in hosts.into_iter().chain([("/etc/resolv.conf", netstack::RESOLV_CONF)]) {
+    let authorities = sandbox.network.config().authorities_file.as_ref();
+    let hosts = hosts.into_iter().chain(authorities.map(|(path, text)| (&**path, &**text)));
+    for (path, text) in hosts.chain([("/etc/resolv.conf", netstack::RESOLV_CONF)]) {
         let mut file = Special::text(path, move |_| Ok(text.into()));
         file.stat.size = text.len() as u64;
         match sandbox.vfs.mount(path.as_bytes(), file.into_node()) {

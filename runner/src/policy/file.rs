@@ -1,0 +1,260 @@
+//! Reads policy files, with those that they extend, and says what is wrong with them by line.
+
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::{Key, Place, Policy, Shape, VERSION};
+use crate::error::{Context, Error, Result};
+use crate::text::display;
+
+const MAX_SIZE: u64 = 1 << 20;
+/// The most files that one policy may be made of.
+const MAX_FILES: usize = 64;
+/// How alike a misspelt key and its suggestion are at least, from 0 to 1.
+const LEAST_LIKENESS: f64 = 0.75;
+
+/// Reads files, and keeps what it has read.
+pub(crate) struct Reader<'a> {
+    place: &'a Place,
+    /// Each file with the very bytes that were parsed.
+    pub(crate) files: Vec<(PathBuf, Vec<u8>)>,
+    /// The files being read, each extended by the one before.
+    chain: Vec<PathBuf>,
+}
+
+impl<'a> Reader<'a> {
+    pub(crate) fn new(place: &'a Place) -> Self {
+        Reader { place, files: Vec::new(), chain: Vec::new() }
+    }
+
+    /// The file's policy on top of those that it extends.
+    pub(crate) fn read(&mut self, path: &Path) -> Result<Policy> {
+        let is_profile = path.parent().is_some_and(|folder| {
+            self.place.settings().is_some_and(|settings| folder == settings.join("profiles"))
+        });
+        let real = vfs::view::resolve(path);
+        if self.chain.contains(&real) {
+            return Err(Error::BadOption(format!("{} extends itself", display(path))));
+        } else if self.files.len() >= MAX_FILES {
+            return Err(Error::BadOption(format!("a policy may have {MAX_FILES} files at most")));
+        }
+        let bytes = read_bounded(path)?;
+        let own = parse(&bytes, &display(path), is_profile)?;
+        self.files.push((path.to_owned(), bytes));
+
+        let mut policy = Policy::default();
+        let folder = real.parent().unwrap_or(&real).to_owned();
+        self.chain.push(real);
+        for entry in own.entries_of(Key::Extends) {
+            let base = self.read(&self.place.expand(&entry.value, &folder));
+            policy.extend(base.map_err(|error| {
+                Error::BadOption(format!("{error}\n  (extended at {})", entry.origin))
+            })?);
+        }
+        self.chain.pop();
+        policy.extend(own);
+        policy.entries.retain(|entry| entry.key != Key::Extends);
+        Ok(policy)
+    }
+}
+
+fn read_bounded(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let mut file = File::open(path).at("read the policy", path)?.take(MAX_SIZE + 1);
+    file.read_to_end(&mut bytes).at("read the policy", path)?;
+    match file.limit() {
+        0 => Err(Error::BadOption(format!("{} is over 1 MiB: is it a policy?", display(path)))),
+        _ => Ok(bytes),
+    }
+}
+
+/// One file's own settings. The error names every fault, a line each.
+pub(super) fn parse(bytes: &[u8], name: &str, is_profile: bool) -> Result<Policy> {
+    let text = decode(bytes).map_err(|line| {
+        Error::BadOption(format!("{name}:{line}: this is not UTF-8; save the file as UTF-8"))
+    })?;
+    let mut parser =
+        Parser { text: &text, name, is_profile, policy: Policy::default(), faults: Vec::new() };
+    match DeTable::parse(&text) {
+        Ok(table) => parser.document(table.get_ref()),
+        Err(error) => parser.syntax_fault(&error),
+    }
+    parser.faults.sort();
+    let faults: Vec<String> = (parser.faults.iter())
+        .map(|(line, fault)| format!("{name}:{line}: {}", display(fault)))
+        .collect();
+    if faults.is_empty() { Ok(parser.policy) } else { Err(Error::BadOption(faults.join("\n"))) }
+}
+
+/// The text as editors save it, with plain line ends; or the line where it stops being text.
+fn decode(bytes: &[u8]) -> Result<String, usize> {
+    let line_at = |end: usize| 1 + bytes[..end].iter().filter(|&&byte| byte == b'\n').count();
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, rest) = bytes.as_chunks();
+        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok().filter(|_| rest.is_empty()).ok_or(1_usize)
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes)?,
+        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes)?,
+        _ => str::from_utf8(bytes).map_err(|error| line_at(error.valid_up_to()))?.to_owned(),
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+struct Parser<'a> {
+    text: &'a str,
+    name: &'a str,
+    is_profile: bool,
+    policy: Policy,
+    faults: Vec<(usize, String)>,
+}
+
+impl Parser<'_> {
+    fn line(&self, span: &Range<usize>) -> usize {
+        1 + self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count()
+    }
+
+    fn fault(&mut self, span: Range<usize>, message: String) {
+        self.faults.push((self.line(&span), message));
+    }
+
+    fn syntax_fault(&mut self, error: &toml::de::Error) {
+        let span = error.span().unwrap_or_default();
+        let line = self.text.lines().nth(self.line(&span) - 1).unwrap_or_default();
+        let hint = if line.contains(['“', '”', '‘', '’']) {
+            "; replace the curly quotes with straight ones"
+        } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+            "; replace the no-break space with a plain one"
+        } else {
+            ""
+        };
+        self.fault(span, format!("not valid TOML: {}{hint}", error.message()));
+    }
+
+    fn keys(&self) -> impl Iterator<Item = Key> {
+        Key::ALL.iter().copied().filter(|key| self.is_profile || !key.is_for_profiles())
+    }
+
+    fn document(&mut self, table: &DeTable) {
+        // A newer format's keys would only be reported as misspelt.
+        if let Some(version) = table.get("version")
+            && let Some(newer) = scalar(version.get_ref()).and_then(|text| text.parse().ok())
+            && VERSION < newer
+        {
+            let message = format!("format {newer} needs a newer usrun; this one reads {VERSION}");
+            return self.fault(version.span(), message);
+        }
+        self.section("", table);
+        self.policy.entries.retain(|entry| entry.key != Key::Version);
+    }
+
+    fn section(&mut self, section: &str, table: &DeTable) {
+        for (name, value) in table {
+            let (span, name) = (name.span(), &**name.get_ref());
+            let key =
+                self.keys().find(|key| (key.row().section, key.row().name) == (section, name));
+            let is_section = section.is_empty() && self.keys().any(|key| key.row().section == name);
+            match (key, value.get_ref()) {
+                (Some(key), _) => self.setting(key, value),
+                (None, DeValue::Table(inner)) if is_section && !name.is_empty() => {
+                    self.section(name, inner)
+                }
+                (None, other) => self.fault(span, self.unknown(section, name, other.is_table())),
+            }
+        }
+    }
+
+    fn unknown(&self, section: &str, name: &str, is_table: bool) -> String {
+        let written = name.to_ascii_lowercase().replace('-', "_");
+        let likeness = |known: &str| strsim::jaro_winkler(&written, &known.replace('-', "_"));
+        let is_heading = section.is_empty() && is_table;
+        let scored = self.keys().map(|key| match key.row() {
+            row if is_heading && !row.section.is_empty() => {
+                (likeness(row.section), format!("[{}]", row.section))
+            }
+            row => {
+                let score = likeness(row.name).max(row.flag.map_or(0.0, likeness));
+                match row.section {
+                    own if own == section => (score + 0.01, format!("`{}`", row.name)),
+                    "" => (score, format!("`{}` above the first section", row.name)),
+                    other => (score, format!("`{}` under [{other}]", row.name)),
+                }
+            }
+        });
+        let what = match section {
+            "" if is_heading => format!("unknown section [{name}]"),
+            "" => format!("unknown key `{name}`"),
+            _ => format!("unknown key `{name}` under [{section}]"),
+        };
+        match scored.max_by(|one, other| one.0.total_cmp(&other.0)) {
+            Some((score, meant)) if score >= LEAST_LIKENESS => {
+                format!("{what}; did you mean {meant}?")
+            }
+            _ => {
+                let rows = self.keys().map(Key::row);
+                let mut known: Vec<&str> = rows
+                    .filter(|row| section.is_empty() || row.section == section)
+                    .map(|row| if row.section == section { row.name } else { row.section })
+                    .collect();
+                known.dedup();
+                format!("{what}; expected one of {}", known.join(", "))
+            }
+        }
+    }
+
+    fn setting(&mut self, key: Key, value: &Spanned<DeValue>) {
+        match (key.row().shape, value.get_ref()) {
+            (Shape::List, DeValue::Array(items)) => {
+                items.iter().for_each(|item| self.value(key, "", item))
+            }
+            (Shape::Table, DeValue::Table(table)) => {
+                for (name, item) in table {
+                    match name.get_ref() {
+                        text if text.is_empty() || text.contains(['=', '\0']) => {
+                            self.fault(name.span(), format!("{text:?} cannot be a name"))
+                        }
+                        text => self.value(key, &format!("{text}="), item),
+                    }
+                }
+            }
+            (Shape::Table, _) => {
+                let message = format!("{} takes a table: {{ NAME = \"value\" }}", key.full_name());
+                self.fault(value.span(), message)
+            }
+            _ => self.value(key, "", value),
+        }
+    }
+
+    fn value(&mut self, key: Key, prefix: &str, value: &Spanned<DeValue>) {
+        let clean = match scalar(value.get_ref()) {
+            Some(text) => key.row().kind.clean(&text),
+            None => Err(format!("expected one value, not this {}", value.get_ref().type_str())),
+        };
+        match clean {
+            Ok(clean) => {
+                let origin = format!("{}:{}", self.name, self.line(&value.span()));
+                self.policy.add(key, format!("{prefix}{clean}"), &origin);
+            }
+            Err(problem) => self.fault(value.span(), format!("{}: {problem}", key.full_name())),
+        }
+    }
+}
+
+/// A value as a flag would spell it, so that `8080` and `"8080"` are the same.
+fn scalar(value: &DeValue) -> Option<String> {
+    match value {
+        DeValue::String(text) => Some(text.to_string()),
+        DeValue::Integer(number) => {
+            Some(i128::from_str_radix(number.as_str(), number.radix()).ok()?.to_string())
+        }
+        DeValue::Float(number) => Some(number.to_string()),
+        DeValue::Boolean(switch) => Some(switch.to_string()),
+        DeValue::Datetime(_) | DeValue::Array(_) | DeValue::Table(_) => None,
+    }
+}

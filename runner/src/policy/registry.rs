@@ -1,0 +1,102 @@
+//! Learns a package manager's registries from the user's own client and settings.
+//!
+//! Nothing in the project counts, since a guest may have written it: not its settings files, and
+//! not its programs, which would run here outside the sandbox.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use vfs::view::defaults::read_small_file;
+
+use super::{Key, Place, Policy};
+use crate::secrets::Site;
+use crate::text::display;
+use crate::threads;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+const MAX_OUTPUT: u64 = 1 << 20;
+
+/// Each registry that `profile`'s sources name, with the source. `files` may be folders of files.
+pub(super) fn learn(
+    profile: &Policy,
+    files: impl Iterator<Item = PathBuf>,
+    place: &Place,
+) -> Vec<(Site, String)> {
+    let words: Vec<&str> = profile.texts(Key::RegistryLines).collect();
+    let mut found = Vec::new();
+    let mut note = |text: &[u8], words: &[&str], source: String| {
+        let sites = sites_in(&String::from_utf8_lossy(text), words);
+        found.extend(sites.into_iter().map(|site| (site, source.clone())));
+    };
+    for name in profile.texts(Key::RegistryVariables) {
+        note(std::env::var(name).unwrap_or_default().as_bytes(), &[""], format!("${name}"));
+    }
+    let listed = |path: PathBuf| match path.read_dir() {
+        Ok(entries) => entries.flatten().map(|entry| entry.path()).collect(),
+        Err(_) => vec![path],
+    };
+    for path in files.flat_map(listed).filter(|path| is_users_own(path, place)) {
+        note(&read_small_file(&path).unwrap_or_default(), &words, display(&path));
+    }
+    for command in profile.texts(Key::RegistryCommands) {
+        note(&ask_client(command, place).unwrap_or_default(), &words, format!("`{command}`"));
+    }
+    found
+}
+
+/// Where the project holds the home folder, commit holds the user's settings back instead.
+fn is_users_own(path: &Path, place: &Place) -> bool {
+    let holds_home = place.home.as_ref().is_some_and(|home| home.starts_with(&place.project));
+    let is_inside = |path: &Path| path.starts_with(&place.project);
+    path.is_absolute() && (holds_home || !is_inside(path) && !is_inside(&vfs::view::resolve(path)))
+}
+
+/// What a client prints when it runs away from the project, if it is installed and answers.
+fn ask_client(command: &str, place: &Place) -> Option<Vec<u8>> {
+    let is_clean = |value: &std::ffi::OsStr| {
+        std::env::split_paths(value).all(|path| path.is_relative() || is_users_own(&path, place))
+    };
+    let search_path = std::env::var_os("PATH")?;
+    let folders = std::env::split_paths(&search_path).filter(|path| is_users_own(path, place));
+    let mut words = command.split_whitespace();
+    let mut child = Command::new(words.next()?)
+        .args(words)
+        .current_dir("/")
+        .env_clear()
+        .envs(std::env::vars_os().filter(|(_, value)| is_clean(value)))
+        .env("PATH", std::env::join_paths(folders).ok()?)
+        // Help texts must not wrap within a URL, and npm must not look for a newer self.
+        .envs([("COLUMNS", "1000"), ("npm_config_update_notifier", "false")])
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .ok()?;
+    let mut stdout = child.stdout.take()?.take(MAX_OUTPUT);
+    let (sender, receiver) = mpsc::channel();
+    let _reader = threads::spawn("registry", move || {
+        let mut output = Vec::new();
+        let _ = stdout.read_to_end(&mut output);
+        let _ = sender.send(output);
+    });
+    let output = receiver.recv_timeout(PATIENCE).ok();
+    let _ = child.kill();
+    let _ = child.wait();
+    output
+}
+
+/// The servers of the URLs on lines that hold one of `words` and are no comment.
+pub(super) fn sites_in(text: &str, words: &[&str]) -> Vec<Site> {
+    let is_edge = |c: char| c.is_whitespace() || "\"'(),=+".contains(c);
+    text.lines()
+        .map(|line| line.split(" #").next().unwrap_or(line).trim_start())
+        .filter(|line| {
+            !line.starts_with(['#', ';']) && words.iter().any(|word| line.contains(word))
+        })
+        .flat_map(|line| line.split(is_edge).flat_map(|word| word.split("\\n")))
+        .filter_map(Site::of_url)
+        .collect()
+}

@@ -1,0 +1,145 @@
+//! Secrets that stay outside the sandbox, and rules for single HTTP requests.
+//!
+//! The guest holds a placeholder. For the hosts named here, and no others, the gateway gives the
+//! runner both ends of each connection: [`relay`] ends the guest's TLS with a certificate of the
+//! run's [`authority`], verifies the real server, and swaps the value into request headers.
+//! Values live in this process's memory alone, and no type here prints one.
+
+mod authority;
+mod headers;
+mod mask;
+mod relay;
+mod rules;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use netstack::{Flow, Interceptor};
+
+use self::authority::Authority;
+pub(crate) use self::rules::{Binding, HttpRule, Site};
+use crate::error::{Error, Result};
+use crate::text::display;
+
+/// Where the guest finds the host's certificate authorities and the run's.
+const BUNDLE_PATH: &str = "/run/usrun-ca-bundle.pem";
+
+/// The variables that lead TLS clients to the bundle. The first serves OpenSSL, Go and rustls.
+const BUNDLE_VARIABLES: [&str; 9] = [
+    "SSL_CERT_FILE",
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+    "CURL_CA_BUNDLE",
+    "DENO_CERT",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+];
+
+/// A shorter value may turn up in other text by chance, so it is not searched for there.
+const SHORTEST_DISTINCT: usize = 12;
+
+struct Secret {
+    binding: Binding,
+    placeholder: String,
+    value: String,
+}
+
+impl Secret {
+    fn from_env(binding: Binding) -> Result<Secret> {
+        let name = &binding.variable;
+        let value = std::env::var(name).unwrap_or_default().trim().to_owned();
+        let problem = if value.is_empty() {
+            "is not set; export it first"
+        } else if value.contains(char::is_control) {
+            "holds a line break or a control character, which no HTTP header can"
+        } else {
+            // The same in every run, so that a resumed overlay's copies still work.
+            return Ok(Secret {
+                placeholder: format!("usrun-placeholder-{name}-only"),
+                binding,
+                value,
+            });
+        };
+        Err(Error::BadOption(format!("the secret {name} {problem}")))
+    }
+}
+
+/// The secrets and request rules of one sandbox.
+pub(crate) struct Vault {
+    secrets: Vec<Secret>,
+    rules: Vec<HttpRule>,
+    authority: Authority,
+}
+
+impl Vault {
+    /// Takes the values from this process's environment. With nothing to do, there is no vault.
+    pub(crate) fn open(secrets: &[String], rules: &[String]) -> Result<Option<Arc<Vault>>> {
+        if secrets.is_empty() && rules.is_empty() {
+            return Ok(None);
+        }
+        let secret = |text: &String| match text.parse() {
+            Ok(binding) => Secret::from_env(binding),
+            Err(problem) => Err(Error::BadOption(format!("--secret: {}", display(problem)))),
+        };
+        let rule = |text: &String| {
+            let explain = |problem| display(format!("--allow-http '{text}': {problem}"));
+            text.parse().map_err(|problem| Error::BadOption(explain(problem)))
+        };
+        Ok(Some(Arc::new(Vault {
+            secrets: secrets.iter().map(secret).collect::<Result<_>>()?,
+            rules: rules.iter().map(rule).collect::<Result<_>>()?,
+            authority: Authority::new()?,
+        })))
+    }
+
+    /// The hosts that it names, which a guest may therefore reach.
+    pub(crate) fn sites(&self) -> impl Iterator<Item = &Site> {
+        let of_secrets = self.secrets.iter().map(|secret| &secret.binding.site);
+        of_secrets.chain(self.rules.iter().map(|rule| &rule.site))
+    }
+
+    /// The file that makes a guest trust the run's authority: its path and content.
+    pub(crate) fn bundle(&self) -> (String, String) {
+        (BUNDLE_PATH.to_owned(), self.authority.bundle())
+    }
+
+    /// Puts the placeholders into a guest's environment, also where other variables repeat a value.
+    pub(crate) fn disguise(&self, variables: &mut BTreeMap<OsString, OsString>) {
+        for Secret { binding, placeholder, value } in &self.secrets {
+            for other in variables.values_mut().filter(|_| value.len() >= SHORTEST_DISTINCT) {
+                if other.to_string_lossy().contains(value) {
+                    *other = other.to_string_lossy().replace(value, placeholder).into();
+                }
+            }
+            variables.insert(binding.variable.clone().into(), placeholder.into());
+        }
+        variables.extend(BUNDLE_VARIABLES.map(|name| (name.into(), BUNDLE_PATH.into())));
+    }
+
+    /// The site that a connection belongs to. Rules cover all of their host's ports.
+    fn site_at(&self, host: &str, port: u16) -> Option<&Site> {
+        let ruled = self.rules.iter().map(|rule| &rule.site).find(|site| site.has_host(host));
+        ruled.or_else(|| self.sites().find(|site| site.is_at(host, port)))
+    }
+}
+
+impl fmt::Debug for Vault {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_list().entries(self.sites()).finish()
+    }
+}
+
+impl Interceptor for Vault {
+    fn wants(&self, host: &str, port: u16) -> bool {
+        self.site_at(host, port).is_some()
+    }
+
+    fn serve(self: Arc<Self>, flow: Flow) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+        Box::pin(relay::serve(self, flow))
+    }
+}
