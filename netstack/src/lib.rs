@@ -14,11 +14,13 @@ mod site;
 mod stack;
 
 pub use address::{Address, Family, SocketFile};
-pub use gateway::{Flow, Interceptor, Refuser};
-pub use gateway::{Gateway, GatewayError, Proxies, ProxyError, Reason, Refusal, Refusals};
+pub use gateway::{
+    Activity, Flow, Gateway, GatewayError, Interceptor, Overseer, Proxies, ProxyError, Reason,
+    Refusal, Refusals, Refuser, Verdict, authority,
+};
 pub use interfaces::{INTERFACES, Interface, RESOLV_CONF};
 pub use policy::{HostEntry, Policy, Publication, Rule, RuleError};
-pub use protocol::{Config, FromGateway, ToGateway, Transport};
+pub use protocol::{Config, FromGateway, ToGateway, Traffic, Transport};
 pub use stack::{
     Accepted, Arrival, Control, Description, Envelope, Handled, Inbox, Kind, MAX_DATAGRAM, Marks,
     Network, Peer, Progress, SocketId, Stack, StackGuard, TABLES, Waiter,

@@ -34,6 +34,19 @@ pub enum Transport {
     Ping,
 }
 
+/// How much a flow between the guest and the outside has carried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traffic {
+    /// The request that opened it, unless it came in through a published port.
+    pub dial: Option<u64>,
+    /// The server's port.
+    pub port: u16,
+    /// The bytes that left the sandbox.
+    pub sent: u64,
+    /// The bytes that reached the guest's socket.
+    pub received: u64,
+}
+
 /// A request or report from the stack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -63,6 +76,8 @@ pub enum ToGateway {
         /// The name that the guest then asked for, if it could be read.
         named: Option<String>,
     },
+    /// A flow has ended, or the run has.
+    Ended(Traffic),
     /// One IP packet, for the capture file.
     Packet(Vec<u8>),
 }

@@ -71,7 +71,7 @@ pub enum Error {
 }
 
 /// An error's text without the "(os error N)" that `io::Error` appends.
-fn reason(error: &io::Error) -> String {
+pub(crate) fn reason(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(code) => nix::errno::Errno::from_raw(code).desc().to_owned(),
         None => error.to_string(),

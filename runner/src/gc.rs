@@ -1,4 +1,4 @@
-//! Clears old overlays, old undo records and debris out of the state folder.
+//! Clears old overlays, old undo records, old logs and debris out of the state folder.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -17,6 +17,8 @@ pub struct Collected {
     pub spared: Vec<String>,
     /// How many commits can no longer be undone.
     pub forgotten_commits: usize,
+    /// How many audit logs were removed.
+    pub removed_logs: usize,
 }
 
 impl State {
@@ -47,6 +49,7 @@ impl State {
                 collected.spared.push(name);
             }
         }
+        collected.removed_logs = self.forget_logs_before(limit)?;
         Ok(collected)
     }
 }

@@ -19,6 +19,8 @@
 //! # }
 //! ```
 
+mod ask;
+mod audit;
 mod changes;
 #[doc(hidden)]
 pub mod cli;
@@ -38,6 +40,8 @@ mod state;
 mod text;
 mod threads;
 
+pub use ask::{Answer, Question};
+pub use audit::{Log, LogReader};
 pub use changes::Changes;
 pub use commits::{CommitOptions, Undone};
 pub use error::{Error, Result};

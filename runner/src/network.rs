@@ -7,9 +7,14 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 
-use netstack::{FromGateway, Gateway, Policy, Proxies, Reason, Rule, RuleError, ToGateway};
+use netstack::{
+    Activity, FromGateway, Gateway, Overseer, Policy, Proxies, Reason, Rule, RuleError, ToGateway,
+    Verdict,
+};
 use sentry::protocol::Request;
 
+use crate::ask::Questions;
+use crate::audit::Recorder;
 use crate::error::{Context, Error, Result};
 use crate::sandbox::Control;
 use crate::secrets::{Site, Vault};
@@ -96,7 +101,17 @@ impl Network {
         &self.sockets
     }
 
-    fn policy(&self, folder: &Path, vault: Option<&Arc<Vault>>) -> Result<Policy> {
+    /// The rules that allow, and those that deny.
+    pub(crate) fn rules(&self) -> (&[String], &[String]) {
+        (&self.allowed, &self.denied)
+    }
+
+    /// The settings that say where names lead.
+    pub(crate) fn naming(&self) -> (Vec<String>, Option<String>) {
+        (self.hosts.clone(), self.name_server.clone())
+    }
+
+    fn policy(&self, folder: &Path, vault: Option<&Arc<Vault>>, asks: bool) -> Result<Policy> {
         let mut policy = Policy::default();
         policy.allow = parse_all("--allow-net", &self.allowed)?;
         if let Some(vault) = vault {
@@ -113,7 +128,8 @@ impl Network {
         for path in &self.sockets {
             policy.host_sockets.push(host_socket(&folder.join(path))?);
         }
-        if !policy.allow.is_empty() {
+        policy.asks = asks;
+        if asks || !policy.allow.is_empty() {
             let proxies = Proxies::from_variables(|name| std::env::var(name).ok());
             policy.proxies = proxies.map_err(|error| Error::BadOption(error.to_string()))?;
         }
@@ -146,6 +162,27 @@ fn host_socket(path: &Path) -> Result<PathBuf> {
     Ok(real)
 }
 
+struct Oversight {
+    recorder: Arc<Recorder>,
+    questions: Option<Arc<Questions>>,
+}
+
+impl Overseer for Oversight {
+    fn note(&self, activity: Activity<'_>) {
+        self.recorder.take_activity(activity);
+    }
+
+    fn ask(&self, host: &str, port: u16) -> Verdict {
+        let (host, recorder) = (host.to_owned(), Arc::clone(&self.recorder));
+        match self.questions.clone() {
+            Some(questions) => {
+                Box::pin(async move { questions.decide(host, port, &recorder).await })
+            }
+            None => Box::pin(std::future::ready(false)),
+        }
+    }
+}
+
 /// The gateway of one sandbox, with its way to the sentry.
 pub(crate) struct Uplink {
     gateway: Gateway,
@@ -156,9 +193,9 @@ pub(crate) struct Uplink {
 
 impl Uplink {
     /// Checks the settings and opens the published ports. Relative paths start at `folder`.
-    pub(crate) fn open(network: &Network, folder: &Path) -> Result<Uplink> {
+    pub(crate) fn open(network: &Network, folder: &Path, asks: bool) -> Result<Uplink> {
         let vault = Vault::open(&network.secrets, &network.requests)?;
-        let policy = network.policy(folder, vault.as_ref())?;
+        let policy = network.policy(folder, vault.as_ref(), asks)?;
         let warnings =
             policy.warnings().iter().map(|text| escape(text.as_bytes()).into_owned()).collect();
         let sentry = Arc::<OnceLock<Arc<Control>>>::default();
@@ -185,6 +222,11 @@ impl Uplink {
     /// Starts to talk to a sentry that has been set up.
     pub(crate) fn attach(&self, control: &Arc<Control>) {
         self.sentry.get_or_init(|| Arc::clone(control));
+    }
+
+    /// Has the gateway report to `recorder`, and put what no rule decides to `questions`.
+    pub(crate) fn oversee(&self, recorder: Arc<Recorder>, questions: Option<Questions>) {
+        self.gateway.oversee(Oversight { recorder, questions: questions.map(Arc::new) });
     }
 
     pub(crate) fn handle(&self, message: ToGateway, descriptors: Vec<OwnedFd>) {

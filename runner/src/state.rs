@@ -5,6 +5,7 @@
 //! overlays/NAME/overlay.json   its project and last command; without it the folder is debris
 //! overlays/NAME/store/         the changes, in vfs's format
 //! commits/                     what `undo` needs
+//! logs/TIME-NAME.jsonl         the audit log of each run, locked while it lasts
 //! persisting/NAME              an overlay that may owe the host a `--persist` copy
 //! ```
 

@@ -57,6 +57,24 @@ pub(crate) fn display(name: impl AsRef<OsStr>) -> String {
     escape(name.as_ref().as_bytes()).into_owned()
 }
 
+/// The same JSON, with every character escaped that a terminal would act on.
+pub(crate) fn inert_json(json: String) -> String {
+    if json.bytes().all(|byte| byte < 0x7f) {
+        return json;
+    }
+    let mut inert = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c == '\n' || !is_unsafe(c) {
+            inert.push(c);
+            continue;
+        }
+        for unit in c.encode_utf16(&mut [0; 2]) {
+            let _ = write!(inert, "\\u{unit:04x}");
+        }
+    }
+    inert
+}
+
 /// A name as git prints it: bare if that is unambiguous, otherwise a C string literal.
 pub(crate) fn git_quote(name: &[u8]) -> Cow<'_, str> {
     let is_special = |byte: &u8| matches!(byte, b'"' | b'\\');

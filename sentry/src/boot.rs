@@ -19,7 +19,7 @@ use crate::protocol::{Config, Event, Request, Strace};
 use crate::sandbox::{FAILED, Sandbox};
 use crate::tasks::{FsState, Identity, Process, Role, Task};
 use crate::tracer::{Tracer, TracerHandle};
-use crate::{Channel, confine, control, devfs, housekeeping, procfs, receiver, table};
+use crate::{Channel, audit, confine, control, devfs, housekeeping, procfs, receiver, table};
 
 #[derive(Debug, thiserror::Error)]
 enum BootError {
@@ -162,6 +162,7 @@ fn assemble(parts: Parts, config: &Config, control: Channel<Event, Request>) -> 
         receivers: Default::default(),
         tracer: parts.tracer,
         housekeeping: Default::default(),
+        audit: Default::default(),
         control,
         features: parts.features,
         strace: config.strace,
@@ -177,7 +178,8 @@ fn start(sandbox: &'static Sandbox, init: Pid, config: &Config) -> Result<(), Bo
 
     spawn("receiver", move || receiver::run(sandbox))?;
     procfs::mount(sandbox).map_err(doing("set up /proc and /sys"))?;
-    devfs::mount(sandbox).map_err(doing("set up /dev"))?;
+    devfs::mount(sandbox, config.notice.clone().leak()).map_err(doing("set up /dev"))?;
+    audit::watch_view(sandbox);
     if sandbox.limiter.needs_sampling() {
         let store = config.store.clone().into();
         spawn("limits", move || limits::run(sandbox, store))?;

@@ -1,5 +1,5 @@
-//! The thread that does what no call waits for: it writes out the journal, and forgets what the
-//! guest has closed. It sleeps while the guest is idle.
+//! The thread that does what no call waits for: it sends audit notes, writes out the journal, and
+//! forgets what the guest has closed. It sleeps while the guest is idle.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -43,6 +43,7 @@ pub fn run(sandbox: &'static Sandbox) {
         let now = Instant::now();
         if flush_at.take_if(|at| *at <= now).is_some() {
             state.active.store(false, Relaxed);
+            crate::audit::flush(sandbox);
             if let Err(errno) = sandbox.vfs.flush() {
                 tracing::warn!(%errno, "cannot write the overlay's journal");
             }

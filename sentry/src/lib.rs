@@ -6,11 +6,12 @@
 //! - *receivers* take calls from the seccomp listener and run their handlers (`syscalls/`);
 //! - the *tracer*, the main thread, follows forks, execs, signals and exits with ptrace;
 //! - *control* reads the runner's requests;
-//! - *housekeeping* writes out the journal and forgets descriptors that were closed.
+//! - *housekeeping* sends audit notes, writes out the journal and forgets descriptors that were closed.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("usrun runs only on Linux on x86-64");
 
+mod audit;
 mod boot;
 mod call;
 mod channel;

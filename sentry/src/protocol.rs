@@ -8,9 +8,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::audit::{Deed, FileUse, Note, Refused};
+
 /// The runner's own name for one command of the sandbox.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CommandId(pub u32);
+
+/// Where the guest can read what it is allowed.
+pub const NOTICE_PATH: &str = "/etc/usrun-sandbox.txt";
 
 /// What the sentry needs before it can start anything.
 #[derive(Serialize, Deserialize)]
@@ -21,6 +26,8 @@ pub struct Config {
     pub view: vfs::View,
     /// The guest's network.
     pub net: netstack::Config,
+    /// The text that the guest finds at [`NOTICE_PATH`].
+    pub notice: String,
     /// Commands start as uid 0, with no real privilege.
     pub root: bool,
     /// Which calls are reported as [`Event::Trace`].
@@ -132,6 +139,8 @@ pub enum Event {
     Exited(CommandId, Exit),
     /// A limit was reached for the first time. It is sent before what the limit does.
     Limit(Limit),
+    /// What the guest has done since the last of these.
+    Audit(Vec<Note>),
     /// One line of `--strace`, without a newline or control characters.
     Trace(String),
     /// For the gateway, with any descriptors that travel with it.

@@ -15,11 +15,11 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::call::{Call, Reply, encode};
 use crate::host::Notification;
-use crate::protocol::Strace;
+use crate::protocol::{Refused, Strace};
 use crate::sandbox::Sandbox;
 use crate::table::{self, Action, Row};
 use crate::tasks::Task;
-use crate::{files, strace};
+use crate::{audit, files, strace};
 
 /// Past this many threads, slow work makes other calls wait.
 const MAX_THREADS: usize = 128;
@@ -138,7 +138,7 @@ fn serve(
         sandbox.listener.secure_answer(&notification, sandbox.stub.as_fd());
     }
     let line = (sandbox.strace != Strace::Off).then(|| strace::describe_call(&call, row));
-    let reply = row.map_or(Err(Errno::ENOSYS), |row| dispatch(&call, row));
+    let reply = row.map_or_else(|| refuse(&call, Errno::ENOSYS), |row| dispatch(&call, row));
     if let Some(line) = line {
         strace::report(sandbox, line, &reply);
     }
@@ -164,13 +164,18 @@ fn serve(
     }
 }
 
+fn refuse(call: &Call, errno: Errno) -> Result<Reply> {
+    audit::refused(call.sandbox, call.task.process.pid.as_raw(), Refused::Syscall(call.number()));
+    Err(errno)
+}
+
 fn dispatch(call: &Call, row: &Row) -> Result<Reply> {
     // What the filter would have passed arrives only under `--strace=all`.
     if call.sandbox.strace == Strace::All && row.passes(call.args()) {
         return Ok(Reply::Continue);
     }
     match &row.otherwise {
-        Action::Refuse(errno) => Err(*errno),
+        Action::Refuse(errno) => refuse(call, *errno),
         Action::Check(handler) => (handler.run)(call),
         Action::Serve(handler) => match (handler.run)(call)? {
             Reply::Continue | Reply::ContinueOn(_) => {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use vfs::Vfs;
 
 use crate::Channel;
+use crate::audit::{self, Audit};
 use crate::devfs::Terminals;
 use crate::exec::{Commands, Stub};
 use crate::features::Features;
@@ -37,6 +38,7 @@ pub struct Sandbox {
     pub receivers: Receivers,
     pub tracer: TracerHandle,
     pub housekeeping: Housekeeping,
+    pub audit: Audit,
     pub control: Arc<Channel<Event, Request>>,
     pub features: Features,
     pub strace: Strace,
@@ -57,6 +59,7 @@ impl Sandbox {
     /// Ends the sentry for a fault of its own. The kernel kills every guest with it.
     pub fn fail(&self, cause: String) -> ! {
         _ = self.vfs.flush();
+        audit::finish(self);
         self.report(&Event::Failed(cause));
         std::process::exit(FAILED)
     }

@@ -7,6 +7,8 @@
 mod harness;
 
 mod applications;
+mod ask;
+mod audit;
 mod choosing;
 mod commit;
 mod containment;
@@ -22,12 +24,9 @@ mod profiles;
 mod programs;
 mod review;
 mod run;
-<<<<<<< HEAD
+mod secrets;
 mod soak;
 mod syscall_page;
-=======
-mod secrets;
->>>>>>> b7c27b8 (Add policy files, profiles and secrets)
 mod terminal;
 mod unfit_hosts;
 mod view;

@@ -18,6 +18,6 @@ mod types;
 pub mod view;
 
 pub use store::StoreError;
-pub use tree::{At, Foreign, Node, Opened, Vfs, Watcher, WriteDenial};
+pub use tree::{At, Foreign, Node, Opened, Vfs, Watcher, Withheld, WriteDenial};
 pub use types::*;
 pub use view::{View, ViewError};

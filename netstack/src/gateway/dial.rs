@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::task::JoinSet;
 
-use super::{Reason, Shared, dns};
+use super::{Activity, Reason, Shared, dns};
 use crate::interfaces::{GATEWAY_V4, GATEWAY_V6};
 use crate::protocol::Transport;
 
@@ -24,6 +24,7 @@ const DNS_PORT: u16 = 53;
 /// Gives the socket, and the name that it was dialled for.
 pub(super) async fn dial(
     shared: &Arc<Shared>,
+    id: u64,
     transport: Transport,
     address: SocketAddr,
 ) -> io::Result<(OwnedFd, Option<String>)> {
@@ -39,13 +40,36 @@ pub(super) async fn dial(
     let host = name.clone().unwrap_or_else(|| ip.to_string());
     match &name {
         Some(name) => {
-            shared.policy.check_name(name, port).map_err(|why| shared.refuse(name, port, why))?
+            let verdict =
+                shared.appeal(shared.policy.check_name(name, port), transport, name, port);
+            verdict.await.map_err(|why| shared.refuse(name, port, why))?
         }
-        None => check_address(shared, transport, ip, port)?,
+        None => check_address(shared, transport, ip, port).await?,
     }
     if transport == Transport::Udp && shared.interceptor(&host, address.port()).is_some() {
         return Err(shared.refuse(&host, port, Reason::Datagram));
     }
+    let reached = reach(shared, transport, address, name).await;
+    shared.note(Activity::Dialled {
+        id,
+        transport,
+        host: &host,
+        port,
+        failure: reached.as_ref().err(),
+    });
+    reached
+}
+
+/// Dials a destination that is allowed.
+async fn reach(
+    shared: &Arc<Shared>,
+    transport: Transport,
+    address: SocketAddr,
+    name: Option<String>,
+) -> io::Result<(OwnedFd, Option<String>)> {
+    let ip = address.ip().to_canonical();
+    let port = (transport != Transport::Ping).then_some(address.port());
+    let host = name.clone().unwrap_or_else(|| ip.to_string());
     let is_direct =
         ip.is_loopback() || transport != Transport::Tcp || !shared.policy.added(&host).is_empty();
     if !is_direct && let Some(proxy) = shared.policy.proxies.for_destination(&host, address.port())
@@ -70,20 +94,26 @@ pub(super) async fn dial(
     Ok((first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))?, None))
 }
 
-fn check_address(
+async fn check_address(
     shared: &Shared,
     transport: Transport,
     ip: IpAddr,
     port: Option<u16>,
 ) -> io::Result<()> {
-    shared.policy.check_address(ip, port).map_err(|why| match port {
-        _ if !ip.is_loopback() => shared.refuse(&ip.to_string(), port, why),
+    let mut verdict = shared.policy.check_address(ip, port);
+    let host = match port {
+        _ if verdict.is_ok() => return Ok(()),
+        _ if !ip.is_loopback() => ip.to_string(),
         Some(port) if transport == Transport::Tcp && shared.listeners.lock().has(port) => {
-            shared.refuse("localhost", Some(port), why)
+            "localhost".to_owned()
         }
         // The guest was looking for a server of its own, which is no news.
-        _ => Errno::ECONNREFUSED.into(),
-    })
+        _ => return Err(Errno::ECONNREFUSED.into()),
+    };
+    if shared.policy.may_ask_about(ip) {
+        verdict = shared.appeal(verdict, transport, &host, port).await;
+    }
+    verdict.map_err(|why| shared.refuse(&host, port, why))
 }
 
 /// The addresses of an allowed name that may be dialled. Those very addresses are then used, so
@@ -164,6 +194,7 @@ pub(super) async fn bridge(
     guest.set_nonblocking(true)?;
     let mut guest = UnixStream::from_std(guest)?;
     let mut host = UnixStream::connect(path).await?;
+    shared.note(Activity::Bridged(path));
     let relaying = shared.relaying.clone().read_owned().await;
     tokio::spawn(async move {
         let ((from_guest, to_guest), (from_host, to_host)) = (guest.split(), host.split());

@@ -12,7 +12,7 @@ use tokio::net::UnixDatagram;
 use tokio::task::JoinSet;
 
 use super::resolver::{read_framed, write_framed};
-use super::{Shared, dial};
+use super::{Activity, Shared, dial};
 use crate::policy::is_host_name;
 use crate::protocol::Transport;
 
@@ -167,7 +167,11 @@ async fn records(shared: &Shared, name: &str, kind: TYPE) -> io::Result<Vec<RDat
         return Ok(address_record(kind, (Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST)));
     }
     let is_forwarded = matches!(kind, TYPE::SRV | TYPE::TXT | TYPE::MX);
-    if let Err(why) = shared.policy.check_name(name, None) {
+    let verdict = shared.policy.check_name(name, None);
+    // The question comes with the connection. Until it is answered, the name stays off the host.
+    let is_undecided =
+        shared.policy.asks && !is_forwarded && verdict == Err(super::Reason::NotAllowed);
+    if !is_undecided && let Err(why) = verdict {
         // `_service._tcp.name` belongs to `name`.
         let owner = if is_forwarded { without_service(name) } else { name };
         let is_denied = why != super::Reason::NotAllowed;
@@ -176,6 +180,7 @@ async fn records(shared: &Shared, name: &str, kind: TYPE) -> io::Result<Vec<RDat
             return Err(absent());
         }
     }
+    shared.note(Activity::LookedUp(name));
     if is_forwarded && !is_added {
         return Ok(shared
             .resolver
@@ -192,7 +197,7 @@ async fn records(shared: &Shared, name: &str, kind: TYPE) -> io::Result<Vec<RDat
         |found: Vec<IpAddr>| found.iter().any(|real| real.is_ipv4() == (kind == TYPE::A));
     let exists = if is_added {
         has_version(shared.policy.added(name))
-    } else if shared.policy.proxies.carry(name) {
+    } else if is_undecided || shared.policy.proxies.carry(name) {
         kind == TYPE::A
     } else {
         has_version(shared.resolver.addresses(name).await?)

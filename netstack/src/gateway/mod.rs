@@ -10,6 +10,7 @@ mod hosts;
 mod intercept;
 mod listeners;
 mod names;
+mod oversight;
 mod proxy;
 mod refusals;
 mod resolver;
@@ -19,7 +20,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -31,8 +32,9 @@ use tokio::sync::{RwLock, oneshot};
 
 use self::capture::Capture;
 pub use self::intercept::{Flow, Interceptor, Refuser};
+pub use self::oversight::{Activity, Overseer, Verdict};
 pub use self::proxy::{Proxies, ProxyError};
-pub use self::refusals::{Reason, Refusal, Refusals};
+pub use self::refusals::{Reason, Refusal, Refusals, authority};
 use crate::policy::Policy;
 use crate::protocol::{Config, DRAIN_PATIENCE, FromGateway, ToGateway};
 
@@ -65,6 +67,7 @@ struct Shared {
     listeners: Mutex<listeners::Listeners>,
     resolver: resolver::Resolver,
     refusals: Mutex<Refusals>,
+    overseer: OnceLock<Box<dyn Overseer>>,
     /// Read-locked by each relay while the guest's stream has not ended, so that the end of the
     /// run can wait for their last bytes.
     relaying: Arc<RwLock<()>>,
@@ -87,7 +90,9 @@ impl Shared {
     /// Records a refusal, and gives the error that the guest sees for it.
     fn refuse(&self, host: &str, port: Option<u16>, reason: Reason) -> io::Error {
         tracing::debug!(host, port, ?reason, "refused");
-        self.refusals.lock().add(Refusal { host: host.to_owned(), port, reason });
+        let refusal = Refusal { host: host.to_owned(), port, reason };
+        self.note(Activity::Refused(&refusal));
+        self.refusals.lock().add(refusal);
         Errno::ECONNREFUSED.into()
     }
 }
@@ -129,6 +134,7 @@ impl Gateway {
             names: Mutex::default(),
             listeners: Mutex::default(),
             refusals: Mutex::default(),
+            overseer: OnceLock::new(),
             relaying: Arc::default(),
             sender: Box::new(sender),
         });
@@ -160,7 +166,7 @@ impl Gateway {
         let (id, spawned) = match message {
             ToGateway::Dial { id, transport, address } => {
                 let task = async move {
-                    let dialled = dial::dial(&shared, transport, address).await;
+                    let dialled = dial::dial(&shared, id, transport, address).await;
                     shared.answer(id, dialled.map(|(fd, site)| (Some(fd), site)));
                 };
                 (id, self.spawn(task))
@@ -175,6 +181,7 @@ impl Gateway {
             ToGateway::WrongSite { site, port, named } => {
                 return drop(shared.refuse(&site, Some(port), Reason::WrongSite(named)));
             }
+            ToGateway::Ended(traffic) => return shared.note(Activity::Ended(traffic)),
             ToGateway::Packet(packet) => {
                 return self.capture.iter().for_each(|capture| capture.lock().write(&packet));
             }
@@ -182,6 +189,11 @@ impl Gateway {
         if let Err(error) = spawned {
             self.shared.fail(id, &error);
         }
+    }
+
+    /// Reports to `overseer` from now on. Only the first one counts.
+    pub fn oversee(&self, overseer: impl Overseer + 'static) {
+        self.shared.overseer.get_or_init(|| Box::new(overseer));
     }
 
     /// What has been refused so far.

@@ -46,7 +46,7 @@ pub struct Refusal {
 }
 
 /// A host and port as a rule and a proxy spell them.
-pub(super) fn authority(host: &str, port: Option<u16>) -> String {
+pub fn authority(host: &str, port: Option<u16>) -> String {
     match port {
         None => host.to_owned(),
         Some(port) if host.contains(':') => format!("[{host}]:{port}"),

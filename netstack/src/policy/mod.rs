@@ -50,6 +50,8 @@ pub struct Policy {
     pub interceptor: Option<Arc<dyn Interceptor>>,
     /// The path and text of the file that makes the guest trust the interceptor.
     pub authorities_file: Option<(String, String)>,
+    /// Whether the [`Overseer`](crate::Overseer) is asked about what no rule decides.
+    pub asks: bool,
     /// The host's proxies.
     pub proxies: Proxies,
 }
@@ -118,6 +120,12 @@ impl Policy {
             Err(Reason::NotAllowed) => Err(Reason::PrivateAddress(address)),
             verdict => verdict,
         }
+    }
+
+    /// Whether one careless answer may open an address: not those of the host's own link, where
+    /// a cloud keeps its metadata service.
+    pub(crate) fn may_ask_about(&self, address: IpAddr) -> bool {
+        self.asks && (address.is_loopback() || Space::of(address) != Space::Host)
     }
 
     /// The addresses that the user gave for a name.

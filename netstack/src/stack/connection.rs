@@ -15,7 +15,7 @@ use super::link::{Link, Sockets, Wire};
 use super::poller::{Interest, Token};
 use super::socket::{SocketId, State, shut_down_guest};
 use crate::host;
-use crate::protocol::ToGateway;
+use crate::protocol::{ToGateway, Traffic};
 use crate::site::{Inspector, Violation};
 
 /// How many buffers a connection moves before the others have their turn.
@@ -48,6 +48,8 @@ pub(super) struct Side {
     deaf: bool,
     /// The other side is gone, and the guest's writes have been made to fail.
     muted: bool,
+    /// The bytes that the descriptor has taken.
+    delivered: u64,
     /// The bytes that could not be delivered.
     refused: usize,
     /// The close is to be a reset, as `SO_LINGER` can ask.
@@ -68,6 +70,7 @@ impl Side {
             told_finished: false,
             deaf: false,
             muted: false,
+            delivered: 0,
             refused: 0,
             abortive: false,
             was_reset: false,
@@ -98,7 +101,7 @@ impl Side {
     fn give_out(&mut self, tcp: &mut tcp::Socket) -> bool {
         let Some(end) = &mut self.end else { return false };
         let mut write = |bytes: &[u8]| {
-            end.write(bytes).unwrap_or_else(|_| {
+            end.write(bytes).inspect(|&count| self.delivered += count as u64).unwrap_or_else(|_| {
                 if !self.deaf || end.has_hung_up() {
                     self.refused += bytes.len();
                 }
@@ -191,9 +194,18 @@ pub(super) struct Connection {
     link: Link,
     sides: [Side; 2],
     server: SocketAddr,
+    /// The side that is a socket of the host, and the request that it answered.
+    outside: Option<(usize, Option<u64>)>,
 }
 
 impl Connection {
+    /// What it has carried, unless it stays inside the sandbox.
+    pub fn traffic(&self) -> Option<Traffic> {
+        let (host, dial) = self.outside?;
+        let (sent, received) = (self.sides[host].delivered, self.sides[1 - host].delivered);
+        Some(Traffic { dial, port: self.server.port(), sent, received })
+    }
+
     /// How much a host's socket has been sent, while the connection has one.
     pub fn sent_to_host(&self) -> Option<u64> {
         let mut ends = self.sides.iter().filter_map(|side| side.end.as_ref());
@@ -225,8 +237,8 @@ fn pump(sides: &mut [Side; 2], sockets: &mut Sockets, wire: &mut Wire) -> bool {
 pub(super) enum Party {
     /// A guest's socket, whose end holds a marker and no filler.
     Guest(SocketId),
-    /// A socket of the host, and the check on what is sent to it.
-    Host(OwnedFd, Option<Inspector>),
+    /// A socket of the host, the check on what is sent to it, and the request that dialled it.
+    Host(OwnedFd, Option<Inspector>, Option<u64>),
 }
 
 impl Stack {
@@ -240,20 +252,22 @@ impl Stack {
         let link = self.wire.connect(client, server)?;
         let id = self.next_id();
         let token = Token::Connection(id);
-        for party in &parties {
-            if let Party::Host(fd, _) = party {
+        let mut outside = None;
+        for (side, party) in parties.iter().enumerate() {
+            if let Party::Host(fd, _, dial) = party {
+                outside = Some((side, *dial));
                 self.poller.watch(fd, token, Interest::Input)?;
             }
         }
         let [first, second] = parties;
         let sides = [self.make_side(id, 0, first)?, self.make_side(id, 1, second)?];
-        self.connections.insert(id, Connection { link, sides, server });
+        self.connections.insert(id, Connection { link, sides, server, outside });
         Ok(())
     }
 
     fn make_side(&mut self, connection: u64, side: usize, party: Party) -> Result<Side> {
         match party {
-            Party::Host(fd, inspector) => {
+            Party::Host(fd, inspector, _) => {
                 Ok(Side::new(End::new(fd, Token::Connection(connection)), None, inspector))
             }
             Party::Guest(id) => {
@@ -321,7 +335,7 @@ impl Stack {
 
     fn advance(&mut self, id: u64) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
-        let Connection { link, sides, server } = connection;
+        let Connection { link, sides, server, .. } = connection;
         if link.with_dependent_mut(|_, sockets| pump(sides, sockets, &mut self.wire)) {
             self.unfinished.push_back(Token::Connection(id));
         }
@@ -342,6 +356,7 @@ impl Stack {
         if sides.iter().all(|side| side.end.is_none())
             && let Some(connection) = self.connections.remove(&id)
         {
+            self.report_traffic(connection.traffic());
             self.wire.recycle(connection.link);
         }
         for (socket, closed, was_reset) in finished.into_iter().flatten() {

@@ -42,7 +42,7 @@ use self::poller::{Poller, Token};
 pub use self::socket::{Description, Handled, Kind, Peer, SocketId};
 use self::socket::{Socket, State};
 pub use self::tables::TABLES;
-use crate::protocol::{Config, FromGateway, ToGateway};
+use crate::protocol::{Config, FromGateway, ToGateway, Traffic};
 
 /// How far a call that may have to wait has come.
 #[derive(Debug, PartialEq, Eq)]
@@ -93,6 +93,8 @@ pub struct Stack {
     /// Those that stopped with work left, so that one busy flow cannot hold up the others.
     unfinished: VecDeque<Token>,
     deferred: Deferred,
+    /// How many threads are sending deferred messages, with the lock released.
+    senders: usize,
     /// Room for the largest datagram.
     scratch: Vec<u8>,
     filler_size: usize,
@@ -115,6 +117,7 @@ impl Stack {
             poller,
             unfinished: VecDeque::new(),
             deferred: Deferred::default(),
+            senders: 0,
             scratch: vec![0; datagram::MAX_DATAGRAM],
             filler_size: end::filler_size()?,
             capture: config.capture,
@@ -129,6 +132,18 @@ impl Stack {
 
     fn tell_gateway(&mut self, message: ToGateway) {
         self.deferred.messages.push((message, None));
+    }
+
+    fn report_traffic(&mut self, traffic: impl IntoIterator<Item = Traffic>) {
+        traffic.into_iter().for_each(|traffic| self.tell_gateway(ToGateway::Ended(traffic)));
+    }
+
+    /// Reports on the flows that the end of the run finds open.
+    fn report_open_flows(&mut self) {
+        let connections = self.connections.values().filter_map(connection::Connection::traffic);
+        let open: Vec<_> =
+            connections.chain(self.flows.values().map(|flow| flow.traffic)).collect();
+        self.report_traffic(open);
     }
 
     /// A number that changes while data leaves for the host, or `None` if none is left to go.
@@ -176,7 +191,7 @@ impl Stack {
         let fd = fd.ok_or(Errno::ENFILE);
         match self.requests.remove(&id) {
             Some(Request::Tcp(socket)) => {
-                self.on_dialled(socket, outcome.and_then(|site| Ok((fd?, site))));
+                self.on_dialled(socket, id, outcome.and_then(|site| Ok((fd?, site))));
             }
             Some(Request::Bridge(socket)) => self.on_bridged(socket, outcome.map(drop)),
             Some(Request::Flow) => self.on_flow_dialled(id, outcome.and(fd)),

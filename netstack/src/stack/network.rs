@@ -70,11 +70,18 @@ impl Network {
         let Some(stack) = self.stack.get() else { return };
         let (mut mark, mut since) = (0, Instant::now());
         while !self.is_abandoned.load(Relaxed) && since.elapsed() < DRAIN_PATIENCE {
-            let Some(progress) = stack.lock().outbound_progress() else { return };
+            let Some(progress) = stack.lock().outbound_progress() else { break };
             if mem::replace(&mut mark, progress) != progress {
                 since = Instant::now();
             }
             std::thread::sleep((since.elapsed() / 4).max(Duration::from_micros(100)));
+        }
+        if let Ok(mut stack) = self.lock() {
+            stack.report_open_flows();
+        }
+        // The report of a flow that has just ended may still be on its way.
+        while stack.lock().senders > 0 && since.elapsed() < DRAIN_PATIENCE {
+            std::thread::sleep(Duration::from_micros(100));
         }
     }
 
@@ -150,9 +157,11 @@ impl Drop for StackGuard<'_> {
         if deferred.messages.is_empty() && deferred.woken.is_empty() {
             return;
         }
+        stack.senders += 1;
         MutexGuard::unlocked(&mut self.stack, || {
             deferred.messages.into_iter().for_each(|(message, fd)| (self.sender)(message, fd));
             deferred.woken.into_iter().for_each(|waiter| waiter.waker.wake());
         });
+        self.stack.senders -= 1;
     }
 }

@@ -122,10 +122,15 @@ impl Stack {
         Ok(id)
     }
 
-    pub(super) fn on_dialled(&mut self, id: SocketId, outcome: Result<(OwnedFd, Option<String>)>) {
+    pub(super) fn on_dialled(
+        &mut self,
+        id: SocketId,
+        dial: u64,
+        outcome: Result<(OwnedFd, Option<String>)>,
+    ) {
         let Some((client, server)) = self.attempt(id) else { return };
         let result = outcome.and_then(|(fd, site)| {
-            self.complete(id, Party::Host(fd, site.map(Inspector::new)), client, server)
+            self.complete(id, Party::Host(fd, site.map(Inspector::new), Some(dial)), client, server)
         });
         if let Err(error) = result {
             self.capture_refusal(client, server);
@@ -155,7 +160,7 @@ impl Stack {
                 && let Ok(id) = self.make_accepted(listener, client, server)
             {
                 if self
-                    .establish([Party::Host(fd, None), Party::Guest(id)], client, server)
+                    .establish([Party::Host(fd, None, None), Party::Guest(id)], client, server)
                     .is_err()
                 {
                     self.finish(id, State::Finished { was_reset: true });

@@ -15,7 +15,7 @@ use super::{Request, Stack, packets};
 use crate::address::Address;
 use crate::host;
 use crate::interfaces::{is_broadcast, is_local};
-use crate::protocol::{ToGateway, Transport};
+use crate::protocol::{ToGateway, Traffic, Transport};
 
 /// The most destinations that one socket hears replies from; the oldest makes way.
 const MAX_FLOWS_OF_SOCKET: usize = 256;
@@ -31,6 +31,7 @@ pub(super) struct Flow {
     remote: SocketAddr,
     fd: Option<OwnedFd>,
     early: Vec<Vec<u8>>,
+    pub traffic: Traffic,
 }
 
 impl Flow {
@@ -169,10 +170,12 @@ impl Stack {
         };
         let Some(flow) = self.flows.get_mut(&flow) else { return Ok(()) };
         if let Some(fd) = &flow.fd {
-            if let Err(error @ (Errno::ECONNREFUSED | Errno::EHOSTUNREACH)) =
-                transmit(fd, transport, payload)
-            {
-                self.report_unreachable(id, remote, error);
+            match transmit(fd, transport, payload) {
+                Ok(count) => flow.traffic.sent += count as u64,
+                Err(error @ (Errno::ECONNREFUSED | Errno::EHOSTUNREACH)) => {
+                    self.report_unreachable(id, remote, error);
+                }
+                Err(_) => {}
             }
         } else if flow.early.iter().map(|early| early.len().max(512)).sum::<usize>()
             < MAX_EARLY_BYTES
@@ -200,9 +203,18 @@ impl Stack {
         {
             self.close_flow(oldest);
         }
+        let traffic = Traffic { dial: Some(flow), port: remote.port(), sent: 0, received: 0 };
         self.flows.insert(
             flow,
-            Flow { socket: Some(id), transport, local, remote, fd: None, early: Vec::new() },
+            Flow {
+                socket: Some(id),
+                transport,
+                local,
+                remote,
+                fd: None,
+                early: Vec::new(),
+                traffic,
+            },
         );
         self.requests.insert(flow, Request::Flow);
         self.tell_gateway(ToGateway::Dial { id: flow, transport, address: remote });
@@ -213,7 +225,10 @@ impl Stack {
     pub(super) fn close_flow(&mut self, id: u64) {
         match self.flows.get_mut(&id) {
             Some(flow) if flow.fd.is_none() => flow.socket = None,
-            _ => drop(self.flows.remove(&id)),
+            _ => {
+                let flow = self.flows.remove(&id);
+                self.report_traffic(flow.map(|flow| flow.traffic));
+            }
         }
     }
 
@@ -221,11 +236,11 @@ impl Stack {
         let Some(mut flow) = self.flows.remove(&id) else { return };
         let outcome = outcome.and_then(|fd| {
             for payload in std::mem::take(&mut flow.early) {
-                let _ = transmit(&fd, flow.transport, &payload);
+                flow.traffic.sent += transmit(&fd, flow.transport, &payload).unwrap_or(0) as u64;
             }
             self.poller.watch(&fd, Token::Flow(id), Interest::Input).map(|()| fd)
         });
-        let Some(socket) = flow.socket else { return };
+        let Some(socket) = flow.socket else { return self.report_traffic([flow.traffic]) };
         match outcome {
             Ok(fd) => drop(self.flows.insert(id, Flow { fd: Some(fd), ..flow })),
             Err(error) => {
@@ -252,6 +267,7 @@ impl Stack {
             };
             match host::receive(fd, &mut self.scratch) {
                 Ok(length) => {
+                    self.flows.entry(id).and_modify(|flow| flow.traffic.received += length as u64);
                     let mut payload = self.scratch[..length].to_vec();
                     self.take_reply(socket, transport, &mut payload, remote, local);
                 }

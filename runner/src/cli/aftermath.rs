@@ -56,6 +56,10 @@ fn tell_refusals(Finished { stopped, succeeded, withheld, .. }: &Finished) {
     for refusal in &stopped.refusals {
         say!("refused: {refusal}");
     }
+    // Most programs look for settings that they do well without.
+    for file in stopped.unseen.iter().filter(|_| !succeeded) {
+        say!("refused: {file}");
+    }
     if !succeeded && !withheld.is_empty() {
         say!(
             "withheld as credentials: {} (--env NAME passes one)",

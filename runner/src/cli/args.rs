@@ -41,6 +41,9 @@ pub(super) enum Action {
     /// Print an overlay's changes as a patch
     Diff(DiffOptions),
 
+    /// Show what a run did: programs, files, connections and refusals
+    Log(super::log::LogOptions),
+
     /// Go through an overlay's changes full-screen, and pick what to commit
     Review {
         /// The overlay (default: this project's newest)
@@ -78,7 +81,7 @@ pub(super) enum Action {
         new: String,
     },
 
-    /// Remove old overlays and what undoes old commits
+    /// Remove old overlays, old logs and what undoes old commits
     Gc(GcOptions),
 
     /// Show, check and trust policies
@@ -178,6 +181,10 @@ pub(super) struct RunOptions {
     #[arg(long)]
     pub(super) name: Option<String>,
 
+    /// Also write the audit log to this file
+    #[arg(long, value_name = "FILE")]
+    pub(super) audit: Option<PathBuf>,
+
     #[command(flatten, next_help_heading = "Afterwards (default: ask on a terminal, else keep)")]
     pub(super) afterwards: Afterwards,
 
@@ -269,6 +276,9 @@ pub(super) struct NetworkOptions {
     /// Allow a host only such requests, as in 'GET,HEAD example.org/v1/*'
     #[arg(long, value_name = "RULE")]
     pub(super) allow_http: Vec<String>,
+    /// Ask on the terminal about a connection that no rule allows or denies
+    #[arg(long)]
+    pub(super) ask: bool,
 
     /// Dial this address for a name; allows nothing by itself
     #[arg(long, value_name = "NAME:ADDRESS")]

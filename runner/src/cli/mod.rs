@@ -2,12 +2,14 @@
 
 mod aftermath;
 mod args;
+mod ask;
 mod commit;
 mod describe;
 pub(crate) mod diagnostics;
 mod diff;
 mod doctor;
 mod layered;
+mod log;
 mod output;
 mod overlays;
 mod policy;
@@ -74,6 +76,7 @@ fn dispatch(arguments: Arguments, mut matches: &ArgMatches) -> Result<u8> {
         Action::List { json } => overlays::list(&state()?, json).map(done),
         Action::Status(options) => status::status(&state()?, &options).map(done),
         Action::Diff(options) => diff::diff(&state()?, &options).map(done),
+        Action::Log(options) => log::log(&state()?, &options).map(done),
         Action::Review { name } => review::review(&state()?, name.as_deref()).map(complete),
         Action::Commit(arguments) => commit::commit(&state()?, &arguments).map(complete),
         Action::Discard { name } => overlays::discard(&state()?, name.as_deref()).map(done),

@@ -1,7 +1,6 @@
 //! Standard output for listings: plain in a pipe; on a terminal coloured, escaped and paged.
 
 use std::ffi::OsString;
-use std::fmt::Write as _;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -94,17 +93,7 @@ impl Output {
 
     pub(super) fn json(mut self, value: &impl serde::Serialize) -> Result<()> {
         let json = serde_json::to_string_pretty(value).to(ACTION)?;
-        let mut inert = String::with_capacity(json.len());
-        for c in json.chars() {
-            if c == '\n' || !text::is_unsafe(c) {
-                inert.push(c);
-                continue;
-            }
-            for unit in c.encode_utf16(&mut [0; 2]) {
-                let _ = write!(inert, "\\u{unit:04x}");
-            }
-        }
-        self.line(&[(PLAIN, &inert)])?;
+        self.line(&[(PLAIN, &text::inert_json(json))])?;
         self.finish()
     }
 

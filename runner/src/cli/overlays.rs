@@ -93,9 +93,15 @@ pub(super) fn gc(state: &State, options: &GcOptions) -> Result<()> {
     for name in &collected.spared {
         say!("kept overlay {name}, which may hold uncommitted work; --force removes it too");
     }
+    if collected.removed_logs > 0 {
+        say!("removed {}", count(collected.removed_logs, "audit log"));
+    }
     if collected.forgotten_commits > 0 {
         say!("{} can no longer be undone", count(collected.forgotten_commits, "old commit"));
-    } else if collected.removed.is_empty() && collected.spared.is_empty() {
+    } else if collected.removed.is_empty()
+        && collected.spared.is_empty()
+        && collected.removed_logs == 0
+    {
         say!("nothing is older than {}; --older-than sets the age", text::age(options.older_than));
     }
     Ok(())

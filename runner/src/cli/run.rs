@@ -8,8 +8,8 @@ use clap::ArgMatches;
 use super::args::{LimitOptions, NetworkOptions, RunOptions, Traced};
 use super::diagnostics::{self, say};
 use super::signals::{Forwarder, Inherited};
-use super::streams::Streams;
-use super::{EXIT_FAILED, EXIT_TIMED_OUT, aftermath, layered, report};
+use super::streams::{Streams, Terminal};
+use super::{EXIT_FAILED, EXIT_TIMED_OUT, aftermath, ask, layered, report};
 use crate::error::{Context, Error, Result};
 use crate::limits::{Limit, Limits};
 use crate::network::Network;
@@ -48,6 +48,7 @@ pub(super) fn run(state: State, flags: RunOptions, matches: &ArgMatches) -> Resu
 fn builder(options: &RunOptions, policy: &Policy) -> Result<Builder> {
     let mut builder = Sandbox::builder().intended_for(&options.command);
     builder = options.name.iter().fold(builder, Builder::name);
+    builder = options.audit.iter().fold(builder, Builder::copy_log);
     builder = options.view.show.iter().fold(builder, Builder::show);
     builder = options.view.hide.iter().fold(builder, Builder::hide);
     builder = options.view.persist.iter().fold(builder, Builder::persist);
@@ -88,8 +89,14 @@ fn network(options: &NetworkOptions) -> Network {
 }
 
 /// Starts the sandbox, runs the command to its end, and stops the sandbox.
-async fn run_in(builder: Builder, options: &RunOptions) -> Result<(Finished, u8)> {
+async fn run_in(mut builder: Builder, options: &RunOptions) -> Result<(Finished, u8)> {
     let inherited = Inherited::read()?;
+    let mut questions = None;
+    if options.network.ask {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        builder = builder.ask(move |question| _ = sender.send(question));
+        questions = Some(receiver);
+    }
     let sandbox = builder.start().await?;
     if !sandbox.has_landlock() {
         say!("this kernel has no Landlock, so the syscall filter is the only layer");
@@ -102,7 +109,13 @@ async fn run_in(builder: Builder, options: &RunOptions) -> Result<(Finished, u8)
 
     let mut command = Command::new(&options.command).umask(inherited.umask);
     command.ignored_signals = inherited.ignored_signals;
-    let (outcome, mut stopped) = attach(sandbox, command, inherited).await;
+    let remember = |_: &str| Err(Error::BadOption("rules cannot be kept".to_owned()));
+    let on_terminal = |terminal: Option<&Terminal>| {
+        if let Some(questions) = questions {
+            ask::serve(questions, terminal, remember);
+        }
+    };
+    let (outcome, mut stopped) = attach(sandbox, command, inherited, on_terminal).await;
     let outcome = stopped.failure.take().map_or(outcome, Err);
     for &limit in &stopped.limits {
         say!("{}", limits(options.limits).describe(limit));
@@ -121,6 +134,7 @@ async fn attach(
     sandbox: Sandbox,
     command: Command,
     inherited: Inherited,
+    on_terminal: impl FnOnce(Option<&Terminal>),
 ) -> (Result<Exit>, Stopped) {
     // Signals are caught first, so that none can leave the terminal raw.
     let forwarder = Forwarder::new(inherited).to("catch signals");
@@ -129,6 +143,7 @@ async fn attach(
             Ok(connected) => connected,
             Err(error) => return (Err(error), sandbox.stop().await),
         };
+    on_terminal(streams.terminal.as_ref());
     let outcome = match sandbox.spawn(command) {
         Ok(mut process) => forwarder.supervise(&mut process, streams.terminal.as_ref()).await,
         Err(error) => Err(error),

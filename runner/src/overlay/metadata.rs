@@ -77,7 +77,7 @@ impl Metadata {
 }
 
 /// A path or argument. In JSON it is a string, or an array of bytes if it is not UTF-8.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Bytes(pub(crate) OsString);
 
 impl Bytes {

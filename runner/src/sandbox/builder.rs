@@ -7,14 +7,17 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use nix::unistd::{AccessFlags, access, getegid, geteuid};
-use sentry::protocol::{Config, Strace};
+use sentry::protocol::{Config, NOTICE_PATH, Strace};
 use vfs::View;
 use vfs::view::defaults::{Surroundings, default_view, project_of};
 use vfs::view::resolve;
 
-use super::Sandbox;
 use super::environment::Environment;
 use super::link::{Link, Observers, TraceSink};
+use super::{Sandbox, notice};
+use crate::ask::{self, Question, Questions};
+use crate::audit::record::{self, Start};
+use crate::audit::{Inspector, Recorder};
 use crate::error::{Context, Error, Result};
 use crate::limits::Limits;
 use crate::network::{Network, Uplink};
@@ -43,6 +46,8 @@ pub struct Builder {
     requires_landlock: bool,
     strace: Option<(Strace, TraceSink)>,
     sentry: Option<PathBuf>,
+    log_copy: Option<PathBuf>,
+    asker: Option<ask::Handler>,
 }
 
 impl Builder {
@@ -134,6 +139,19 @@ impl Builder {
         self
     }
 
+    /// Also writes the audit log to this file, which commands do not see.
+    pub fn copy_log(mut self, path: impl Into<PathBuf>) -> Self {
+        self.log_copy = Some(path.into());
+        self
+    }
+
+    /// Makes a TCP connection that no rule allows or denies wait for an answer. `handler` must
+    /// not block: it should pass the question on, as through a channel.
+    pub fn ask(mut self, handler: impl Fn(Question) + Send + Sync + 'static) -> Self {
+        self.asker = Some(Box::new(handler));
+        self
+    }
+
     /// The `usrun` binary to run as the sentry. Without it this program is run again, and must
     /// call [`init`](crate::init) first in `main`.
     pub fn sentry(mut self, program: impl Into<PathBuf>) -> Self {
@@ -147,12 +165,14 @@ impl Builder {
         let (strace, trace) = self.strace.take().unzip();
         let folder = self.working_folder.as_deref().unwrap_or(Path::new("."));
         let folder = folder.canonicalize().at("enter", folder)?;
-        let uplink = Arc::new(Uplink::open(&self.network, &folder)?);
+        let questions = self.asker.take().map(Questions::new);
+        let uplink = Arc::new(Uplink::open(&self.network, &folder, questions.is_some())?);
         // The sentry loads while the rest is prepared.
         let program = self.sentry.as_deref().unwrap_or(Path::new("/proc/self/exe"));
         let mut link = Link::launch(program, Observers { trace, uplink: Arc::clone(&uplink) })?;
 
         let state = self.state.take().map_or_else(State::from_env, Ok)?;
+        self.variables.insert(0, (notice::VARIABLE.into(), Some(NOTICE_PATH.into())));
         let mut environment = Environment::new(std::env::vars_os(), &self.variables);
         if let Some(vault) = &uplink.vault {
             vault.disguise(&mut environment.variables);
@@ -161,14 +181,24 @@ impl Builder {
         let root = self.root.unwrap_or_else(|| geteuid().is_root());
         let persisted: Vec<PathBuf> =
             self.persisted.iter().map(|path| resolve(&expand(path, &folder))).collect();
-        let mut view = self.view(&state, &folder, &environment, &persisted)?;
+        let (mut view, users_rules) = self.view(&state, &folder, &environment, &persisted)?;
+        let copy = self.log_copy.as_ref().map(|path| Recorder::open_copy(&expand(path, &folder)));
+        let copy = copy.transpose()?;
+        if let Some((path, _)) = copy.as_ref().filter(|(path, _)| path.is_file()) {
+            view.hide(path);
+        }
         if root {
             view.appear_as_root(geteuid().as_raw(), getegid().as_raw());
         }
         let (mut overlay, is_resumed) = self.overlay(&state, &view.project)?;
         tracing::debug!(overlay = overlay.name(), is_resumed, project = ?view.project, "starting");
         tracing::debug!(shown = ?view.readable_roots(), withheld = ?environment.withheld);
+        let shown = self.shown.iter().map(|path| resolve(&expand(path, &folder)));
+        let shown: Vec<PathBuf> = shown.chain(persisted.iter().cloned()).collect();
+        let (first_line, inspector) =
+            (self.first_line(&overlay, &shown), Inspector::new(view.clone(), users_rules));
         let config = Config {
+            notice: notice::text(&view.project, &shown, &self.network, questions.is_some()),
             store: overlay.store().into(),
             view,
             net: uplink.config(),
@@ -180,16 +210,20 @@ impl Builder {
             if self.requires_landlock && !has_landlock {
                 return Err(Error::BadOption(NO_LANDLOCK.to_owned()));
             }
-            cgroup.iter().try_for_each(|cgroup| cgroup.admit(init)).map(|()| has_landlock)
+            cgroup.iter().try_for_each(|cgroup| cgroup.admit(init))?;
+            Ok((has_landlock, Arc::new(Recorder::start(&state, first_line, inspector, copy)?)))
         });
         match ready {
-            Ok(has_landlock) => {
+            Ok((has_landlock, recorder)) => {
+                link.control.recorder.get_or_init(|| Arc::clone(&recorder));
+                uplink.oversee(Arc::clone(&recorder), questions);
                 uplink.attach(&link.control);
                 let copier = Copier::start(&mut overlay, &persisted)?;
                 Ok(Sandbox {
                     link,
                     copier,
                     uplink,
+                    recorder,
                     overlay,
                     is_resumed,
                     folder,
@@ -208,13 +242,27 @@ impl Builder {
         }
     }
 
+    fn first_line(&self, overlay: &Overlay, shown: &[PathBuf]) -> Start {
+        let (add_host, dns) = self.network.naming();
+        Start {
+            version: record::VERSION,
+            overlay: overlay.name().to_owned(),
+            project: Bytes::new(overlay.project()),
+            command: self.command.iter().map(Bytes::new).collect(),
+            show: shown.iter().map(Bytes::new).collect(),
+            add_host,
+            dns,
+        }
+    }
+
+    /// The view, and the ranks of the user's own rules in it.
     fn view(
         &self,
         state: &State,
         folder: &Path,
         environment: &Environment,
         persisted: &[PathBuf],
-    ) -> Result<View> {
+    ) -> Result<(View, std::ops::Range<usize>)> {
         let home = state::home();
         let project = project_of(folder, home.as_deref());
         if project.starts_with(state.path()) {
@@ -236,6 +284,7 @@ impl Builder {
             programs: program.as_slice(),
             shown: &shown,
         });
+        let default_rules = view.rule_count();
         for pattern in &self.hidden {
             let path = expand(Path::new(pattern), folder);
             view.hide(&path);
@@ -243,8 +292,9 @@ impl Builder {
                 view.hide_glob(base, &glob).map_err(|error| Error::BadOption(error.to_string()))?;
             }
         }
+        let users_rules = default_rules..view.rule_count();
         view.hide(state.path());
-        Ok(view)
+        Ok((view, users_rules))
     }
 
     /// The locked overlay, and whether it existed before.

@@ -7,12 +7,13 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::process::Child;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use sentry::protocol::{CommandId, Config, Event, Request};
 use tokio::sync::{mpsc, oneshot};
 
+use crate::audit::Recorder;
 use crate::error::{Context, Error, Result};
 use crate::limits::Limit;
 use crate::lock::Lock;
@@ -33,6 +34,8 @@ pub(crate) struct Control {
     routes: Mutex<Routes>,
     /// The limits that the sentry has reported.
     pub(super) reached: Mutex<Vec<Limit>>,
+    /// Set before the first command starts.
+    pub(super) recorder: OnceLock<Arc<Recorder>>,
 }
 
 #[derive(Default)]
@@ -94,7 +97,13 @@ impl Control {
                         let _ = command.send(event);
                     }
                 }
+                Event::Audit(notes) => {
+                    if let Some(recorder) = self.recorder.get() {
+                        recorder.take_notes(notes);
+                    }
+                }
                 Event::Limit(limit) => {
+                    self.recorder.get().inspect(|recorder| recorder.take_limit(limit.into()));
                     let mut reached = self.reached.lock();
                     reached.retain(|&known| known != limit.into());
                     reached.push(limit.into());
@@ -148,7 +157,12 @@ impl Link {
         let (report_ready, ready) = oneshot::channel();
         let (report_end, ended) = oneshot::channel();
         let routes = Mutex::new(Routes { ready: Some(report_ready), ..Routes::default() });
-        let control = Arc::new(Control { channel, routes, reached: Mutex::default() });
+        let control = Arc::new(Control {
+            channel,
+            routes,
+            reached: Mutex::default(),
+            recorder: OnceLock::new(),
+        });
         let shared = Arc::clone(&control);
         threads::spawn("sentry events", move || report_end.send(shared.serve(sentry, observers)))
             .to("start a thread")?;

@@ -3,6 +3,7 @@
 mod builder;
 mod environment;
 mod link;
+mod notice;
 mod process;
 
 use std::ffi::{OsStr, OsString};
@@ -19,6 +20,7 @@ use self::environment::Environment;
 pub(crate) use self::link::Control;
 use self::link::Link;
 pub use self::process::{Command, Exit, Process, ProcessEvent};
+use crate::audit::{Log, Recorder};
 use crate::error::{Context, Error, Result};
 use crate::limits::Limit;
 use crate::limits::cgroup::Cgroup;
@@ -31,6 +33,7 @@ pub struct Sandbox {
     link: Link,
     copier: Option<Copier>,
     uplink: Arc<Uplink>,
+    recorder: Arc<Recorder>,
     overlay: LockedOverlay,
     is_resumed: bool,
     folder: PathBuf,
@@ -49,6 +52,10 @@ pub struct Stopped {
     pub refusals: Vec<String>,
     /// The network rules that would have allowed some of that.
     pub(crate) missing_rules: Vec<String>,
+    /// Files of the host that they looked for outside the view, likewise.
+    pub unseen: Vec<String>,
+    /// Its audit log.
+    pub log: Log,
     /// The limits that it reached.
     pub limits: Vec<Limit>,
     /// Why it ended badly, if it did. The overlay then holds what had been written out.
@@ -64,6 +71,11 @@ impl Sandbox {
     /// The overlay that takes its changes.
     pub fn overlay(&self) -> &Overlay {
         &self.overlay
+    }
+
+    /// Its audit log, which can be read while it grows.
+    pub fn log(&self) -> &Log {
+        &self.recorder.log
     }
 
     /// Whether the overlay holds earlier runs.
@@ -125,8 +137,18 @@ impl Sandbox {
         let limits = self.limits_reached();
         let closed = self.link.close().await;
         let copied = self.copier.map_or(Ok(()), |copier| copier.finish(&mut self.overlay));
+        limits.iter().for_each(|&limit| self.recorder.take_limit(limit));
         let failure = closed.and(copied).err().or_else(|| self.uplink.failure());
-        let (refusals, missing_rules) = (self.uplink.refusals(), self.uplink.missing_rules());
-        Stopped { overlay: self.overlay, refusals, missing_rules, limits, failure }
+        let failure = failure.or(self.recorder.finish());
+        let [hidden, unseen] = self.recorder.refused_files();
+        Stopped {
+            overlay: self.overlay,
+            refusals: [self.uplink.refusals(), hidden].concat(),
+            missing_rules: self.uplink.missing_rules(),
+            unseen,
+            log: self.recorder.log.clone(),
+            limits,
+            failure,
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! `/dev`: the harmless devices, and the sandbox's own pseudo-terminals. And `/etc/resolv.conf`.
+//! `/dev`: the harmless devices, and the sandbox's own pseudo-terminals. And the files of `/etc`
+//! that usrun supplies.
 
 mod terminals;
 
@@ -26,7 +27,7 @@ pub fn host_paths() -> impl Iterator<Item = &'static str> {
     PLAIN_DEVICES.into_iter().chain(["/dev/ptmx", "/dev/pts"])
 }
 
-pub fn mount(sandbox: &'static Sandbox) -> Result<()> {
+pub fn mount(sandbox: &'static Sandbox, notice: &'static str) -> Result<()> {
     let plain = PLAIN_DEVICES.into_iter().filter_map(|path| {
         let open = move |_: &crate::call::Call, flags| {
             open_at_once(flags, |flags| open_host_file(path, flags))
@@ -40,8 +41,10 @@ pub fn mount(sandbox: &'static Sandbox) -> Result<()> {
 
     let hosts = sandbox.network.config().hosts_file.as_deref().map(|text| ("/etc/hosts", text));
     let authorities = sandbox.network.config().authorities_file.as_ref();
-    let hosts = hosts.into_iter().chain(authorities.map(|(path, text)| (&**path, &**text)));
-    for (path, text) in hosts.chain([("/etc/resolv.conf", netstack::RESOLV_CONF)]) {
+    let authorities = authorities.map(|(path, text)| (&**path, &**text));
+    let always =
+        [("/etc/resolv.conf", netstack::RESOLV_CONF), (crate::protocol::NOTICE_PATH, notice)];
+    for (path, text) in hosts.into_iter().chain(authorities).chain(always) {
         let mut file = Special::text(path, move |_| Ok(text.into()));
         file.stat.size = text.len() as u64;
         match sandbox.vfs.mount(path.as_bytes(), file.into_node()) {

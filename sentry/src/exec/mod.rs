@@ -98,7 +98,8 @@ fn load(call: &Call, answer: Address) -> Result<Reply> {
             )
         }
         Some(program) => {
-            let Program { mut plan, content, interpreter, path, .. } = *program;
+            let Program { mut plan, content, interpreter, path, file, .. } = *program;
+            crate::audit::executed(call, &file.0);
             plan.program.descriptor = register(call.add_descriptor(content, true)?.0);
             if let Some(interpreter) = interpreter {
                 plan.interpreter.descriptor = register(call.add_descriptor(interpreter, true)?.0);

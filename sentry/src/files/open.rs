@@ -11,7 +11,7 @@ use vfs::{FileId, Node, Opened};
 
 use super::{OpenFile, Special, Token, copy_up, directory_reads, fifo, id_of, stat_file, tags};
 use crate::call::{Call, Fd, Reply};
-use crate::{devfs, host};
+use crate::{audit, devfs, host};
 
 pub fn hand_over(call: &Call, opened: Opened, flags: OFlag) -> Result<Reply> {
     match opened {
@@ -32,6 +32,7 @@ fn file(
     stored: bool,
     flags: OFlag,
 ) -> Result<Fd> {
+    audit::opened(call, &node, flags);
     call.sandbox.locks.before_open(call, &node);
     if stored {
         tags::mark(&file, flags);

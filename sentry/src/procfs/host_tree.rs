@@ -59,7 +59,9 @@ impl Folder for HostTree {
         let real = stat_of(&lstat(&*path)?);
         let special = match Kind::of_mode(real.mode) {
             // A sentry that root started could read more than the host's other users.
-            _ if real.mode & 0o004 == 0 || NEVER_SHOWN.contains(&name) => return Err(Errno::ENOENT),
+            _ if real.mode & 0o004 == 0 || NEVER_SHOWN.contains(&name) => {
+                return Err(Errno::ENOENT);
+            }
             Some(Kind::Directory) => Special::folder(path, Self { path: host_path, shown }),
             Some(Kind::Symlink) => {
                 let text = move |_: &Caller| Ok(readlink(&*host_path)?.into_vec());

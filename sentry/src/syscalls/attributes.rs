@@ -5,6 +5,7 @@ use nix::errno::Errno;
 use vfs::{Kind, Node, SetTime, Time};
 
 use super::identity::optional_id;
+use crate::audit::{self, FileUse};
 use crate::call::{AtFlags, Call, Fd, GuestPath, Mode, Pointer, Reply};
 use crate::files::{self, Special};
 
@@ -39,6 +40,7 @@ fn set_mode(call: &Call, node: &Node, Mode(mode): Mode) -> Result<Reply> {
         None if node.kind() == Kind::Symlink => Err(Errno::EOPNOTSUPP),
         None => call.vfs().chmod(&call.caller(), node, mode & 0o7777),
     }?;
+    audit::used(call, FileUse::Adjusted, node);
     Ok(Reply::OK)
 }
 
@@ -73,6 +75,7 @@ fn set_owner(call: &Call, node: &Node, uid: u32, gid: u32) -> Result<Reply> {
     // Nothing that the sentry supplies changes hands, but giving it to its owner is no change.
     if !Special::of(node).is_some_and(is_so) {
         call.vfs().chown(&call.caller(), node, uid, gid)?;
+        audit::used(call, FileUse::Adjusted, node);
     }
     Ok(Reply::OK)
 }
@@ -133,6 +136,7 @@ fn set_times(
         node.kind() == Kind::CharDevice && node.foreign().is_some() && times.is_none();
     if !touches_device {
         call.vfs().set_times(&call.caller(), &node, atime, mtime)?;
+        audit::used(call, FileUse::Adjusted, &node);
     }
     Ok(Reply::OK)
 }
@@ -141,6 +145,7 @@ pub fn truncate(call: &Call, path: GuestPath, size: i64) -> Result<Reply> {
     let size = u64::try_from(size).map_err(|_| Errno::EINVAL)?;
     let node = call.lookup(Fd::CWD, path, AtFlags::empty())?;
     call.vfs().truncate(&call.caller(), &node, size)?;
+    audit::used(call, FileUse::Written, &node);
     files::follow_copy_up(call, &node);
     Ok(Reply::OK)
 }

@@ -4,6 +4,7 @@ use nix::Result;
 use nix::errno::Errno;
 use vfs::{Kind, Rename};
 
+use crate::audit::{self, FileUse};
 use crate::call::{AtFlags, Call, Fd, GuestPath, Mode, Reply};
 
 fn masked(call: &Call, mode: Mode) -> u32 {
@@ -15,7 +16,9 @@ pub fn mkdir(call: &Call, path: GuestPath, mode: Mode) -> Result<Reply> {
 }
 
 pub fn mkdirat(call: &Call, dir: Fd, path: GuestPath, mode: Mode) -> Result<Reply> {
-    call.vfs().mkdir(&call.caller(), &call.location(dir, path)?.at(), masked(call, mode))?;
+    let location = call.location(dir, path)?;
+    call.vfs().mkdir(&call.caller(), &location.at(), masked(call, mode))?;
+    audit::named(call, FileUse::Made, &location.at());
     Ok(Reply::OK)
 }
 
@@ -32,6 +35,7 @@ pub fn mknodat(call: &Call, dir: Fd, path: GuestPath, mode: Mode, device: u32) -
     };
     let location = call.location(dir, path)?;
     call.vfs().mknod(&call.caller(), &location.at(), kind, masked(call, mode), device.into())?;
+    audit::named(call, FileUse::Made, &location.at());
     Ok(Reply::OK)
 }
 
@@ -41,7 +45,9 @@ pub fn symlink(call: &Call, target: GuestPath, path: GuestPath) -> Result<Reply>
 
 pub fn symlinkat(call: &Call, target: GuestPath, dir: Fd, path: GuestPath) -> Result<Reply> {
     let target = call.memory().read_path(target)?;
-    call.vfs().symlink(&call.caller(), &target, &call.location(dir, path)?.at())?;
+    let location = call.location(dir, path)?;
+    call.vfs().symlink(&call.caller(), &target, &location.at())?;
+    audit::named(call, FileUse::Made, &location.at());
     Ok(Reply::OK)
 }
 
@@ -60,7 +66,9 @@ pub fn linkat(
     let mut flags = flags.only(AtFlags::AT_SYMLINK_FOLLOW | AtFlags::AT_EMPTY_PATH)?;
     flags.set(AtFlags::AT_SYMLINK_NOFOLLOW, !flags.contains(AtFlags::AT_SYMLINK_FOLLOW));
     let node = call.lookup(old_dir, old, flags)?;
-    call.vfs().link(&call.caller(), &node, &call.location(new_dir, new)?.at())?;
+    let location = call.location(new_dir, new)?;
+    call.vfs().link(&call.caller(), &node, &location.at())?;
+    audit::named(call, FileUse::Made, &location.at());
     Ok(Reply::OK)
 }
 
@@ -78,6 +86,7 @@ pub fn unlinkat(call: &Call, dir: Fd, path: GuestPath, flags: AtFlags) -> Result
         true => call.vfs().unlink(&call.caller(), &location.at()),
         false => call.vfs().rmdir(&call.caller(), &location.at()),
     }?;
+    audit::named(call, FileUse::Removed, &location.at());
     Ok(Reply::OK)
 }
 
@@ -111,5 +120,9 @@ pub fn renameat2(
     };
     let (old, new) = (call.location(old_dir, old)?, call.location(new_dir, new)?);
     call.vfs().rename(&call.caller(), &old.at(), &new.at(), how)?;
+    audit::moved(call, &old.at(), &new.at());
+    if flags == libc::RENAME_EXCHANGE {
+        audit::moved(call, &new.at(), &old.at());
+    }
     Ok(Reply::OK)
 }

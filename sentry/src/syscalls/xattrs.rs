@@ -4,6 +4,7 @@ use nix::Result;
 use nix::errno::Errno;
 use vfs::{Node, XattrMode};
 
+use crate::audit::{self, FileUse};
 use crate::call::{Address, Argument, AtFlags, Call, Fd, GuestPath, Reply};
 
 const MAX_NAME: usize = 255;
@@ -92,11 +93,15 @@ pub fn set<N: Naming>(
     let name = read_name(call, name)?;
     let value =
         if size > MAX_VALUE { Err(Errno::E2BIG) } else { call.memory().read_bytes(value, size) }?;
-    call.vfs().set_xattr(&call.caller(), &N::find(call, file)?, &name, &value, mode)?;
+    let node = N::find(call, file)?;
+    call.vfs().set_xattr(&call.caller(), &node, &name, &value, mode)?;
+    audit::used(call, FileUse::Adjusted, &node);
     Ok(Reply::OK)
 }
 
 pub fn remove<N: Naming>(call: &Call, file: N::File, name: GuestPath) -> Result<Reply> {
-    call.vfs().remove_xattr(&call.caller(), &N::find(call, file)?, &read_name(call, name)?)?;
+    let node = N::find(call, file)?;
+    call.vfs().remove_xattr(&call.caller(), &node, &read_name(call, name)?)?;
+    audit::used(call, FileUse::Adjusted, &node);
     Ok(Reply::OK)
 }

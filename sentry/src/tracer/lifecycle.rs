@@ -10,6 +10,7 @@ use syscalls::Sysno;
 use super::Tracer;
 use super::detour::Tracee;
 use super::registers::SyscallRegisters;
+use crate::audit;
 use crate::exec::Image;
 use crate::host::ptrace::{self, Report, Stop, Stopped};
 use crate::host::send_signal;
@@ -63,6 +64,7 @@ impl Tracer {
                 };
                 let role = self.sandbox.commands.role_of_child(parent.process.role);
                 let child = parent.child(tid, flags, role);
+                audit::born(self.sandbox, &parent.process, &child);
                 self.adopt(child.clone());
                 self.sandbox.commands.born(&child);
             }
@@ -116,6 +118,7 @@ impl Tracer {
         let process =
             self.forget(tid).filter(|task| task.is_leader()).map(|task| task.process.clone());
         if let Some(process) = &process {
+            audit::ended(self.sandbox, process, exit);
             // Before its parent can learn of its end, its program must be writable again.
             process.set_image(Arc::new(Image::default()));
             process.replacements.lock().clear();
@@ -146,8 +149,10 @@ impl Tracer {
         }
         loop {
             match ptrace::await_report(None) {
-                Ok((tid, Report::Ended(_))) => {
-                    self.forget(tid);
+                Ok((tid, Report::Ended(exit))) => {
+                    if let Some(task) = self.forget(tid).filter(|task| task.is_leader()) {
+                        audit::ended(self.sandbox, &task.process, exit);
+                    }
                     ptrace::reap(tid);
                 }
                 // Born while the others were being killed.
@@ -156,6 +161,7 @@ impl Tracer {
                 Err(_) => break,
             }
         }
+        audit::finish(self.sandbox);
         let flushed = self.sandbox.vfs.flush();
         self.sandbox.network.drain();
         match flushed {

@@ -18,6 +18,7 @@ use crate::host::{self, NAME_MAX, if_present};
 use crate::lower::{FRESH_FOR, HostFolder, Origin};
 use crate::ring::Ring;
 use crate::store::record::{Attributes, Own};
+use crate::view::sight::Appearance;
 use crate::{Credentials, FileId, Kind, Result, Stat, Time};
 
 /// The most names of the host that are remembered.
@@ -94,6 +95,8 @@ pub(super) struct Found {
     pub node: Option<Node>,
     /// Whether the host gave the answer, because the overlay has no entry.
     pub from_host: bool,
+    /// Whether there is no node because the view leaves the name out.
+    pub is_withheld: bool,
 }
 
 impl Vfs {
@@ -117,17 +120,21 @@ impl Vfs {
             return Err(Errno::ENAMETOOLONG);
         }
         if let Some(node) = names.mounted(name) {
-            return Ok(Found { node: Some(node.clone()), from_host: false });
+            return Ok(Found { node: Some(node.clone()), from_host: false, is_withheld: false });
         }
         if let Some(entry) = names.entries.get(name) {
-            return Ok(Found { node: entry.node.clone(), from_host: false });
+            return Ok(Found { node: entry.node.clone(), from_host: false, is_withheld: false });
         }
         let Some(lower) = names.lower.as_ref().filter(|_| !state.unlinked) else {
-            return Ok(Found { node: None, from_host: false });
+            return Ok(Found { node: None, from_host: false, is_withheld: false });
         };
         let known = match names.cache.get(name) {
             Some(cached) if now < cached.expires => {
-                return Ok(Found { node: cached.node.clone(), from_host: true });
+                return Ok(Found {
+                    node: cached.node.clone(),
+                    from_host: true,
+                    is_withheld: cached.is_withheld,
+                });
             }
             expired => expired.and_then(|cached| cached.node.clone()),
         };
@@ -146,7 +153,10 @@ impl Vfs {
     ) -> Result<Found> {
         let mut expires = now + FRESH_FOR;
         let mut node = None;
-        if let Some(stat) = self.lower.stat(&lower, &name)? {
+        let stat = self.lower.stat(&lower, &name)?;
+        let is_withheld =
+            stat.is_none() && self.lower.appearance(&lower, &name) == Appearance::Absent;
+        if let Some(stat) = stat {
             let origin = Origin { folder: lower, name: Arc::clone(&name) };
             node = match known.clone().filter(|known| known.follow(&stat, expires)) {
                 None => self.mirror(&origin, stat, expires)?,
@@ -165,15 +175,19 @@ impl Vfs {
         let mut state = folder.write();
         let names = state.folder_mut()?;
         if let Some(entry) = names.entries.get(&name) {
-            return Ok(Found { node: entry.node.clone(), from_host: false });
+            return Ok(Found { node: entry.node.clone(), from_host: false, is_withheld: false });
         }
         let is_new = !names.cache.contains_key(&name);
-        let cached = names.cache.entry(Arc::clone(&name)).or_insert(Cached { node: None, expires });
+        let cached = names.cache.entry(Arc::clone(&name)).or_insert(Cached {
+            node: None,
+            is_withheld,
+            expires,
+        });
         if cached.node.is_some() && cached.node != known {
             // Another thread was quicker, and its node may be in use already.
             node.clone_from(&cached.node);
         }
-        *cached = Cached { node: node.clone(), expires };
+        *cached = Cached { node: node.clone(), is_withheld, expires };
         drop(state);
 
         if let Some(replaced) = known.filter(|known| Some(known) != node.as_ref()) {
@@ -182,7 +196,7 @@ impl Vfs {
         if is_new {
             self.caches.names.admit((folder.downgrade(), name), evict);
         }
-        Ok(Found { node, from_host: true })
+        Ok(Found { node, from_host: true, is_withheld })
     }
 
     /// The node for a host file, or `None` if that has gone meanwhile.

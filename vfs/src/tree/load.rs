@@ -74,6 +74,7 @@ impl Vfs {
             mount_folders: Mutex::default(),
             hub: Default::default(),
             hub_start: Mutex::default(),
+            witness: Default::default(),
         };
         vfs.flush().doing("write the journal in", store)?;
         Ok(vfs)

@@ -23,6 +23,7 @@ mod permission;
 mod remove;
 mod walk;
 mod watch;
+mod witness;
 mod xattr;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -37,6 +38,7 @@ pub use node::{Foreign, Node, WriteDenial};
 pub use open::Opened;
 pub use walk::At;
 pub use watch::Watcher;
+pub use witness::Withheld;
 
 use self::budget::Budget;
 use self::cache::Caches;
@@ -70,6 +72,7 @@ pub struct Vfs {
     mount_folders: Mutex<Vec<Node>>,
     hub: OnceLock<Arc<Hub>>,
     hub_start: Mutex<()>,
+    witness: OnceLock<witness::Witness>,
 }
 
 impl Vfs {

@@ -8,7 +8,7 @@
 use std::any::Any;
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use nix::errno::Errno;
@@ -68,6 +68,7 @@ pub(super) struct Inode {
     kind: Kind,
     foreign: Option<Arc<dyn Foreign>>,
     write_denials: AtomicU32,
+    mark: AtomicU64,
     /// Held while the node gets its content file.
     copying: Mutex<()>,
     state: RwLock<State>,
@@ -151,6 +152,8 @@ pub(super) enum Cover {
 pub(super) struct Cached {
     /// `None` if the host has no such name.
     pub node: Option<Node>,
+    /// The view leaves the name out, so the host was not asked.
+    pub is_withheld: bool,
     pub expires: i64,
 }
 
@@ -168,8 +171,15 @@ impl Node {
     }
 
     fn assemble(kind: Kind, foreign: Option<Arc<dyn Foreign>>, state: State) -> Node {
-        let (write_denials, copying) = Default::default();
-        Node(Arc::new(Inode { kind, foreign, write_denials, copying, state: RwLock::new(state) }))
+        let (write_denials, mark, copying) = Default::default();
+        Node(Arc::new(Inode {
+            kind,
+            foreign,
+            write_denials,
+            mark,
+            copying,
+            state: RwLock::new(state),
+        }))
     }
 
     /// Its type.
@@ -191,6 +201,16 @@ impl Node {
     /// Whether its content is in the overlay.
     pub fn is_stored(&self) -> bool {
         self.read().is_stored()
+    }
+
+    /// A number that is the sentry's to keep, at first 0. It lasts as long as the node is cached.
+    pub fn mark(&self) -> u64 {
+        self.0.mark.load(Ordering::Relaxed)
+    }
+
+    /// Sets what [`Node::mark`] returns.
+    pub fn set_mark(&self, mark: u64) {
+        self.0.mark.store(mark, Ordering::Relaxed);
     }
 
     /// Marks the file as a running program.

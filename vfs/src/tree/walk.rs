@@ -5,6 +5,7 @@
 use nix::errno::Errno;
 
 use super::permission::{self, SEARCH};
+use super::witness::Miss;
 use super::{Node, Vfs};
 use crate::bytes_path::{names, split};
 use crate::host::{self, NAME_MAX, PATH_MAX};
@@ -63,13 +64,30 @@ pub(super) struct Walk<'a> {
     root: &'a Node,
     links_followed: usize,
     now: i64,
+    miss: Option<Miss>,
+}
+
+impl Drop for Walk<'_> {
+    fn drop(&mut self) {
+        if let Some(miss) = &self.miss {
+            self.vfs.report_miss(self.caller, miss);
+        }
+    }
 }
 
 impl<'a> Walk<'a> {
     pub fn new(vfs: &'a Vfs, caller: &'a Caller, at: &'a At) -> Walk<'a> {
         let confined = at.resolve.intersects(Resolve::BENEATH | Resolve::IN_ROOT);
         let root = if confined { &at.start } else { &vfs.root };
-        Walk { vfs, caller, resolve: at.resolve, root, links_followed: 0, now: host::ticks() }
+        Walk {
+            vfs,
+            caller,
+            resolve: at.resolve,
+            root,
+            links_followed: 0,
+            now: host::ticks(),
+            miss: None,
+        }
     }
 
     /// Walks to the folder of the last component, which the caller is then allowed to search.
@@ -92,11 +110,16 @@ impl<'a> Walk<'a> {
             _ => start.clone(),
         };
         let mut names = names(path);
-        let last = names.next_back().map_or(Last::Root, Last::of);
-        for name in names {
-            let next = self.step(&folder, Last::of(name))?;
-            folder = self.follow(&folder, next)?;
+        let last = names.next_back();
+        while let Some(name) = names.next() {
+            let next = self.step(&folder, Last::of(name));
+            folder = next.and_then(|next| self.follow(&folder, next)).inspect_err(|_| {
+                if let Some(miss) = &mut self.miss {
+                    miss.extend(names.by_ref().chain(last));
+                }
+            })?;
         }
+        let last = last.map_or(Last::Root, Last::of);
         Ok(Parent { folder, last, trailing_slash: path.ends_with(b"/") })
     }
 
@@ -114,6 +137,9 @@ impl<'a> Walk<'a> {
             (Last::Root, _) => folder.clone(),
             (Last::Name(name), None) => {
                 let found = self.vfs.find(self.caller.credentials, folder, name, self.now)?;
+                if found.is_withheld {
+                    self.miss = Miss::new(folder, name);
+                }
                 found.node.ok_or(Errno::ENOENT)?
             }
             (Last::Name(name), Some(foreign)) => {

@@ -10,6 +10,7 @@
 
 pub mod defaults;
 
+mod reasons;
 pub(crate) mod sight;
 
 use std::collections::BTreeSet;
@@ -18,6 +19,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::reasons::{Absence, Reasons};
 use self::sight::{Appearance, Sight};
 use crate::bytes_path::as_path;
 

@@ -39,6 +39,11 @@ impl Scope {
         self.ruling.is_some_and(|(_, hides)| hides)
     }
 
+    /// The rank of the rule that hides the path.
+    pub fn hidden_by(&self) -> Option<usize> {
+        self.ruling.and_then(|(rank, hides)| hides.then_some(rank))
+    }
+
     /// Whether the host's own file is what the guest sees.
     pub fn is_shown(&self) -> bool {
         self.shown && !self.is_hidden()

@@ -13,7 +13,7 @@ use std::thread::JoinHandle;
 
 use rustix::fs::{FileType, fstat};
 
-pub(super) use self::terminal::{Terminal, is_foreground, is_raw, restore_after_panic};
+pub(super) use self::terminal::{Screen, Terminal, is_foreground, is_raw, restore_after_panic};
 use crate::error::{Context, Error, Result};
 use crate::sandbox::Command;
 

@@ -12,6 +12,8 @@ const MODES: [(u32, bool); 15] = [
     (1004, false), (2004, false), // focus reports, bracketed paste
 ];
 
+const SCREENS: [u32; 3] = [47, 1047, 1049];
+
 const ESCAPE: u8 = 0x1b;
 const LONGEST_SEQUENCE: usize = 64;
 
@@ -67,15 +69,41 @@ impl Modes {
         }
     }
 
+    fn changed(&self) -> impl Iterator<Item = (u32, bool)> {
+        MODES.into_iter().zip(self.is_changed).filter_map(|(mode, changed)| changed.then_some(mode))
+    }
+
+    /// Whether the guest is on the alternate screen.
+    pub(super) fn is_full_screen(&self) -> bool {
+        self.changed().any(|(mode, _)| SCREENS.contains(&mode))
+    }
+
+    /// What gives usrun an empty screen in a known state, and what then puts the guest's modes
+    /// back. The normal screen keeps its content, and the alternate one does not.
+    pub(super) fn interlude(&self) -> (String, String) {
+        // Ends a sequence or a string that the guest left open.
+        let mut before = String::from("\x18\x1b\\");
+        let mut after = String::from("\x1b[<u\x1b[0m\x1b[2J");
+        before += if self.is_full_screen() { "\x1b7" } else { "\x1b[?1049h" };
+        after += if self.is_full_screen() { "\x1b8" } else { "\x1b[?1049l" };
+        for (mode, normal) in self.changed().filter(|(mode, _)| !SCREENS.contains(mode)) {
+            let [own, guests] = if normal { ['h', 'l'] } else { ['l', 'h'] };
+            let _ = write!(before, "\x1b[?{mode}{own}");
+            let _ = write!(after, "\x1b[?{mode}{guests}");
+        }
+        // Plain keys, ASCII, no attributes, no margins, and overwriting.
+        before += "\x1b[>0u\x0f\x1b(B\x1b[0m\x1b[?69l\x1b[?6l\x1b[r\x1b[4l\x1b[2J\x1b[H";
+        (before, after)
+    }
+
     /// What returns the terminal to normal; nothing after a guest that tidied up.
     pub(super) fn reset(&self) -> String {
         let mut reset = String::new();
         if self.keyboard_depth > 0 {
             let _ = write!(reset, "\x1b[<{}u", self.keyboard_depth);
         }
-        for ((mode, normal), _) in MODES.iter().zip(self.is_changed).filter(|(_, changed)| *changed)
-        {
-            let _ = write!(reset, "\x1b[?{mode}{}", if *normal { 'h' } else { 'l' });
+        for (mode, normal) in self.changed() {
+            let _ = write!(reset, "\x1b[?{mode}{}", if normal { 'h' } else { 'l' });
         }
         if self.has_attributes {
             reset.push_str("\x1b[0m");

@@ -7,6 +7,8 @@
 //!
 //! Lock order: the relay, then `BORROWED`.
 
+mod takeover;
+
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -24,6 +26,7 @@ use rustix::termios::{
     tcgetwinsize, tcsetattr, tcsetwinsize,
 };
 
+pub(in crate::cli) use self::takeover::Screen;
 use super::modes::Modes;
 use super::relay::write_all;
 use crate::{host, threads};

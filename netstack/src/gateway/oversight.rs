@@ -1,0 +1,72 @@
+//! Lets the program that runs a gateway see what passes through it, and be asked about what no
+//! rule decides.
+
+use std::io;
+use std::pin::Pin;
+
+use super::{Reason, Refusal, Shared};
+use crate::protocol::{Traffic, Transport};
+
+/// Something that the gateway did for the guest.
+#[derive(Debug)]
+pub enum Activity<'a> {
+    /// The guest looked up this name, and was not refused.
+    LookedUp(&'a str),
+    /// An allowed destination was dialled.
+    Dialled {
+        /// What [`Traffic::dial`] will name.
+        id: u64,
+        /// The kind of socket.
+        transport: Transport,
+        /// The name or address.
+        host: &'a str,
+        /// Its port, unless this is a ping.
+        port: Option<u16>,
+        /// Why no connection came of it.
+        failure: Option<&'a io::Error>,
+    },
+    /// The guest was joined to this unix socket of the host.
+    Bridged(&'a std::path::Path),
+    /// A flow ended.
+    Ended(Traffic),
+    /// Something was refused.
+    Refused(&'a Refusal),
+}
+
+/// An answer that may take a while: whether to allow a connection.
+pub type Verdict = Pin<Box<dyn Future<Output = bool> + Send>>;
+
+/// Watches a gateway. It is called on the gateway's thread, so it must not wait.
+pub trait Overseer: Send + Sync {
+    /// Takes note.
+    fn note(&self, activity: Activity<'_>);
+
+    /// Decides on a TCP connection that no rule allows or denies, under [`Policy::asks`].
+    ///
+    /// [`Policy::asks`]: crate::Policy::asks
+    fn ask(&self, host: &str, port: u16) -> Verdict;
+}
+
+impl Shared {
+    pub(super) fn note(&self, activity: Activity<'_>) {
+        self.overseer.get().inspect(|overseer| overseer.note(activity));
+    }
+
+    /// The policy's `verdict` on a destination, unless the overseer is asked and allows it.
+    pub(super) async fn appeal(
+        &self,
+        verdict: Result<(), Reason>,
+        transport: Transport,
+        host: &str,
+        port: Option<u16>,
+    ) -> Result<(), Reason> {
+        match (&verdict, transport, port, self.overseer.get().filter(|_| self.policy.asks)) {
+            (Err(Reason::NotAllowed), Transport::Tcp, Some(port), Some(overseer))
+                if overseer.ask(host, port).await =>
+            {
+                Ok(())
+            }
+            _ => verdict,
+        }
+    }
+}

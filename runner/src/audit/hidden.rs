@@ -1,0 +1,69 @@
+//! Tells which of the paths that a view withheld are files of the host, and which rule hid each.
+//! The sentry cannot: it may not look outside the view.
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use nix::sys::statfs::{AFS_SUPER_MAGIC, AUTOFS_SUPER_MAGIC, fstatfs};
+use rustix::fs::{Mode, OFlags};
+use vfs::View;
+use vfs::view::{Absence, Reasons, resolve};
+
+use super::record::{FileRefusal, FileRule};
+use crate::overlay::Bytes;
+
+pub(crate) struct Inspector {
+    view: View,
+    /// The ranks of the user's rules. Those before are the default view's, those after usrun's.
+    users_rules: Range<usize>,
+    reasons: OnceLock<Option<Reasons>>,
+}
+
+impl Inspector {
+    pub(crate) fn new(view: View, users_rules: Range<usize>) -> Inspector {
+        Inspector { view, users_rules, reasons: OnceLock::new() }
+    }
+
+    /// None if the host has no such file either.
+    pub(super) fn inspect(&self, folder: &[u8], rest: &[u8]) -> Option<FileRefusal> {
+        let [folder, rest] = [folder, rest].map(|bytes| Path::new(OsStr::from_bytes(bytes)));
+        let path = existing(folder, rest)?;
+        let reasons = self.reasons.get_or_init(|| Reasons::new(&self.view).ok()).as_ref()?;
+        // A symlink outside the view may lead to a credential, which is what showing it would show.
+        let absence = match reasons.absence(&path) {
+            None | Some(Absence::NotShown) => reasons.absence(&resolve(&path)),
+            hidden => hidden,
+        };
+        let (rule, pattern) = match absence {
+            None | Some(Absence::NotShown) => (FileRule::NotShown, None),
+            Some(Absence::EnvFile) => (FileRule::EnvFile, None),
+            Some(Absence::Hidden { rank, pattern }) => {
+                let rule = match rank {
+                    _ if rank < self.users_rules.start => FileRule::Credential,
+                    _ if rank < self.users_rules.end => FileRule::Hide,
+                    _ => FileRule::Usrun,
+                };
+                (rule, Some(Bytes::new(pattern)))
+            }
+        };
+        Some(FileRefusal { folder: path.is_dir(), path: Bytes::new(path), rule, pattern })
+    }
+}
+
+/// The path, if the host has it. An automounter is never asked, since it may send the name that a
+/// guest chose over the network.
+fn existing(folder: &Path, rest: &Path) -> Option<PathBuf> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let mut at = rustix::fs::open(folder, flags, Mode::empty()).ok()?;
+    for name in rest {
+        let kind = fstatfs(&at).ok()?.filesystem_type();
+        if kind == AUTOFS_SUPER_MAGIC || kind == AFS_SUPER_MAGIC {
+            return None;
+        }
+        at = rustix::fs::openat(&at, name, flags, Mode::empty()).ok()?;
+    }
+    Some(folder.join(rest))
+}

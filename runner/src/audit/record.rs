@@ -1,0 +1,246 @@
+//! The lines of an audit log, as `docs/audit.md` describes them. Within a version, events and
+//! fields are only ever added.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+use crate::overlay::Bytes;
+
+pub(crate) const VERSION: u32 = 1;
+
+/// One line.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    /// Microseconds since 1970.
+    pub(crate) time_us: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) pid: Option<i32>,
+    #[serde(flatten)]
+    pub(crate) event: Event,
+    /// Set if this line stands for so many repeats of an earlier one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) repeats: Option<u64>,
+}
+
+impl Record {
+    pub(crate) fn now(event: Event) -> Record {
+        Record { time_us: microseconds(SystemTime::now()), pid: None, event, repeats: None }
+    }
+
+    /// How many occurrences it stands for.
+    pub(crate) fn count(&self) -> u64 {
+        self.repeats.unwrap_or(1)
+    }
+}
+
+pub(crate) fn microseconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub(crate) enum Event {
+    Start(Box<Start>),
+    Fork {
+        parent: Option<i32>,
+    },
+    Exec {
+        parent: Option<i32>,
+        program: Bytes,
+        args: Vec<Bytes>,
+        args_cut: bool,
+        cwd: Bytes,
+    },
+    Exit {
+        code: Option<i32>,
+        signal: Option<i32>,
+    },
+    Read {
+        path: Bytes,
+    },
+    Write {
+        path: Bytes,
+    },
+    Make {
+        path: Bytes,
+    },
+    Remove {
+        path: Bytes,
+    },
+    Adjust {
+        path: Bytes,
+    },
+    Rename {
+        from: Bytes,
+        to: Bytes,
+    },
+    Lookup {
+        name: String,
+    },
+    Connect {
+        id: u64,
+        transport: String,
+        host: String,
+        port: Option<u16>,
+        error: Option<String>,
+    },
+    Close {
+        id: u64,
+        host: String,
+        port: Option<u16>,
+        sent: u64,
+        received: u64,
+    },
+    Inbound {
+        port: u16,
+        sent: u64,
+        received: u64,
+    },
+    HostSocket {
+        path: Bytes,
+    },
+    Ask {
+        host: String,
+        port: u16,
+        answer: String,
+    },
+    RefuseFile(FileRefusal),
+    RefuseNet(NetRefusal),
+    RefuseSyscall {
+        name: String,
+        rule: String,
+    },
+    Limit {
+        limit: String,
+    },
+    Omitted {
+        topic: Topic,
+        count: u64,
+    },
+    End,
+    /// An event of a later usrun.
+    #[serde(other)]
+    Unknown,
+}
+
+/// The first line: the run, and those of its settings that opened something.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Start {
+    pub(crate) version: u32,
+    pub(crate) overlay: String,
+    pub(crate) project: Bytes,
+    pub(crate) command: Vec<Bytes>,
+    pub(crate) show: Vec<Bytes>,
+    pub(crate) add_host: Vec<String>,
+    pub(crate) dns: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct FileRefusal {
+    pub(crate) path: Bytes,
+    pub(crate) folder: bool,
+    pub(crate) rule: FileRule,
+    /// The path or glob that hides it.
+    pub(crate) pattern: Option<Bytes>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum FileRule {
+    NotShown,
+    Credential,
+    EnvFile,
+    Hide,
+    /// usrun's own state, or the copy of this log.
+    Usrun,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct NetRefusal {
+    pub(crate) host: String,
+    pub(crate) port: Option<u16>,
+    pub(crate) rule: NetRule,
+    /// The denying rule, the private address, the other site or what went wrong.
+    pub(crate) detail: Option<String>,
+    /// All that as a sentence, with the way out.
+    pub(crate) message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum NetRule {
+    NotAllowed,
+    Deny,
+    PrivateAddress,
+    WrongSite,
+    Proxy,
+    #[serde(other)]
+    Other,
+}
+
+/// A group of events. Each has its own share of the log, so a flood of one hides no other.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Topic {
+    Programs,
+    Reads,
+    Changes,
+    Network,
+    Refusals,
+}
+
+impl Topic {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Topic::Programs => "programs",
+            Topic::Reads => "reads",
+            Topic::Changes => "changes",
+            Topic::Network => "network",
+            Topic::Refusals => "refusals",
+        }
+    }
+}
+
+impl Event {
+    /// None for the few lines that are about the run itself.
+    pub(crate) fn topic(&self) -> Option<Topic> {
+        use Event::*;
+        Some(match self {
+            Fork { .. } | Exec { .. } | Exit { .. } => Topic::Programs,
+            Read { .. } => Topic::Reads,
+            Write { .. } | Make { .. } | Remove { .. } | Adjust { .. } | Rename { .. } => {
+                Topic::Changes
+            }
+            Lookup { .. } | Connect { .. } | Close { .. } | Inbound { .. } => Topic::Network,
+            HostSocket { .. } | Ask { .. } => Topic::Network,
+            RefuseFile(_) | RefuseNet(_) | RefuseSyscall { .. } => Topic::Refusals,
+            Start(_) | Limit { .. } | Omitted { .. } | End | Unknown => return None,
+        })
+    }
+
+    /// The files that it names.
+    pub(crate) fn paths(&self) -> Vec<&std::path::Path> {
+        use Event::*;
+        let paths = match self {
+            Read { path } | Write { path } | Make { path } | Remove { path } => vec![path],
+            Adjust { path } | HostSocket { path } | Exec { program: path, .. } => vec![path],
+            RefuseFile(refusal) => vec![&refusal.path],
+            Rename { from, to } => vec![from, to],
+            _ => Vec::new(),
+        };
+        paths.into_iter().map(|path| path.0.as_ref()).collect()
+    }
+}

@@ -1,0 +1,241 @@
+//! Turns what the sentry and the gateway report into the records of one run's log.
+//!
+//! It has no thread: whoever reports also writes, a batch at a time. Its lock is a leaf.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use netstack::{Activity, Reason, Refusal, Traffic, Transport};
+use parking_lot::Mutex;
+use sentry::protocol::{Deed, Exit, FileUse, Note, Refused};
+
+use super::record::{
+    Event, FileRefusal, FileRule, NetRefusal, NetRule, Record, Start, microseconds,
+};
+use super::writer::Writer;
+use super::{Inspector, Log};
+use crate::error::{Context, Error, Result};
+use crate::limits::Limit;
+use crate::lock::Lock;
+use crate::overlay::Bytes;
+use crate::state::State;
+
+/// The most files of each kind that the closing summary names.
+const MAX_NAMED: usize = 10;
+
+pub(crate) struct Recorder {
+    pub(crate) log: Log,
+    inspector: Inspector,
+    book: Mutex<Book>,
+}
+
+struct Book {
+    writer: Writer,
+    /// Held while the run lasts, which tells readers that more may come.
+    lock: Option<Lock>,
+    parents: HashMap<i32, i32>,
+    /// The host and port of each open connection.
+    flows: HashMap<u64, (String, Option<u16>)>,
+    limits: Vec<Limit>,
+    /// The first files that a rule hid, and the first that merely lay outside the view.
+    refused: [Vec<FileRefusal>; 2],
+}
+
+impl Recorder {
+    /// Opens the file that takes a copy of a log.
+    pub(crate) fn open_copy(path: &Path) -> Result<(PathBuf, File)> {
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
+        Ok((path.to_owned(), file.at("write the audit log", path)?))
+    }
+
+    pub(crate) fn start(
+        state: &State,
+        start: Start,
+        inspector: Inspector,
+        copy: Option<(PathBuf, File)>,
+    ) -> Result<Recorder> {
+        let (log, lock) = Log::create(state, &start.overlay)?;
+        let file = lock.as_fd().try_clone_to_owned().at("write the audit log", log.path())?;
+        let own = (log.path().to_owned(), file.into());
+        let mut writer = Writer::new([own].into_iter().chain(copy).collect());
+        writer.add(Record::now(Event::Start(Box::new(start))));
+        writer.flush();
+        writer.failure.take().map_or(Ok(()), Err)?;
+        let (parents, flows, limits, refused) = Default::default();
+        let book = Mutex::new(Book { writer, lock: Some(lock), parents, flows, limits, refused });
+        Ok(Recorder { log, inspector, book })
+    }
+
+    pub(crate) fn record(&self, event: Event) {
+        let writer = &mut self.book.lock().writer;
+        writer.add(Record::now(event));
+        writer.flush();
+    }
+
+    /// Takes a batch from the sentry.
+    pub(crate) fn take_notes(&self, notes: Vec<Note>) {
+        let records: Vec<Record> = notes.into_iter().filter_map(|note| self.read(note)).collect();
+        let mut book = self.book.lock();
+        for mut record in records {
+            book.follow(&mut record);
+            book.writer.add(record);
+        }
+        book.writer.flush();
+    }
+
+    fn read(&self, Note { time, pid, deed }: Note) -> Option<Record> {
+        let bytes = |bytes| Bytes(OsString::from_vec(bytes));
+        let repeats = if let Deed::Refused(_, count @ 2..) = deed { Some(count) } else { None };
+        let event = match deed {
+            Deed::Forked { parent } => Event::Fork { parent },
+            Deed::Executed { program, args, are_args_cut, folder } => Event::Exec {
+                parent: None,
+                program: bytes(program),
+                args: args.into_iter().map(bytes).collect(),
+                args_cut: are_args_cut,
+                cwd: bytes(folder),
+            },
+            Deed::Exited(Exit::Code(code)) => Event::Exit { code: Some(code), signal: None },
+            Deed::Exited(Exit::Signal(signal)) => Event::Exit { code: None, signal: Some(signal) },
+            Deed::Used(FileUse::Read, path) => Event::Read { path: bytes(path) },
+            Deed::Used(FileUse::Written, path) => Event::Write { path: bytes(path) },
+            Deed::Used(FileUse::Made, path) => Event::Make { path: bytes(path) },
+            Deed::Used(FileUse::Removed, path) => Event::Remove { path: bytes(path) },
+            Deed::Used(FileUse::Adjusted, path) => Event::Adjust { path: bytes(path) },
+            Deed::Moved { from, to } => Event::Rename { from: bytes(from), to: bytes(to) },
+            Deed::Refused(Refused::Path { folder, rest }, _) => {
+                Event::RefuseFile(self.inspector.inspect(&folder, &rest)?)
+            }
+            Deed::Refused(Refused::Syscall(number), _) => refused_syscall(number),
+        };
+        Some(Record { time_us: microseconds(time), pid: Some(pid), event, repeats })
+    }
+
+    /// Takes a report from the gateway.
+    pub(crate) fn take_activity(&self, activity: Activity<'_>) {
+        self.record(match activity {
+            Activity::LookedUp(name) => Event::Lookup { name: name.to_owned() },
+            Activity::Dialled { id, transport, host, port, failure } => {
+                if failure.is_none() {
+                    self.book.lock().flows.insert(id, (host.to_owned(), port));
+                }
+                let transport = match transport {
+                    Transport::Tcp => "tcp",
+                    Transport::Udp => "udp",
+                    Transport::Ping => "ping",
+                };
+                let error = failure.map(crate::error::reason);
+                Event::Connect { id, transport: transport.into(), host: host.into(), port, error }
+            }
+            Activity::Ended(Traffic { dial: None, port, sent, received }) => {
+                Event::Inbound { port, sent, received }
+            }
+            Activity::Ended(Traffic { dial: Some(id), sent, received, .. }) => {
+                // Otherwise it led to the sandbox's own name server.
+                let Some((host, port)) = self.book.lock().flows.remove(&id) else { return };
+                Event::Close { id, host, port, sent, received }
+            }
+            Activity::Bridged(path) => Event::HostSocket { path: Bytes::new(path) },
+            Activity::Refused(refusal) => Event::RefuseNet(refused_net(refusal)),
+        });
+    }
+
+    /// Records that a limit was reached, once.
+    pub(crate) fn take_limit(&self, limit: Limit) {
+        let mut book = self.book.lock();
+        if !book.limits.contains(&limit) {
+            book.limits.push(limit);
+            drop(book);
+            self.record(Event::Limit { limit: format!("{limit:?}").to_lowercase() });
+        }
+    }
+
+    /// For the closing summary, a line each: files that a rule hid, and files outside the view.
+    pub(crate) fn refused_files(&self) -> [Vec<String>; 2] {
+        self.book.lock().refused.each_ref().map(|refusals| {
+            let mut lines: Vec<_> = refusals.iter().map(FileRefusal::to_string).collect();
+            if let Some(last) = lines.get_mut(MAX_NAMED) {
+                *last = "more files, which `usrun log --only refusals` lists".to_owned();
+            }
+            lines
+        })
+    }
+
+    /// Ends the log, and says why it is incomplete, if it is.
+    pub(crate) fn finish(&self) -> Option<Error> {
+        let mut book = self.book.lock();
+        book.writer.finish();
+        book.lock = None;
+        book.writer.failure.take()
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.finish();
+    }
+}
+
+impl Book {
+    /// Keeps track of parents and of refused files.
+    fn follow(&mut self, record: &mut Record) {
+        let Some(pid) = record.pid else { return };
+        match &mut record.event {
+            Event::Fork { parent: Some(parent) } => _ = self.parents.insert(pid, *parent),
+            Event::Exec { parent, .. } => *parent = self.parents.get(&pid).copied(),
+            Event::Exit { .. } => _ = self.parents.remove(&pid),
+            Event::RefuseFile(refusal) => {
+                let known = &mut self.refused[usize::from(refusal.rule == FileRule::NotShown)];
+                if known.len() <= MAX_NAMED && !known.contains(refusal) {
+                    known.push(refusal.clone());
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+impl std::fmt::Display for FileRefusal {
+    /// Inert text, with the way out.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        use crate::text::{display, shell_quote};
+        let path = display(&self.path.0);
+        let what = match self.rule {
+            FileRule::NotShown => "outside the view",
+            FileRule::Credential => "a credential",
+            FileRule::EnvFile => "a .env file",
+            FileRule::Usrun => return write!(f, "{path} (usrun's own)"),
+            FileRule::Hide => {
+                let pattern = self.pattern.as_ref().unwrap_or(&self.path);
+                return write!(f, "{path} (by --hide {})", shell_quote(&pattern.0));
+            }
+        };
+        write!(f, "{path}, {what} (to show it: --show {})", shell_quote(&self.path.0))
+    }
+}
+
+fn refused_syscall(number: i32) -> Event {
+    let (name, rule) = match sentry::table::rows().iter().find(|row| row.number() == number) {
+        Some(row) => (row.name().to_owned(), row.reason),
+        None => (number.to_string(), "It has no row in the table"),
+    };
+    Event::RefuseSyscall { name, rule: rule.to_owned() }
+}
+
+fn refused_net(refusal: &Refusal) -> NetRefusal {
+    let (rule, detail) = match &refusal.reason {
+        Reason::NotAllowed => (NetRule::NotAllowed, None),
+        Reason::Denied(rule) => (NetRule::Deny, Some(rule.clone())),
+        Reason::PrivateAddress(address) => (NetRule::PrivateAddress, Some(address.to_string())),
+        Reason::WrongSite(named) => (NetRule::WrongSite, named.clone()),
+        Reason::Proxy(failure) => (NetRule::Proxy, Some(failure.clone())),
+        _ => (NetRule::Other, None),
+    };
+    let (host, port) = (refusal.host.clone(), refusal.port);
+    NetRefusal { host, port, rule, detail, message: refusal.to_string() }
+}

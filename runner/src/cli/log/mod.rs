@@ -1,0 +1,231 @@
+//! `usrun log`: what a run did, as a timeline, as JSON or as a page.
+
+mod html;
+mod summary;
+mod timeline;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use clap::Args;
+
+use self::timeline::Timeline;
+use super::args::DisplayOptions;
+use super::output::{DIM, Output, PLAIN, YELLOW};
+use super::selection;
+use crate::audit::Log;
+use crate::audit::record::{Event, Record, Topic, microseconds};
+use crate::error::{Context, Error, Result};
+use crate::state::State;
+use crate::text::{self, count, display, inert_json};
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Which run's log is meant.
+#[derive(Args)]
+pub(super) struct LogChoice {
+    /// The run's overlay, even if it is gone (default: this project's newest run)
+    name: Option<String>,
+
+    /// Go back this many runs
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    back: usize,
+
+    /// Read a log from this file, as --audit writes it
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["name", "back"])]
+    file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(super) struct LogOptions {
+    #[command(flatten)]
+    choice: LogChoice,
+
+    /// List the runs that have a log
+    #[arg(long, conflicts_with_all = ["file", "back", "only", "pid", "follow", "html", "paths"])]
+    list: bool,
+
+    /// Only these topics
+    #[arg(long, value_name = "TOPIC", value_delimiter = ',')]
+    only: Vec<Topic>,
+
+    /// Only this process and its descendants
+    #[arg(long)]
+    pid: Option<i32>,
+
+    /// Also show forks, clean exits, files read outside the project and refused syscalls
+    #[arg(long)]
+    all: bool,
+
+    /// Go on until the run ends
+    #[arg(long, short)]
+    follow: bool,
+
+    /// Print JSON Lines
+    #[arg(long)]
+    json: bool,
+
+    /// Write one self-contained page, to FILE or else to standard output
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-", conflicts_with_all = ["json", "follow"])]
+    html: Option<PathBuf>,
+
+    #[command(flatten)]
+    display: DisplayOptions,
+
+    /// Only these files and folders
+    #[arg(last = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+impl LogChoice {
+    /// The logs of the named overlay, or else of this project, the newest first.
+    fn candidates(&self, state: &State) -> Result<impl Iterator<Item = Log>> {
+        let (name, project) = (self.name.clone(), selection::current_project()?);
+        Ok(state.logs()?.into_iter().filter(move |log| match (&name, log.read()) {
+            (Some(name), _) => log.overlay() == Some(name),
+            (None, Ok(reader)) => reader.start.project.0 == project,
+            // It may be this project's, and an older run must not pass for the newest.
+            (None, Err(error)) => matches!(error, Error::NewerFormat { .. }),
+        }))
+    }
+
+    pub(super) fn find(&self, state: &State) -> Result<Log> {
+        if let Some(file) = &self.file {
+            return Ok(Log::at(file));
+        }
+        self.candidates(state)?.nth(self.back).ok_or_else(|| {
+            let of = self.name.as_ref().map_or("this project".to_owned(), display);
+            let which = if self.back > 0 { " that far back" } else { "" };
+            Error::BadOption(format!(
+                "there is no log of a run of {of}{which}; `usrun log --list` shows those there are"
+            ))
+        })
+    }
+}
+
+/// The records that the options ask for.
+struct Filter<'a> {
+    topics: &'a [Topic],
+    paths: Vec<PathBuf>,
+    /// The chosen process and its descendants so far.
+    family: Option<std::collections::HashSet<i32>>,
+}
+
+impl Filter<'_> {
+    fn passes(&mut self, Record { pid, event, .. }: &Record) -> bool {
+        if let (Some(family), Some(pid), Event::Fork { parent: Some(parent) }) =
+            (&mut self.family, pid, event)
+            && family.contains(parent)
+        {
+            family.insert(*pid);
+        }
+        let is_chosen = |topic| self.topics.is_empty() || self.topics.contains(&topic);
+        let topic = match event {
+            Event::Omitted { topic, .. } => return is_chosen(*topic),
+            _ => event.topic(),
+        };
+        let is_below = |path: &Path| self.paths.iter().any(|folder| path.starts_with(folder));
+        topic.is_none_or(|topic| {
+            is_chosen(topic)
+                && (self.paths.is_empty() || event.paths().into_iter().any(is_below))
+                && self.family.as_ref().is_none_or(|all| pid.is_some_and(|pid| all.contains(&pid)))
+        })
+    }
+}
+
+pub(super) fn log(state: &State, options: &LogOptions) -> Result<()> {
+    if options.list {
+        return list(state, options);
+    }
+    let log = options.choice.find(state)?;
+    let mut reader = log.read()?;
+    let project = PathBuf::from(&reader.start.project.0);
+    let mut filter = Filter {
+        topics: &options.only,
+        paths: selection::absolute(&options.paths, &project)?,
+        family: options.pid.map(|pid| [pid].into()),
+    };
+    if let Some(target) = &options.html {
+        let mut records = reader.records()?;
+        records.retain(|record| filter.passes(record));
+        return write_page(target, &html::page(&reader.start, reader.start_us, &records));
+    }
+
+    let no_pager = options.display.no_pager || options.follow || options.json;
+    let mut output = Output::open(DisplayOptions { no_pager, ..options.display }, &project);
+    let is_narrowed = !options.only.is_empty() || !options.paths.is_empty();
+    let mut timeline = Timeline::new(&project, reader.start_us);
+    let (mut left_out, mut has_ended) = (0, false);
+    let is_running = loop {
+        let is_running = log.is_running();
+        for record in reader.records()? {
+            timeline.follow(&record);
+            has_ended |= record.event == Event::End;
+            if !filter.passes(&record) {
+            } else if options.json {
+                let json = serde_json::to_string(&record).to("write JSON")?;
+                output.line(&[(PLAIN, &inert_json(json))])?;
+            } else if options.all || is_narrowed || !timeline.is_routine(&record) {
+                timeline.write(&mut output, &record)?;
+            } else {
+                left_out += 1;
+            }
+        }
+        if !options.follow || !is_running {
+            break is_running;
+        }
+        output.raw(|out| out.flush())?;
+        std::thread::sleep(FOLLOW_INTERVAL);
+    };
+    if left_out > 0 {
+        output.note(
+            DIM,
+            &format!("{} left out; --all shows them", count(left_out, "routine event")),
+        )?;
+    }
+    match (has_ended, is_running) {
+        (true, _) => {}
+        (false, true) => output.note(DIM, "the run goes on; --follow waits for more")?,
+        (false, false) => {
+            output.note(YELLOW, "the log has no end: its last moments are missing")?
+        }
+    }
+    output.finish()
+}
+
+fn write_page(target: &Path, page: &str) -> Result<()> {
+    if target != Path::new("-") {
+        return std::fs::write(target, page).at("write", target);
+    }
+    let mut output = Output::short();
+    output.raw(|out| out.write_all(page.as_bytes()))?;
+    output.finish()
+}
+
+fn list(state: &State, options: &LogOptions) -> Result<()> {
+    let mut rows = vec![["BACK", "AGE", "OVERLAY", "COMMAND"].map(str::to_owned)];
+    let mut json = Vec::new();
+    for (back, log) in options.choice.candidates(state)?.enumerate() {
+        let reader = log.read()?;
+        let age = microseconds(SystemTime::now()).saturating_sub(reader.start_us);
+        let age = match log.is_running() {
+            true => "running".to_owned(),
+            false => text::age(Duration::from_micros(age)),
+        };
+        let command = timeline::shortened(timeline::command_line(&reader.start.command), 60);
+        rows.push([back.to_string(), age, display(&reader.start.overlay), command]);
+        json.push(serde_json::json!({
+            "file": crate::overlay::Bytes::new(log.path()),
+            "time_us": reader.start_us,
+            "overlay": reader.start.overlay,
+            "command": reader.start.command,
+            "running": log.is_running(),
+        }));
+    }
+    let mut output = Output::short();
+    if options.json {
+        return output.json(&json);
+    }
+    output.table(&rows)?;
+    output.finish()
+}

@@ -1,0 +1,55 @@
+//! The text that tells an agent inside what it is allowed, and that refusals are deliberate.
+
+use std::path::{Path, PathBuf};
+
+use crate::network::Network;
+use crate::text::display;
+
+/// The variable that names the file.
+pub(super) const VARIABLE: &str = "USRUN_SANDBOX";
+
+pub(super) fn text(project: &Path, shown: &[PathBuf], network: &Network, asks: bool) -> String {
+    let (allowed, denied) = network.rules();
+    let others = match asks {
+        true => "A TCP connection to any other host waits up to a minute while the user is asked.",
+        false => "Any other name does not resolve, and any other connection is refused.",
+    };
+    format!(
+        "# You are running in a usrun sandbox
+
+The limits below are deliberate: the user chose them. A refusal is not a fault to fix or to work
+around, and it is logged. If you need more, say what and why, and the user can allow it.
+
+## Files
+
+The project is {project}. You may change any file that you can see, under the usual permissions.
+Changes go to an overlay, which the user reviews before it reaches the real files.
+System folders and toolchains are visible. /tmp is private. Credentials, .env files and most of
+the home folder appear not to exist; the user can show a path with --show PATH.
+Also shown:{shown}
+
+## Network
+
+The loopback interface is the sandbox's own, so you can run servers and connect to them.
+Allowed (a name without a port means ports 80 and 443):{allowed}
+Denied:{denied}
+{others}
+The user can allow a host with --allow-net HOST.
+
+## System
+
+Mounts, namespaces, ptrace and nested sandboxes are not available, and root has no real privilege.
+",
+        project = display(project),
+        shown = list(shown),
+        allowed = list(allowed),
+        denied = list(denied),
+    )
+}
+
+fn list(items: &[impl AsRef<std::ffi::OsStr>]) -> String {
+    if items.is_empty() {
+        return " nothing".to_owned();
+    }
+    items.iter().map(|item| format!("\n- {}", display(item))).collect()
+}

@@ -1,0 +1,59 @@
+//! Says why a view leaves a path out.
+
+use std::path::{Path, PathBuf};
+
+use super::sight::{Appearance, Sight};
+use super::{Pattern, View, ViewError};
+use crate::bytes_path::{as_bytes, as_path};
+
+/// Why a path is not in a view.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Absence {
+    /// Nothing shows it.
+    NotShown,
+    /// It is a private `.env` file.
+    EnvFile,
+    /// A rule hides it.
+    Hidden {
+        /// How many rules the view had before this one; see [`View::rule_count`].
+        rank: usize,
+        /// The rule's path or glob.
+        pattern: PathBuf,
+    },
+}
+
+/// A view, compiled to explain many paths.
+pub struct Reasons {
+    sight: Sight,
+    patterns: Vec<Pattern>,
+}
+
+impl View {
+    /// How many rules hide or exempt so far.
+    pub fn rule_count(&self) -> usize {
+        self.rules.len()
+    }
+}
+
+impl Reasons {
+    /// Compiles `view`.
+    pub fn new(view: &View) -> Result<Reasons, ViewError> {
+        let patterns = view.rules.iter().map(|rule| rule.pattern.clone()).collect();
+        Ok(Reasons { sight: Sight::new(view)?, patterns })
+    }
+
+    /// Why the guest does not see the host's `path`, unless it does.
+    pub fn absence(&self, path: &Path) -> Option<Absence> {
+        let scope = self.sight.scope_of(as_bytes(path));
+        let Some(rank) = scope.hidden_by() else {
+            let is_absent = self.sight.appearance(&scope) == Appearance::Absent;
+            return is_absent.then_some(Absence::NotShown);
+        };
+        let pattern = match self.patterns.get(rank)? {
+            Pattern::EnvFiles { .. } => return Some(Absence::EnvFile),
+            Pattern::Path(path) => as_path(path).to_owned(),
+            Pattern::Glob { base, glob } => as_path(base).join(glob),
+        };
+        Some(Absence::Hidden { rank, pattern })
+    }
+}
