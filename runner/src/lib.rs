@@ -41,7 +41,7 @@ mod text;
 mod threads;
 
 pub use ask::{Answer, Question};
-pub use audit::{Log, LogReader};
+pub use audit::{Event, Events, Log, LogReader};
 pub use changes::Changes;
 pub use commits::{CommitOptions, Undone};
 pub use error::{Error, Result};
@@ -49,7 +49,7 @@ pub use gc::Collected;
 pub use limits::{Limit, Limits};
 pub use network::Network;
 pub use overlay::{LockedOverlay, Overlay};
-pub use sandbox::{Builder, Command, Exit, Process, ProcessEvent, Sandbox, Stopped};
+pub use sandbox::{Builder, Command, Exit, Output, Process, ProcessEvent, Sandbox, Stopped};
 pub use state::State;
 pub use vfs::Kind;
 pub use vfs::review::{

@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 
-use usrun::{ChangeKind, Command, CommitOptions, Error, Exit, Sandbox, State};
+use tokio::io::AsyncWriteExt;
+use usrun::{Builder, ChangeKind, Command, CommitOptions, Error, Exit, Sandbox, State};
 
 use crate::harness::{Host, User};
 
@@ -36,5 +37,77 @@ async fn commands_share_a_sandbox_whose_changes_can_be_committed() -> usrun::Res
     assert_eq!(host.read("file").unwrap(), "text");
     stopped.overlay.discard()?;
     assert!(state.overlays()?.is_empty());
+    Ok(())
+}
+
+fn builder(host: &Host) -> usrun::Result<Builder> {
+    let builder = Sandbox::builder().sentry(host.usrun_binary()).state(State::open(&host.state)?);
+    Ok(builder.working_folder(&host.project))
+}
+
+fn shell(script: &str) -> Command {
+    Command::new(["sh", "-c", script]).pipe_stdout().pipe_stderr()
+}
+
+#[tokio::test]
+async fn each_command_has_its_own_variables_folder_and_pipes() -> usrun::Result<()> {
+    let host = Host::new(User::Invoking);
+    host.write("below/file", "text");
+    let sandbox = builder(&host)?.env("A", "1").env("B", "2").env("C", "3").start().await?;
+
+    let command = shell("cat - file; echo $A$B$C >&2").pipe_stdin().working_folder("below");
+    let mut process = sandbox.spawn(command.env("B", "own").env_remove("C"))?;
+    process.stdin.as_mut().unwrap().write_all(b"input ").await.unwrap();
+    let output = process.output(100).await?;
+    assert_eq!((&*output.stdout, &*output.stderr), (&b"input text"[..], &b"1own\n"[..]));
+    assert!(output.exit.is_success() && !output.is_cut);
+
+    let flood = sandbox.spawn(shell("head -c 1000000 /dev/zero"))?.output(10).await?;
+    assert!(flood.exit.is_success() && flood.is_cut && flood.stdout == [0; 10]);
+    let lost = sandbox.spawn(shell("true").working_folder("missing"))?.output(0).await;
+    assert!(lost.unwrap_err().to_string().contains("cannot enter the working folder"));
+    for bad in [shell("true").env("A=B", ""), shell("tr\0ue"), Command::new([""; 0])] {
+        assert!(matches!(sandbox.spawn(bad), Err(Error::BadOption(_))));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_anonymous_sandbox_has_nothing_of_the_user() -> usrun::Result<()> {
+    let host = Host::new(User::Invoking);
+    host.native("git init -q && mkdir inner tools").ok();
+    let tools = host.project.join("tools");
+    let builder = builder(&host)?.working_folder(host.project.join("inner")).anonymous();
+    let sandbox = builder.env("CARGO_HOME", &tools).env("SSL_CERT_DIR", &tools).start().await?;
+    let script = "ls -A .. ~; touch ~/mine; env | cut -d= -f1 | sort | xargs";
+    let output = sandbox.spawn(shell(script))?.output(1000).await?;
+    assert_eq!(
+        String::from_utf8_lossy(&output.stdout),
+        "..:\ninner\n\n/home/sandbox:\nCARGO_HOME HOME LANG PATH PWD SSL_CERT_DIR USRUN_SANDBOX\n"
+    );
+    assert!(output.exit.is_success() && sandbox.stop().await.overlay.changes()?.all().is_empty());
+    Ok(())
+}
+
+#[tokio::test]
+async fn events_arrive_while_the_sandbox_runs_and_end_with_it() -> usrun::Result<()> {
+    let host = Host::new(User::Invoking);
+    let sandbox = builder(&host)?.start().await?;
+    let mut events = sandbox.events()?;
+    assert_eq!(events.next().await?.unwrap().kind, "start");
+    let _running = sandbox.spawn(shell("mkdir made; sleep 1000"))?;
+    let made = loop {
+        match events.next().await?.unwrap() {
+            event if event.kind == "make" => break event,
+            _ => {}
+        }
+    };
+    assert!(made.json.contains("/made\""), "{made:?}");
+    let _stopped = sandbox.stop().await;
+    let mut last = made;
+    while let Some(event) = events.next().await? {
+        last = event;
+    }
+    assert_eq!(last.kind, "end");
     Ok(())
 }

@@ -108,7 +108,7 @@ async fn run_in(mut builder: Builder, options: &RunOptions) -> Result<(Finished,
     let withheld = sandbox.withheld_variables().iter().map(display).collect();
 
     let mut command = Command::new(&options.command).umask(inherited.umask);
-    command.ignored_signals = inherited.ignored_signals;
+    command.settings.ignored_signals = inherited.ignored_signals;
     let remember = |_: &str| Err(Error::BadOption("rules cannot be kept".to_owned()));
     let on_terminal = |terminal: Option<&Terminal>| {
         if let Some(questions) = questions {

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use nix::unistd::{AccessFlags, access, getegid, geteuid};
 use sentry::protocol::{Config, NOTICE_PATH, Strace};
 use vfs::View;
-use vfs::view::defaults::{Surroundings, default_view, project_of};
+use vfs::view::defaults::{Surroundings, anonymous_view, default_view, project_of};
 use vfs::view::resolve;
 
 use super::environment::Environment;
@@ -26,6 +26,7 @@ use crate::persist::Copier;
 use crate::state::{self, State};
 use crate::text::display;
 
+const ANONYMOUS_HOME: &str = "/home/sandbox";
 const NO_LANDLOCK: &str = "the policy requires Landlock, which this kernel lacks or has switched off; `usrun doctor` says how to get it";
 
 /// The settings of a [`Sandbox`]. The defaults are those of the command line.
@@ -40,6 +41,7 @@ pub struct Builder {
     persisted: Vec<PathBuf>,
     hidden: Vec<OsString>,
     variables: Vec<(OsString, Option<OsString>)>,
+    is_anonymous: bool,
     network: Network,
     root: Option<bool>,
     limits: Limits,
@@ -108,6 +110,15 @@ impl Builder {
         self
     }
 
+    /// Gives commands nothing of the user who runs this process, as a service wants for its
+    /// clients. They see the system's folders, the working folder, which is the project, and what
+    /// is shown by name; no variable, program or git folder adds to that. Their variables are
+    /// those set here, a standard `PATH`, and a `HOME` that starts empty and is never committed.
+    pub fn anonymous(mut self) -> Self {
+        self.is_anonymous = true;
+        self
+    }
+
     /// Sets what commands may reach.
     pub fn network(mut self, network: Network) -> Self {
         self.network = network;
@@ -173,7 +184,10 @@ impl Builder {
 
         let state = self.state.take().map_or_else(State::from_env, Ok)?;
         self.variables.insert(0, (notice::VARIABLE.into(), Some(NOTICE_PATH.into())));
-        let mut environment = Environment::new(std::env::vars_os(), &self.variables);
+        let mut environment = match self.is_anonymous {
+            true => Environment::anonymous(ANONYMOUS_HOME, std::env::vars_os(), &self.variables),
+            false => Environment::new(std::env::vars_os(), &self.variables),
+        };
         if let Some(vault) = &uplink.vault {
             vault.disguise(&mut environment.variables);
             environment.withheld.retain(|name| !environment.variables.contains_key(name));
@@ -264,7 +278,8 @@ impl Builder {
         persisted: &[PathBuf],
     ) -> Result<(View, std::ops::Range<usize>)> {
         let home = state::home();
-        let project = project_of(folder, home.as_deref());
+        let project =
+            if self.is_anonymous { folder.to_owned() } else { project_of(folder, home.as_deref()) };
         if project.starts_with(state.path()) {
             let path = state.path().to_owned();
             return Err(Error::UnfitState { path, problem: "the project lies inside it" });
@@ -277,13 +292,17 @@ impl Builder {
         shown.extend_from_slice(persisted);
         let search_path = environment.variables.get(OsStr::new("PATH"));
         let program = self.command.first().and_then(|name| find_program(name, search_path, folder));
-        let mut view = default_view(&Surroundings {
+        let surroundings = Surroundings {
             project: &project,
             home: home.as_deref(),
             variables: &environment.variables,
             programs: program.as_slice(),
             shown: &shown,
-        });
+        };
+        let mut view = match self.is_anonymous {
+            true => anonymous_view(&surroundings, Path::new(ANONYMOUS_HOME)),
+            false => default_view(&surroundings),
+        };
         let default_rules = view.rule_count();
         for pattern in &self.hidden {
             let path = expand(Path::new(pattern), folder);

@@ -91,6 +91,8 @@ const HOST_SERVICES: &[&str] = &[
 /// Variables that name the host's temporary folder, where the guest has its own `/tmp`.
 const TEMPORARY_FOLDERS: &[&str] = &["TEMP", "TMP", "TMPDIR"];
 
+const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 /// A guest's environment.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Environment {
@@ -122,6 +124,19 @@ impl Environment {
         environment.variables.extend(values);
         environment.withheld.sort();
         environment
+    }
+
+    /// Only `named`, on top of a standard `PATH` and of `home`.
+    pub(crate) fn anonymous(
+        home: &str,
+        inherited: impl IntoIterator<Item = (OsString, OsString)>,
+        named: &[(OsString, Option<OsString>)],
+    ) -> Self {
+        let standard = [("PATH", STANDARD_PATH), ("HOME", home), ("LANG", "C.UTF-8")];
+        let standard = standard.map(|(name, value)| (name.into(), value.into()));
+        let is_named = |name: &OsString| named.iter().any(|(wanted, _)| wanted == name);
+        let passed = inherited.into_iter().filter(|(name, _)| is_named(name));
+        Self::new(standard.into_iter().chain(passed), named)
     }
 }
 

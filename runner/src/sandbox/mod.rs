@@ -1,27 +1,28 @@
 //! A running sandbox: one sentry, one locked overlay, and any number of commands.
 
 mod builder;
+mod command;
 mod environment;
 mod link;
 mod notice;
 mod process;
 
-use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io::IsTerminal;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::ffi::OsString;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use sentry::protocol::{self, Request};
+use sentry::protocol::Request;
 
 pub use self::builder::Builder;
+pub use self::command::Command;
+use self::command::Pipes;
 use self::environment::Environment;
 pub(crate) use self::link::Control;
 use self::link::Link;
-pub use self::process::{Command, Exit, Process, ProcessEvent};
-use crate::audit::{Log, Recorder};
-use crate::error::{Context, Error, Result};
+pub use self::process::{Exit, Output, Process, ProcessEvent};
+use crate::audit::{Events, Log, Recorder};
+use crate::error::{Error, Result};
 use crate::limits::Limit;
 use crate::limits::cgroup::Cgroup;
 use crate::network::Uplink;
@@ -78,6 +79,11 @@ impl Sandbox {
         &self.recorder.log
     }
 
+    /// What its commands do and are refused, as it happens.
+    pub fn events(&self) -> Result<Events> {
+        self.log().events()
+    }
+
     /// Whether the overlay holds earlier runs.
     pub fn is_resumed(&self) -> bool {
         self.is_resumed
@@ -107,29 +113,14 @@ impl Sandbox {
 
     /// Starts a command. If it cannot be executed, waiting for it says so.
     pub fn spawn(&self, command: Command) -> Result<Process> {
-        let Some(program) = command.args.first().cloned() else {
-            return Err(Error::BadOption("the command is empty".to_owned()));
-        };
-        let null =
-            File::options().read(true).write(true).open("/dev/null").at("open", "/dev/null")?;
-        let stdio: [BorrowedFd<'_>; 3] =
-            command.stdio.each_ref().map(|given| given.as_ref().map_or(null.as_fd(), AsFd::as_fd));
-        let terminal = (0..).zip(stdio).find(|(_, fd)| fd.is_terminal()).map(|(number, _)| number);
-        let assignment =
-            |(name, value): (&OsString, &OsString)| [&**name, value].join(OsStr::new("="));
-        let request = protocol::Command {
-            args: command.args,
-            env: self.environment.variables.iter().map(assignment).collect(),
-            cwd: self.folder.clone().into(),
-            umask: command.umask,
-            ignored_signals: command.ignored_signals,
-            terminal,
-        };
+        let (settings, stdio, Pipes { stdin, stdout, stderr }) = command.open()?;
+        let program = settings.args[0].clone();
+        let request = settings.request(&self.environment.variables, &self.folder, &stdio);
         let control = Arc::clone(&self.link.control);
         let (id, events) = control.add_command()?;
-        tracing::debug!(?id, ?program, ?terminal, "spawning");
-        control.send(&Request::Spawn(id, request), &stdio)?;
-        Ok(Process { id, program, control, events, exit: None })
+        tracing::debug!(?id, ?program, terminal = request.terminal, "spawning");
+        control.send(&Request::Spawn(id, request), &stdio.each_ref().map(AsFd::as_fd))?;
+        Ok(Process { stdin, stdout, stderr, id, program, control, events, exit: None })
     }
 
     /// Kills every process of the sandbox and waits until the overlay is written out.

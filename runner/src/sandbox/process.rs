@@ -1,61 +1,16 @@
-//! A command to run in a sandbox, and the handle of a running one.
+//! The handle of a running command.
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use sentry::protocol::{self, CommandId, Event, Request, StartFailure};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 
 use super::link::Control;
 use crate::error::{Context, Error, Result};
-
-/// A program with its arguments and descriptors.
-#[derive(Debug)]
-#[must_use]
-pub struct Command {
-    pub(super) args: Vec<OsString>,
-    pub(super) stdio: [Option<OwnedFd>; 3],
-    pub(super) umask: u32,
-    pub(crate) ignored_signals: u64,
-}
-
-impl Command {
-    /// The first of `args` names the program, and is searched in the guest's PATH. Descriptors
-    /// 0 to 2 are `/dev/null` unless they are set.
-    ///
-    /// None may be a socket or a folder. A terminal becomes the command's controlling terminal,
-    /// so pass only a pseudo-terminal made for it.
-    pub fn new(args: impl IntoIterator<Item = impl Into<OsString>>) -> Command {
-        let args = args.into_iter().map(Into::into).collect();
-        Command { args, stdio: [None, None, None], umask: 0o022, ignored_signals: 0 }
-    }
-
-    /// Sets descriptor 0.
-    pub fn stdin(mut self, descriptor: impl Into<OwnedFd>) -> Command {
-        self.stdio[0] = Some(descriptor.into());
-        self
-    }
-
-    /// Sets descriptor 1.
-    pub fn stdout(mut self, descriptor: impl Into<OwnedFd>) -> Command {
-        self.stdio[1] = Some(descriptor.into());
-        self
-    }
-
-    /// Sets descriptor 2.
-    pub fn stderr(mut self, descriptor: impl Into<OwnedFd>) -> Command {
-        self.stdio[2] = Some(descriptor.into());
-        self
-    }
-
-    /// Sets the file mode creation mask, by default 022.
-    pub fn umask(mut self, mask: u32) -> Command {
-        self.umask = mask;
-        self
-    }
-}
 
 /// How a command ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,8 +46,28 @@ pub enum ProcessEvent {
     Exited(Exit),
 }
 
-/// A running command. Dropping this leaves it running.
+/// How a command ended, and what it wrote to its pipes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Output {
+    /// How it ended.
+    pub exit: Exit,
+    /// The start of its standard output.
+    pub stdout: Vec<u8>,
+    /// The start of its standard error.
+    pub stderr: Vec<u8>,
+    /// Whether either was longer than the limit.
+    pub is_cut: bool,
+}
+
+/// A running command. Dropping this leaves it running, and closes its pipes.
 pub struct Process {
+    /// Its standard input, if that was piped. Drop it to end the input.
+    pub stdin: Option<pipe::Sender>,
+    /// Its standard output, if that was piped.
+    pub stdout: Option<pipe::Receiver>,
+    /// Its standard error, if that was piped.
+    pub stderr: Option<pipe::Receiver>,
     pub(super) id: CommandId,
     pub(super) program: OsString,
     pub(super) control: Arc<Control>,
@@ -108,6 +83,16 @@ impl Process {
                 return Ok(exit);
             }
         }
+    }
+
+    /// Ends its input, reads its piped output until every process has closed that, and waits for
+    /// it to end. Of each stream the first `limit` bytes are kept.
+    pub async fn output(mut self, limit: u64) -> Result<Output> {
+        self.stdin = None;
+        let (stdout, stderr) = (drain(self.stdout.take(), limit), drain(self.stderr.take(), limit));
+        let (exit, (stdout, cut_out), (stderr, cut_err)) =
+            tokio::try_join!(self.wait(), stdout, stderr)?;
+        Ok(Output { exit, stdout, stderr, is_cut: cut_out || cut_err })
     }
 
     /// Waits for the command to stop or end. It is safe to cancel.
@@ -148,4 +133,12 @@ impl Process {
             StartFailure::Process(errno) => Err(error(errno)).to("start a process in the sandbox"),
         }
     }
+}
+
+/// The first `limit` bytes of a stream, and whether it had more.
+async fn drain(stream: Option<pipe::Receiver>, limit: u64) -> Result<(Vec<u8>, bool)> {
+    let (Some(mut stream), mut kept) = (stream, Vec::new()) else { return Ok(Default::default()) };
+    (&mut stream).take(limit).read_to_end(&mut kept).await.to("read a command's output")?;
+    let rest = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
+    Ok((kept, rest.to("read a command's output")? > 0))
 }

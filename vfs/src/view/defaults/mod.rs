@@ -79,6 +79,20 @@ pub fn default_view(surroundings: &Surroundings) -> View {
     view
 }
 
+/// Builds a view with nothing of the user's but the project and the shown paths, and an empty
+/// folder at `guest_home`. Neither variables nor programs nor the project's files add to it.
+pub fn anonymous_view(surroundings: &Surroundings, guest_home: &Path) -> View {
+    let surroundings = &Surroundings { variables: &BTreeMap::new(), ..*surroundings };
+    let mut view = View::new(surroundings.project);
+    for (folder, mode) in places::PRIVATE {
+        view.private(folder, *mode);
+    }
+    view.private(guest_home, 0o700);
+    show_system(&mut view, surroundings);
+    hide_credentials(&mut view, surroundings, Vec::new());
+    view
+}
+
 fn show_existing(view: &mut View, path: impl AsRef<Path>) {
     if path.as_ref().exists() {
         view.show(path);
