@@ -183,7 +183,7 @@ def main(usrun: str, names: list[str], root: Path) -> bool:
         arrivals.clear()
         options = ["--discard", "--show", sysroot, "--add-host", "site.test:127.0.0.1", *rules]
         command, start = [usrun, *options, "--", "bash", "-o", "pipefail", "-c", script], time.monotonic()
-        result = subprocess.run(command, cwd=root / "project", env=environment, input="", capture_output=True, text=True, timeout=300)
+        result = subprocess.run(command, cwd=root / "project", env=environment, input="", capture_output=True, text=True, timeout=300, check=False)
         return result, time.monotonic() - start
 
     all_good = True

@@ -23,16 +23,18 @@ pub use self::snapshot::Snapshot;
 
 /// Makes two tests of each function `fn(&Host)`: as the invoking user, and locked down.
 macro_rules! scenarios {
-    ($($name:ident),* $(,)?) => {$(
+    ($($(#[$attribute:meta])* $name:ident),* $(,)?) => {$(
         mod $name {
             use crate::harness::{Host, User};
 
             #[test]
+            $(#[$attribute])*
             fn invoking_user() {
                 super::$name(&Host::new(User::Invoking));
             }
 
             #[test]
+            $(#[$attribute])*
             fn locked_down() {
                 super::$name(&Host::new(User::LockedDown));
             }
@@ -68,6 +70,7 @@ impl Host {
     }
 
     pub fn new_in(user: User, parent: &Path) -> Host {
+        tools::close_inherited_descriptors();
         let root = tempfile::Builder::new().prefix("usrun").tempdir_in(parent).unwrap().keep();
         fs::set_permissions(&root, fs::Permissions::from_mode(0o755)).unwrap();
         let [home, project, state] = ["home", "project", "state"].map(|name| root.join(name));

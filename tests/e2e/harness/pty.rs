@@ -40,7 +40,9 @@ impl Pty {
         let launcher = host.write_program(host.root.join("launcher/usrun"), launcher);
         let path =
             format!("PATH={}:/usr/local/bin:/usr/bin:/bin", launcher.parent().unwrap().display());
-        let shell = (host.command("setsid").args(["--ctty", "env", &path, "dash", "-i"]))
+        // Tests that were started in the background have inherited an ignored SIGINT.
+        let line = ["--ctty", "env", "--default-signal", &path, "dash", "-i"];
+        let shell = (host.command("setsid").args(line))
             .env("PS1", Self::PROMPT)
             .stdin(slave.try_clone().unwrap())
             .stdout(slave.try_clone().unwrap())
@@ -110,6 +112,18 @@ impl Pty {
             Some(shown) => shown,
             None => panic!("{text:?} never showed:\n{}", self.screen().contents()),
         }
+    }
+
+    /// Repeats a key until the screen shows `text`. Some programs drop a key that follows others
+    /// closely, or take it for part of a paste.
+    #[track_caller]
+    pub fn press_until(&mut self, key: &str, text: &str) {
+        let shown = poll(|| {
+            self.press(key);
+            std::thread::sleep(std::time::Duration::from_millis(500));
+            self.screen().contents().contains(text).then_some(())
+        });
+        assert!(shown.is_some(), "{text:?} never showed:\n{}", self.screen().contents());
     }
 
     /// The terminal's settings, for comparing.

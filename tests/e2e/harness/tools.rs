@@ -86,3 +86,19 @@ pub fn search_path() -> OsString {
         std::env::split_paths(&own).filter(|path| is_reachable(path) && !system.contains(path));
     std::env::join_paths(system.iter().cloned().chain(own)).unwrap()
 }
+
+/// A native command would get those of whoever started the tests, and a sandboxed one would not.
+pub fn close_inherited_descriptors() {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    let is_inherited = |fd: &i32| {
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).unwrap_or_default();
+        let flags = info.lines().find_map(|line| line.strip_prefix("flags:\t"));
+        flags.is_some_and(|flags| i32::from_str_radix(flags, 8).unwrap() & libc::O_CLOEXEC == 0)
+    };
+    ONCE.call_once(|| {
+        let names = fs::read_dir("/proc/self/fd").unwrap().flatten().map(|fd| fd.file_name());
+        let open: Vec<i32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
+        let inherited = open.into_iter().filter(|fd| *fd > 2).filter(is_inherited);
+        inherited.for_each(|fd| nix::unistd::close(fd).unwrap());
+    });
+}

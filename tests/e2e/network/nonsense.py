@@ -37,9 +37,7 @@ def option() -> tuple[int, int]:
     return chance.choice([0, 1, 6, 41, 58, 270]), chance.randrange(70)
 
 
-sockets = [fresh() for _ in range(24)]
-for _ in range(6000):
-    slot = chance.randrange(len(sockets))
+def misuse(slot: int) -> None:
     sock = sockets[slot]
     with contextlib.suppress(OSError):
         chance.choice([
@@ -57,3 +55,8 @@ for _ in range(6000):
             lambda: sock.setsockopt(*option(), noise()[:32]),
             lambda: sock.getsockopt(*option(), 1 + chance.randrange(32)),
         ])()  # fmt: skip
+
+
+sockets = [fresh() for _ in range(24)]
+for _ in range(6000):
+    misuse(chance.randrange(len(sockets)))

@@ -144,7 +144,7 @@ def backlog() -> None:
     for client in clients:
         client.setblocking(False)
         client.connect_ex(listener.getsockname())
-        print(outcome(lambda: bool(client.getpeername())))
+        print(outcome(lambda client=client: bool(client.getpeername())))
     print(select.select([], clients[2:], [], 0.1)[1], outcome(clients[2].connect, listener.getsockname()))
     accepted = [listener.accept() for _ in clients]
     print([source for _, source in accepted] == [client.getsockname() for client in clients])
@@ -274,7 +274,7 @@ def many_messages() -> None:
 
     def headers(name_size: int) -> ctypes.Array[ctypes.c_size_t]:
         rows = [[name_size and ctypes.addressof(n), name_size, ctypes.addressof(v), 1, 0, 0, 0, 0] for n, v in zip(names, vectors)]
-        return (ctypes.c_size_t * 32)(*sum(rows, []))
+        return (ctypes.c_size_t * 32)(*(word for row in rows for word in row))
 
     sent, received = headers(0), headers(16)
     print(libc.sendmmsg(client.fileno(), sent, 3, 0), sent[7::8])
