@@ -19,7 +19,7 @@ pub use gateway::{
     Refusal, Refusals, Refuser, Verdict, authority,
 };
 pub use interfaces::{INTERFACES, Interface, RESOLV_CONF};
-pub use policy::{HostEntry, Policy, Publication, Rule, RuleError};
+pub use policy::{HostEntry, Policy, Publication, Rule, RuleError, is_public};
 pub use protocol::{Config, FromGateway, ToGateway, Traffic, Transport};
 pub use stack::{
     Accepted, Arrival, Control, Description, Envelope, Handled, Inbox, Kind, MAX_DATAGRAM, Marks,

@@ -15,6 +15,7 @@ use sentry::protocol::Request;
 
 use crate::ask::Questions;
 use crate::audit::Recorder;
+use crate::audit::record::Routes;
 use crate::error::{Context, Error, Result};
 use crate::sandbox::Control;
 use crate::secrets::{Site, Vault};
@@ -106,9 +107,13 @@ impl Network {
         (&self.allowed, &self.denied)
     }
 
-    /// The settings that say where names lead.
-    pub(crate) fn naming(&self) -> (Vec<String>, Option<String>) {
-        (self.hosts.clone(), self.name_server.clone())
+    pub(crate) fn routes(&self) -> Routes {
+        Routes {
+            add_host: self.hosts.clone(),
+            dns: self.name_server.clone(),
+            secrets: self.secrets.clone(),
+            allow_http: self.requests.clone(),
+        }
     }
 
     fn policy(&self, folder: &Path, vault: Option<&Arc<Vault>>, asks: bool) -> Result<Policy> {
@@ -254,11 +259,7 @@ impl Uplink {
                 Reason::PrivateAddress(address) => address.to_string(),
                 _ => return None,
             };
-            Some(match refusal.port {
-                Some(port) if host.contains(':') => format!("[{host}]:{port}"),
-                Some(port) => format!("{host}:{port}"),
-                None => host,
-            })
+            Some(netstack::authority(&host, refusal.port))
         });
         rules.collect()
     }

@@ -50,7 +50,7 @@ fn each_answer_lasts_as_long_as_it_says(host: &Host) {
     answer(&mut pty, "a\r");
     pty.prompt();
     pty.expect_on_screen("6=page");
-    //ALWAYS
+    assert!(pty.run(&format!("{} ./fetch 7", RUN.replace("--ask ", ""))).contains("7=page"));
 }
 
 fn a_full_screen_guest_can_neither_answer_nor_garble(host: &Host) {

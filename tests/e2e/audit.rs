@@ -12,6 +12,7 @@ scenarios!(
     the_copy_is_out_of_the_guests_reach,
     a_running_sandbox_can_be_followed,
     the_guest_can_read_what_is_allowed,
+    #[ignore = "run by scripts/test-applications"]
     the_page_shows_markup_as_text,
 );
 
@@ -117,13 +118,13 @@ fn connections_are_logged_with_their_bytes(host: &Host) {
 fn floods_are_folded_and_limits_logged(host: &Host) {
     let env = host.write(".env", "");
     let script = "for n in {1..1000}; do [ -e .env ] || echo >> out; done
-        python3 -c 'import ctypes; [ctypes.CDLL(None).unshare(0) for _ in range(50)]'
+        python3 -c 'import ctypes; [ctypes.CDLL(None).mlockall(0) for _ in range(50)]'
         printf '%s\\0' many{1..3000} | xargs -0 touch";
     host.sandboxed(&["--discard"], script).ok();
     let log = records(host, &[]);
     assert_eq!(matching(&log, &json!({"path": env})).len(), 2);
     one(&log, json!({"path": env, "repeats": 999}));
-    one(&log, json!({"event": "refuse_syscall", "name": "unshare", "repeats": 49}));
+    one(&log, json!({"event": "refuse_syscall", "name": "mlockall", "repeats": 49}));
     one(&log, json!({"event": "write", "path": host.project.join("out")}));
     assert_eq!(matching(&log, &json!({"event": "write"})).len(), 3001);
 

@@ -6,6 +6,7 @@
 #[macro_use]
 mod harness;
 
+mod agents;
 mod applications;
 mod ask;
 mod audit;
@@ -13,6 +14,7 @@ mod choosing;
 mod commit;
 mod containment;
 mod crashes;
+mod learn;
 mod library;
 mod like_linux;
 mod limits;

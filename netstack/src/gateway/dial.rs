@@ -49,49 +49,49 @@ pub(super) async fn dial(
     if transport == Transport::Udp && shared.interceptor(&host, address.port()).is_some() {
         return Err(shared.refuse(&host, port, Reason::Datagram));
     }
-    let reached = reach(shared, transport, address, name).await;
-    shared.note(Activity::Dialled {
-        id,
-        transport,
-        host: &host,
-        port,
-        failure: reached.as_ref().err(),
-    });
-    reached
+    let reached = reach(shared, transport, address, name.as_deref()).await;
+    let outcome = reached.as_ref().map(|(_, peer)| *peer);
+    shared.note(Activity::Dialled { id, transport, host: &host, port, outcome });
+    match transport {
+        Transport::Tcp => Ok((shared.intercept(&host, address.port(), reached?.0)?, name)),
+        Transport::Udp | Transport::Ping => Ok((reached?.0, None)),
+    }
 }
 
-/// Dials a destination that is allowed.
+/// Dials a destination that is allowed. Gives its real address too, unless a proxy chose that.
 async fn reach(
     shared: &Arc<Shared>,
     transport: Transport,
     address: SocketAddr,
-    name: Option<String>,
-) -> io::Result<(OwnedFd, Option<String>)> {
+    name: Option<&str>,
+) -> io::Result<(OwnedFd, Option<IpAddr>)> {
     let ip = address.ip().to_canonical();
     let port = (transport != Transport::Ping).then_some(address.port());
-    let host = name.clone().unwrap_or_else(|| ip.to_string());
+    let host = name.map_or_else(|| ip.to_string(), str::to_owned);
     let is_direct =
         ip.is_loopback() || transport != Transport::Tcp || !shared.policy.added(&host).is_empty();
     if !is_direct && let Some(proxy) = shared.policy.proxies.for_destination(&host, address.port())
     {
         let fd = proxy.open(shared, &host, address.port()).await;
         let fd = fd.map_err(|failure| shared.refuse(&host, port, Reason::Proxy(failure)))?;
-        return Ok((shared.intercept(&host, address.port(), fd)?, name));
+        return Ok((fd, None));
     }
-    let mut addresses = match &name {
+    let mut addresses = match name {
         Some(name) => resolve(shared, name, port).await?,
         None => vec![ip],
     };
     if transport == Transport::Tcp {
-        let fd = hand_over(connect(addresses, address.port()).await?)?;
-        return Ok((shared.intercept(&host, address.port(), fd)?, name));
+        let stream = connect(addresses, address.port()).await?;
+        let peer = stream.peer_addr().ok().map(|peer| peer.ip());
+        return Ok((hand_over(stream)?, peer));
     }
     // A datagram cannot tell which address answers, and IPv4 is the more likely to.
     addresses.sort_by_key(|found| found.is_ipv6());
-    let mut attempts =
-        addresses.into_iter().map(|found| associate(transport, (found, address.port()).into()));
+    let mut attempts = addresses
+        .into_iter()
+        .map(|found| Ok((associate(transport, (found, address.port()).into())?, Some(found))));
     let first = attempts.next().unwrap_or(Err(Errno::ENETUNREACH.into()));
-    Ok((first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))?, None))
+    first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))
 }
 
 async fn check_address(

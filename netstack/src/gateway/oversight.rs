@@ -2,6 +2,7 @@
 //! rule decides.
 
 use std::io;
+use std::net::IpAddr;
 use std::pin::Pin;
 
 use super::{Reason, Refusal, Shared};
@@ -22,8 +23,8 @@ pub enum Activity<'a> {
         host: &'a str,
         /// Its port, unless this is a ping.
         port: Option<u16>,
-        /// Why no connection came of it.
-        failure: Option<&'a io::Error>,
+        /// The address that was reached, unless through a proxy, or why none was.
+        outcome: Result<Option<IpAddr>, &'a io::Error>,
     },
     /// The guest was joined to this unix socket of the host.
     Bridged(&'a std::path::Path),

@@ -10,6 +10,7 @@ use std::sync::Arc;
 pub(crate) use self::rule::is_host_name;
 pub use self::rule::{HostEntry, Publication, Rule, RuleError};
 use self::space::Space;
+pub use self::space::is_public;
 use crate::gateway::{Interceptor, Proxies, Reason};
 
 /// Sockets whose servers run commands or start containers for whoever connects.
@@ -113,8 +114,7 @@ impl Policy {
         address: IpAddr,
         port: Option<u16>,
     ) -> Result<(), Reason> {
-        let is_vouched_for =
-            Space::of(address) == Space::Public || self.added(name).contains(&address);
+        let is_vouched_for = is_public(address) || self.added(name).contains(&address);
         match self.check_address(address, port) {
             Err(Reason::NotAllowed) if is_vouched_for => Ok(()),
             Err(Reason::NotAllowed) => Err(Reason::PrivateAddress(address)),

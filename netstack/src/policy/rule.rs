@@ -255,6 +255,13 @@ pub struct HostEntry {
     pub(super) address: IpAddr,
 }
 
+impl HostEntry {
+    /// The name, in the spelling that the gateway reports.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
 impl FromStr for HostEntry {
     type Err = RuleError;
 

@@ -31,6 +31,11 @@ pub(crate) fn unwrap(address: IpAddr) -> IpAddr {
     }
 }
 
+/// Whether an allowed name may lead to this address without a rule for the address.
+pub fn is_public(address: IpAddr) -> bool {
+    Space::of(address) == Space::Public
+}
+
 impl Space {
     pub fn of(address: IpAddr) -> Space {
         match unwrap(address) {

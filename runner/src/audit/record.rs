@@ -1,6 +1,7 @@
 //! The lines of an audit log, as `docs/audit.md` describes them. Within a version, events and
 //! fields are only ever added.
 
+use std::net::IpAddr;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
@@ -83,6 +84,7 @@ pub(crate) enum Event {
         transport: String,
         host: String,
         port: Option<u16>,
+        address: Option<IpAddr>,
         error: Option<String>,
     },
     Close {
@@ -132,8 +134,18 @@ pub(crate) struct Start {
     pub(crate) project: Bytes,
     pub(crate) command: Vec<Bytes>,
     pub(crate) show: Vec<Bytes>,
+    #[serde(flatten)]
+    pub(crate) routes: Routes,
+}
+
+/// The network settings that say where names lead and what requests carry.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Routes {
     pub(crate) add_host: Vec<String>,
     pub(crate) dns: Option<String>,
+    /// As `NAME@HOST`, never a value.
+    pub(crate) secrets: Vec<String>,
+    pub(crate) allow_http: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -161,7 +173,7 @@ pub(crate) struct NetRefusal {
     pub(crate) host: String,
     pub(crate) port: Option<u16>,
     pub(crate) rule: NetRule,
-    /// The denying rule, the private address, the other site or what went wrong.
+    /// The denying rule, the private address, the other site, the request or what went wrong.
     pub(crate) detail: Option<String>,
     /// All that as a sentence, with the way out.
     pub(crate) message: String,
@@ -175,6 +187,7 @@ pub(crate) enum NetRule {
     PrivateAddress,
     WrongSite,
     Proxy,
+    Request,
     #[serde(other)]
     Other,
 }

@@ -120,8 +120,8 @@ impl Recorder {
     pub(crate) fn take_activity(&self, activity: Activity<'_>) {
         self.record(match activity {
             Activity::LookedUp(name) => Event::Lookup { name: name.to_owned() },
-            Activity::Dialled { id, transport, host, port, failure } => {
-                if failure.is_none() {
+            Activity::Dialled { id, transport, host, port, outcome } => {
+                if outcome.is_ok() {
                     self.book.lock().flows.insert(id, (host.to_owned(), port));
                 }
                 let transport = match transport {
@@ -129,8 +129,9 @@ impl Recorder {
                     Transport::Udp => "udp",
                     Transport::Ping => "ping",
                 };
-                let error = failure.map(crate::error::reason);
-                Event::Connect { id, transport: transport.into(), host: host.into(), port, error }
+                let error = outcome.err().map(crate::error::reason);
+                let (transport, address) = (transport.into(), outcome.unwrap_or_default());
+                Event::Connect { id, transport, host: host.into(), port, address, error }
             }
             Activity::Ended(Traffic { dial: None, port, sent, received }) => {
                 Event::Inbound { port, sent, received }
@@ -234,6 +235,7 @@ fn refused_net(refusal: &Refusal) -> NetRefusal {
         Reason::PrivateAddress(address) => (NetRule::PrivateAddress, Some(address.to_string())),
         Reason::WrongSite(named) => (NetRule::WrongSite, named.clone()),
         Reason::Proxy(failure) => (NetRule::Proxy, Some(failure.clone())),
+        Reason::Request { method, path } => (NetRule::Request, Some(format!("{method} {path}"))),
         _ => (NetRule::Other, None),
     };
     let (host, port) = (refusal.host.clone(), refusal.port);

@@ -84,7 +84,7 @@ pub(super) enum Action {
     /// Remove old overlays, old logs and what undoes old commits
     Gc(GcOptions),
 
-    /// Show, check and trust policies
+    /// Show, check, learn and trust policies
     #[command(subcommand)]
     Policy(super::policy::PolicyAction),
 

@@ -1,4 +1,4 @@
-//! `usrun policy`: showing, checking and trusting policies, and allowing hosts for later runs.
+//! `usrun policy`: showing, checking, learning and trusting policies, and allowing hosts for later runs.
 
 use std::path::PathBuf;
 
@@ -8,6 +8,7 @@ use super::EXIT_INCOMPLETE;
 use super::args::RunOptions;
 use super::diagnostics::{self, say};
 use super::layered;
+use super::log::LogChoice;
 use super::output::Output;
 use crate::error::{Error, Result};
 use crate::policy::{self, Key, Kind, Place, Profile, Reader, Scope};
@@ -31,6 +32,9 @@ pub(super) enum PolicyAction {
         #[arg(value_name = "FILE")]
         files: Vec<PathBuf>,
     },
+
+    /// Print the least policy that would have let a run through, from its log
+    Learn(LogChoice),
 
     /// Let the project's usrun.toml count, as it is now
     Trust {
@@ -56,6 +60,7 @@ pub(super) fn policy(state: &State, action: PolicyAction, matches: &ArgMatches) 
     match action {
         PolicyAction::Show { json, run } => show(state, &place, &run, matches, json),
         PolicyAction::Check { files } => return Ok(check(&place, files)),
+        PolicyAction::Learn(choice) => learn(state, &place, &choice),
         PolicyAction::Trust { revoke: false } => trust(state, &place),
         PolicyAction::Trust { revoke: true } => policy::set_trust(state, &place.project, &[]),
         PolicyAction::Allow { profile, rules } => allow(state, &place, profile.as_deref(), &rules),
@@ -87,6 +92,15 @@ fn show(
         text += &format!("# The command's profile adds the arguments {}\n", words.join(" "));
     }
     output.raw(|out| out.write_all((text + &resolved.policy.to_toml()).as_bytes()))?;
+    output.finish()
+}
+
+fn learn(state: &State, place: &Place, choice: &LogChoice) -> Result<()> {
+    let mut reader = choice.find(state)?.read()?;
+    let records = reader.records()?;
+    let text = policy::learn(&reader.start, &records, place.home.as_deref());
+    let mut output = Output::short();
+    output.raw(|out| out.write_all(text.as_bytes()))?;
     output.finish()
 }
 

@@ -13,7 +13,7 @@ use super::{EXIT_FAILED, EXIT_TIMED_OUT, aftermath, ask, layered, report};
 use crate::error::{Context, Error, Result};
 use crate::limits::{Limit, Limits};
 use crate::network::Network;
-use crate::policy::{Key, Policy};
+use crate::policy::{self, Key, Policy, Scope};
 use crate::sandbox::{Builder, Command, Exit, Sandbox, Stopped};
 use crate::state::State;
 use crate::text::display;
@@ -38,10 +38,10 @@ pub(super) fn run(state: State, flags: RunOptions, matches: &ArgMatches) -> Resu
              run without it, then `usrun discard {name}`"
         )));
     }
-    let builder = builder(options, &resolved.policy)?.state(state);
+    let builder = builder(options, &resolved.policy)?.state(state.clone());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.to("start the event loop")?;
-    let (finished, status) = runtime.block_on(run_in(builder, options))?;
+    let (finished, status) = runtime.block_on(run_in(builder, options, state))?;
     Ok(if aftermath::settle(finished, options, resolved)? { status } else { EXIT_FAILED })
 }
 
@@ -89,7 +89,11 @@ fn network(options: &NetworkOptions) -> Network {
 }
 
 /// Starts the sandbox, runs the command to its end, and stops the sandbox.
-async fn run_in(mut builder: Builder, options: &RunOptions) -> Result<(Finished, u8)> {
+async fn run_in(
+    mut builder: Builder,
+    options: &RunOptions,
+    state: State,
+) -> Result<(Finished, u8)> {
     let inherited = Inherited::read()?;
     let mut questions = None;
     if options.network.ask {
@@ -109,7 +113,10 @@ async fn run_in(mut builder: Builder, options: &RunOptions) -> Result<(Finished,
 
     let mut command = Command::new(&options.command).umask(inherited.umask);
     command.settings.ignored_signals = inherited.ignored_signals;
-    let remember = |_: &str| Err(Error::BadOption("rules cannot be kept".to_owned()));
+    let project = sandbox.overlay().project().to_owned();
+    let remember = move |rule: &str| {
+        policy::remember_for(&state, Scope::Project(&project), Key::AllowNet, rule).map(drop)
+    };
     let on_terminal = |terminal: Option<&Terminal>| {
         if let Some(questions) = questions {
             ask::serve(questions, terminal, remember);

@@ -1,12 +1,13 @@
 //! A run's policy: every setting of the command line, gathered from layers, each with its origin.
 //!
 //! [`key`] is the table of settings, [`file`] reads the TOML format, [`layers`] stacks the files,
-//! [`profile`] turns a profile into plain settings, and [`store`] keeps what the user has trusted
-//! or allowed. The result goes back to the command line as flags.
+//! [`profile`] turns a profile into plain settings, [`learn`] makes a policy from a log, and
+//! [`store`] keeps what the user has trusted or allowed. The result goes back to the command line as flags.
 
 mod file;
 mod key;
 mod layers;
+mod learn;
 mod place;
 mod profile;
 mod registry;
@@ -22,6 +23,7 @@ pub(crate) use self::file::Reader;
 use self::key::Shape;
 pub(crate) use self::key::{Key, Kind};
 pub(crate) use self::layers::{Resolved, project_file, resolve, user_file};
+pub(crate) use self::learn::learn;
 pub(crate) use self::place::Place;
 pub(crate) use self::profile::{NONE as NO_PROFILE, Profile};
 pub(crate) use self::store::{Scope, files_in_use, note_in_use, remember_for, set_trust};

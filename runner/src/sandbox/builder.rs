@@ -257,15 +257,13 @@ impl Builder {
     }
 
     fn first_line(&self, overlay: &Overlay, shown: &[PathBuf]) -> Start {
-        let (add_host, dns) = self.network.naming();
         Start {
             version: record::VERSION,
             overlay: overlay.name().to_owned(),
             project: Bytes::new(overlay.project()),
             command: self.command.iter().map(Bytes::new).collect(),
             show: shown.iter().map(Bytes::new).collect(),
-            add_host,
-            dns,
+            routes: self.network.routes(),
         }
     }
 

@@ -38,7 +38,7 @@ impl Site {
     }
 
     /// Whether `host`, a name or address as the gateway or a request spells it, is this one.
-    pub(super) fn has_host(&self, host: &str) -> bool {
+    pub(crate) fn has_host(&self, host: &str) -> bool {
         let host = host.trim_matches(['[', ']']).trim_end_matches('.');
         let is_loopback = || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
         host.eq_ignore_ascii_case(&self.host) || self.host == "localhost" && is_loopback()
@@ -102,7 +102,7 @@ impl fmt::Display for Binding {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct HttpRule {
     methods: Vec<String>,
-    pub(super) site: Site,
+    pub(crate) site: Site,
     path: String,
 }
 

@@ -10,6 +10,8 @@ use crate::harness::{Execute, Host, Running};
 
 scenarios!(
     only_its_host_receives_the_key_and_only_in_headers,
+    #[ignore = "run by scripts/test-applications"]
+    go_and_cargo_trust_the_runs_authority,
     the_key_is_nowhere_inside,
     replies_stream_and_websockets_pass,
     an_unverified_server_or_another_site_gets_nothing,
@@ -98,6 +100,22 @@ u.urlopen(u.Request(sys.argv[1], headers={"Authorization": os.environ["API_KEY"]
             &format!("GET api.test/basic Basic {basic}"),
         ]
     );
+}
+
+fn go_and_cargo_trust_the_runs_authority(host: &Host) {
+    let mock = Mock::start(host, "https");
+    let program = r#"package main
+        import ("net/http"; "os")
+        func main() {
+            request, _ := http.NewRequest("GET", os.Getenv("API")+"/go", nil)
+            request.Header.Set("Authorization", os.Getenv("API_KEY"))
+            if _, failure := http.DefaultClient.Do(request); failure != nil { panic(failure) }
+        }"#;
+    host.write("main.go", program);
+    // The mock is no registry, so cargo fails after its first request.
+    let script = "go run main.go; ! cargo search --index sparse+$API/ any";
+    mock.command(SECRET, script).env("PATH", host.path_with_rust()).run().ok();
+    assert_eq!(mock.heard(), ["GET api.test/go KEY", "GET api.test/config.json"]);
 }
 
 fn memory_holds(process: Pid, text: &str) -> bool {
