@@ -25,6 +25,7 @@ mod policy;
 mod profiles;
 mod programs;
 mod review;
+mod rootfs;
 mod run;
 mod secrets;
 mod soak;

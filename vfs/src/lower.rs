@@ -2,8 +2,10 @@
 //!
 //! It owns a bounded set of held folder descriptors and remembers nothing else. Every answer
 //! goes by a file's path on the host, which is why no rename in the overlay can uncover a hidden
-//! file. Its locks are leaves.
+//! file. Over an image, those paths are the guest's until a host call needs one. Its locks are
+//! leaves.
 
+use std::borrow::Cow;
 use std::hash::BuildHasher;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
@@ -13,9 +15,10 @@ use nix::fcntl::OFlag;
 use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
 
-use crate::bytes_path::{join, split};
+use crate::bytes_path::{below, join, split};
 use crate::host::{self, FOLDER_HANDLE, FOLDER_READ, if_present};
 use crate::ring::Ring;
+use crate::view::Image;
 use crate::view::sight::{Appearance, Scope, Sight};
 use crate::{DirEntry, Kind, Result, Stat, Time, View, ViewError};
 
@@ -77,6 +80,7 @@ impl Owners {
 pub struct Lower {
     pub sight: Sight,
     pub owners: Owners,
+    image: Option<Image>,
     held: Ring<Arc<OwnedFd>>,
     /// The folder last asked for by path, since review asks for it once for each file in it.
     last_folder: Mutex<Option<Arc<HostFolder>>>,
@@ -91,6 +95,7 @@ impl Lower {
         Ok(Lower {
             sight: Sight::new(view)?,
             owners: Owners(view.root_owner),
+            image: view.image.clone(),
             held: Ring::new(HELD_FOLDERS),
             last_folder: Mutex::default(),
             template: Stat { atime: born, mtime: born, ctime: born, size: 4096, ..*store },
@@ -131,6 +136,36 @@ impl Lower {
         self.sight.child(&folder.scope, &folder.path, name)
     }
 
+    /// Where on the host the file at `path` is.
+    pub fn locate<'p>(&self, path: &'p [u8]) -> Cow<'p, [u8]> {
+        self.locate_if(path, || self.sight.scope_of(path))
+    }
+
+    /// Where on the host the file that `origin` names is.
+    pub fn locate_origin(&self, origin: &Origin) -> Vec<u8> {
+        match &self.image {
+            Some(image) if self.scope(&origin.folder, &origin.name).is_in_image() => {
+                image.locate(&origin.path())
+            }
+            _ => origin.path(),
+        }
+    }
+
+    fn locate_if<'p>(&self, path: &'p [u8], scope: impl FnOnce() -> Scope) -> Cow<'p, [u8]> {
+        match &self.image {
+            Some(image) if scope().is_in_image() => image.locate(path).into(),
+            _ => path.into(),
+        }
+    }
+
+    /// The path under which the view shows the file at `host_path`.
+    pub fn shown_as(&self, host_path: &[u8]) -> Option<Vec<u8>> {
+        let inside = self.image.as_ref().and_then(|image| below(host_path, &image.folder));
+        let path = inside.map_or_else(|| host_path.to_vec(), |rest| join(b"/", rest));
+        let scope = self.sight.scope_of(&path);
+        (scope.is_shown() && scope.is_in_image() == inside.is_some()).then_some(path)
+    }
+
     /// The status of `name` as the guest sees it, if it exists for the guest.
     pub fn stat(&self, folder: &HostFolder, name: &[u8]) -> Result<Option<Stat>> {
         let scope = self.scope(folder, name);
@@ -138,7 +173,12 @@ impl Lower {
         if appearance == Appearance::Absent {
             return Ok(None);
         }
-        let real = match self.handle(folder).and_then(|handle| host::stat_at(&handle, name)) {
+        let is_mount_point = folder.scope.is_in_image() && !scope.is_in_image();
+        let holder = match is_mount_point {
+            true => host::open(&folder.path, FOLDER_HANDLE).map(Arc::new),
+            false => self.handle(folder),
+        };
+        let real = match holder.and_then(|holder| host::stat_at(&holder, name)) {
             // The guest's permissions were checked, so it is a virtual root or has changed the
             // mode. A folder that the real user cannot enter is then empty.
             Err(Errno::EACCES) => None,
@@ -148,9 +188,7 @@ impl Lower {
         let invented = |mode| self.invent(&join(&folder.path, name), &scope, real_folder, mode);
         let seen = match appearance {
             Appearance::Private(mode) => Some(invented(mode)),
-            _ if real_folder.is_none() && self.sight.leads_to_private(&scope) => {
-                Some(invented(0o755))
-            }
+            _ if real_folder.is_none() && self.sight.must_exist(&scope) => Some(invented(0o755)),
             // Some filesystems count no links, and to the tree a count of zero means removed.
             Appearance::Shown => real.map(|real| Stat { nlink: real.nlink.max(1), ..real }),
             Appearance::Passage | Appearance::Absent => real_folder,
@@ -172,7 +210,7 @@ impl Lower {
 
     /// Opens a file for reading, and returns it with its real status.
     pub fn open(&self, origin: &Origin, flags: OFlag) -> Result<(OwnedFd, Stat)> {
-        let file = host::open(&origin.path(), flags | OFlag::O_NOCTTY)?;
+        let file = host::open(&self.locate_origin(origin), flags | OFlag::O_NOCTTY)?;
         let stat = host::stat(&file)?;
         Ok((file, stat))
     }
@@ -184,7 +222,7 @@ impl Lower {
             self.sight.landmarks_in(&folder.scope).map(Box::from).collect();
         let landmarks = to_ask.len();
         if folder.scope.is_shown() {
-            let opened = match host::open(&folder.path, FOLDER_READ) {
+            let opened = match self.open_folder(folder, FOLDER_READ) {
                 Err(Errno::EACCES) => None,
                 other => if_present(other)?,
             };
@@ -211,6 +249,10 @@ impl Lower {
         *folder.handle.lock() = Default::default();
     }
 
+    pub fn open_folder(&self, folder: &HostFolder, flags: OFlag) -> Result<OwnedFd> {
+        host::open(&self.locate_if(&folder.path, || folder.scope), flags)
+    }
+
     fn handle(&self, folder: &HostFolder) -> Result<Arc<OwnedFd>> {
         let now = host::ticks();
         {
@@ -219,7 +261,7 @@ impl Lower {
                 return Ok(handle);
             }
         }
-        let handle = Arc::new(host::open(&folder.path, FOLDER_HANDLE)?);
+        let handle = Arc::new(self.open_folder(folder, FOLDER_HANDLE)?);
         *folder.handle.lock() = (Arc::downgrade(&handle), now + FRESH_FOR);
         self.held.hold(Arc::clone(&handle));
         Ok(handle)

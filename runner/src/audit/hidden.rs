@@ -30,7 +30,8 @@ impl Inspector {
     /// None if the host has no such file either.
     pub(super) fn inspect(&self, folder: &[u8], rest: &[u8]) -> Option<FileRefusal> {
         let [folder, rest] = [folder, rest].map(|bytes| Path::new(OsStr::from_bytes(bytes)));
-        let path = existing(folder, rest)?;
+        let found = existing(&self.view.on_host(folder), rest)?;
+        let path = folder.join(rest);
         let reasons = self.reasons.get_or_init(|| Reasons::new(&self.view).ok()).as_ref()?;
         // A symlink outside the view may lead to a credential, which is what showing it would show.
         let absence = match reasons.absence(&path) {
@@ -49,7 +50,7 @@ impl Inspector {
                 (rule, Some(Bytes::new(pattern)))
             }
         };
-        Some(FileRefusal { folder: path.is_dir(), path: Bytes::new(path), rule, pattern })
+        Some(FileRefusal { folder: found.is_dir(), path: Bytes::new(path), rule, pattern })
     }
 }
 

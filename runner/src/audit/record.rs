@@ -132,6 +132,8 @@ pub(crate) struct Start {
     pub(crate) version: u32,
     pub(crate) overlay: String,
     pub(crate) project: Bytes,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) rootfs: Option<Bytes>,
     pub(crate) command: Vec<Bytes>,
     pub(crate) show: Vec<Bytes>,
     #[serde(flatten)]

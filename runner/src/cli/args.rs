@@ -238,6 +238,10 @@ pub(super) struct LayerOptions {
 
 #[derive(Args)]
 pub(super) struct ViewOptions {
+    /// Use this unpacked image in place of the host's files; the project is mounted in it
+    #[arg(long, value_name = "DIR")]
+    pub(super) rootfs: Option<PathBuf>,
+
     /// Show a path that the default view leaves out
     #[arg(long, value_name = "PATH")]
     pub(super) show: Vec<PathBuf>,

@@ -49,6 +49,7 @@ fn builder(options: &RunOptions, policy: &Policy) -> Result<Builder> {
     let mut builder = Sandbox::builder().intended_for(&options.command);
     builder = options.name.iter().fold(builder, Builder::name);
     builder = options.audit.iter().fold(builder, Builder::copy_log);
+    builder = options.view.rootfs.iter().fold(builder, Builder::rootfs);
     builder = options.view.show.iter().fold(builder, Builder::show);
     builder = options.view.hide.iter().fold(builder, Builder::hide);
     builder = options.view.persist.iter().fold(builder, Builder::persist);

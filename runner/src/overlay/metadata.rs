@@ -18,6 +18,9 @@ const VERSION: u32 = 1;
 pub(crate) struct Metadata {
     version: u32,
     pub(crate) project: Bytes,
+    /// The image that its changes were made to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) rootfs: Option<Bytes>,
     /// The last command run in it.
     pub(crate) command: Vec<Bytes>,
     pub(crate) created: SystemTime,
@@ -27,11 +30,12 @@ pub(crate) struct Metadata {
 }
 
 impl Metadata {
-    pub(crate) fn new(project: &Path) -> Metadata {
+    pub(crate) fn new(project: &Path, rootfs: Option<&Path>) -> Metadata {
         let now = SystemTime::now();
         Metadata {
             version: VERSION,
             project: Bytes::new(project),
+            rootfs: rootfs.map(Bytes::new),
             command: Vec::new(),
             created: now,
             last_used: now,

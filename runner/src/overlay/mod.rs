@@ -38,7 +38,7 @@ impl Overlay {
             // store, which a guest's fsync does cover, knows the project too.
             Err(error @ Error::Damaged { .. }) => {
                 let store = vfs::review::Overlay::open(&folder.join(STORE_NAME)).or(Err(error))?;
-                Some(Metadata::new(&store.view().project))
+                Some(Metadata::new(&store.view().project, store.view().image()))
             }
             metadata => metadata?,
         };
@@ -53,6 +53,11 @@ impl Overlay {
     /// The folder whose changes a commit applies.
     pub fn project(&self) -> &Path {
         Path::new(&self.metadata.project.0)
+    }
+
+    /// The image that it lies over, in place of the host's tree.
+    pub fn rootfs(&self) -> Option<&Path> {
+        self.metadata.rootfs.as_ref().map(|image| Path::new(&image.0))
     }
 
     /// The last command run in it.
@@ -149,7 +154,7 @@ impl LockedOverlay {
         {
             return claim.remove().and(Err(error.into()));
         }
-        let mut metadata = Metadata::new(self.project());
+        let mut metadata = Metadata::new(self.project(), self.rootfs());
         metadata.command.clone_from(&self.metadata.command);
         claim.fill(&self.state, metadata)
     }

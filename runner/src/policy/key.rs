@@ -86,6 +86,7 @@ keys! {
     Strace: "run" "strace", Some("strace"), Single of Choice(&["served", "all"]);
     Audit: "run" "audit", Some("audit"), Single of Path;
 
+    Rootfs: "files" "rootfs", Some("rootfs"), Single of Path;
     Show: "files" "show", Some("show"), List of Path;
     Hide: "files" "hide", Some("hide"), List of Pattern;
     Persist: "files" "persist", Some("persist"), List of Path;

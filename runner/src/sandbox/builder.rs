@@ -1,18 +1,16 @@
 //! A sandbox's settings, and how they become a view and an overlay.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+mod view;
+
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use nix::unistd::{AccessFlags, access, getegid, geteuid};
+use nix::unistd::{getegid, geteuid};
 use sentry::protocol::{Config, NOTICE_PATH, Strace};
-use vfs::View;
-use vfs::view::defaults::{Surroundings, anonymous_view, default_view, project_of};
 use vfs::view::resolve;
 
-use super::environment::Environment;
 use super::link::{Link, Observers, TraceSink};
 use super::{Sandbox, notice};
 use crate::ask::{self, Question, Questions};
@@ -26,7 +24,8 @@ use crate::persist::Copier;
 use crate::state::{self, State};
 use crate::text::display;
 
-const ANONYMOUS_HOME: &str = "/home/sandbox";
+/// An image's own `/etc/hosts` is missing, or is that of the machine that built it.
+const IMAGE_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
 const NO_LANDLOCK: &str = "the policy requires Landlock, which this kernel lacks or has switched off; `usrun doctor` says how to get it";
 
 /// The settings of a [`Sandbox`]. The defaults are those of the command line.
@@ -37,6 +36,7 @@ pub struct Builder {
     name: Option<String>,
     working_folder: Option<PathBuf>,
     command: Vec<OsString>,
+    rootfs: Option<PathBuf>,
     shown: Vec<PathBuf>,
     persisted: Vec<PathBuf>,
     hidden: Vec<OsString>,
@@ -76,6 +76,16 @@ impl Builder {
     /// listings show it.
     pub fn intended_for(mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         self.command = args.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Takes the unpacked image in `folder` as the tree, in place of the host's. It is only read,
+    /// so any number of sandboxes can share it. The project and shown paths are mounted in it at
+    /// their own paths, and only the project's changes are listed and committed.
+    ///
+    /// An overlay keeps its image, and needs none named when it is resumed.
+    pub fn rootfs(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.rootfs = Some(folder.into());
         self
     }
 
@@ -184,10 +194,8 @@ impl Builder {
 
         let state = self.state.take().map_or_else(State::from_env, Ok)?;
         self.variables.insert(0, (notice::VARIABLE.into(), Some(NOTICE_PATH.into())));
-        let mut environment = match self.is_anonymous {
-            true => Environment::anonymous(ANONYMOUS_HOME, std::env::vars_os(), &self.variables),
-            false => Environment::new(std::env::vars_os(), &self.variables),
-        };
+        self.settle_rootfs(&state, &folder)?;
+        let mut environment = self.environment();
         if let Some(vault) = &uplink.vault {
             vault.disguise(&mut environment.variables);
             environment.withheld.retain(|name| !environment.variables.contains_key(name));
@@ -211,11 +219,15 @@ impl Builder {
         let shown: Vec<PathBuf> = shown.chain(persisted.iter().cloned()).collect();
         let (first_line, inspector) =
             (self.first_line(&overlay, &shown), Inspector::new(view.clone(), users_rules));
+        let mut net = uplink.config();
+        if self.rootfs.is_some() {
+            net.hosts_file = Some(IMAGE_HOSTS.to_owned());
+        }
         let config = Config {
-            notice: notice::text(&view.project, &shown, &self.network, questions.is_some()),
+            notice: notice::text(&view, &shown, &self.network, questions.is_some()),
             store: overlay.store().into(),
             view,
-            net: uplink.config(),
+            net,
             root,
             strace: strace.unwrap_or_default(),
             limits,
@@ -261,57 +273,11 @@ impl Builder {
             version: record::VERSION,
             overlay: overlay.name().to_owned(),
             project: Bytes::new(overlay.project()),
+            rootfs: overlay.rootfs().map(Bytes::new),
             command: self.command.iter().map(Bytes::new).collect(),
             show: shown.iter().map(Bytes::new).collect(),
             routes: self.network.routes(),
         }
-    }
-
-    /// The view, and the ranks of the user's own rules in it.
-    fn view(
-        &self,
-        state: &State,
-        folder: &Path,
-        environment: &Environment,
-        persisted: &[PathBuf],
-    ) -> Result<(View, std::ops::Range<usize>)> {
-        let home = state::home();
-        let project =
-            if self.is_anonymous { folder.to_owned() } else { project_of(folder, home.as_deref()) };
-        if project.starts_with(state.path()) {
-            let path = state.path().to_owned();
-            return Err(Error::UnfitState { path, problem: "the project lies inside it" });
-        }
-        let shown = self.shown.iter().chain(self.network.socket_paths());
-        let mut shown: Vec<PathBuf> = shown.map(|path| expand(path, folder)).collect();
-        for path in &shown {
-            path.metadata().at("show", path)?;
-        }
-        shown.extend_from_slice(persisted);
-        let search_path = environment.variables.get(OsStr::new("PATH"));
-        let program = self.command.first().and_then(|name| find_program(name, search_path, folder));
-        let surroundings = Surroundings {
-            project: &project,
-            home: home.as_deref(),
-            variables: &environment.variables,
-            programs: program.as_slice(),
-            shown: &shown,
-        };
-        let mut view = match self.is_anonymous {
-            true => anonymous_view(&surroundings, Path::new(ANONYMOUS_HOME)),
-            false => default_view(&surroundings),
-        };
-        let default_rules = view.rule_count();
-        for pattern in &self.hidden {
-            let path = expand(Path::new(pattern), folder);
-            view.hide(&path);
-            if let Some((base, glob)) = split_glob(pattern, &path, &project)? {
-                view.hide_glob(base, &glob).map_err(|error| Error::BadOption(error.to_string()))?;
-            }
-        }
-        let users_rules = default_rules..view.rule_count();
-        view.hide(state.path());
-        Ok((view, users_rules))
     }
 
     /// The locked overlay, and whether it existed before.
@@ -322,7 +288,7 @@ impl Builder {
         };
         let name = self.name.as_deref();
         let Some(existing) = name.map_or(Ok(None), |name| Overlay::read(state, name))? else {
-            let mut metadata = Metadata::new(project);
+            let mut metadata = Metadata::new(project, self.rootfs.as_deref());
             record_run(&mut metadata);
             return Ok((LockedOverlay::create(state, name, metadata)?, false));
         };
@@ -330,6 +296,12 @@ impl Builder {
         if overlay.project() != project {
             let (name, project) = (overlay.name().into(), overlay.project().into());
             return Err(Error::OtherProject { name, project });
+        } else if overlay.rootfs() != self.rootfs.as_deref() {
+            let tree = overlay.rootfs().map_or("the host's own tree".to_owned(), display);
+            return Err(Error::BadOption(format!(
+                "overlay {} lies over {tree}; leave --rootfs out, or choose another name",
+                overlay.name()
+            )));
         }
         // A killed run had no chance to, and the host's later edits show only after it.
         overlay.compact().unwrap_or_else(|error| tracing::warn!("{error}"));
@@ -344,48 +316,5 @@ fn expand(path: &Path, folder: &Path) -> PathBuf {
     match (path.strip_prefix("~"), state::home()) {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => folder.join(path),
-    }
-}
-
-/// Where the host would find the program `name`.
-fn find_program(name: &OsStr, search_path: Option<&OsString>, folder: &Path) -> Option<PathBuf> {
-    if name.as_bytes().contains(&b'/') {
-        return Some(folder.join(name));
-    }
-    std::env::split_paths(search_path?)
-        .map(|entry| folder.join(entry).join(name))
-        .find(|path| access(path, AccessFlags::X_OK).is_ok() && path.is_file())
-}
-
-/// If `pattern`, whose absolute form is `path`, is a glob: the folder it starts from and the rest.
-fn split_glob(pattern: &OsStr, path: &Path, project: &Path) -> Result<Option<(PathBuf, String)>> {
-    let is_glob = |name: &OsStr| name.as_bytes().iter().any(|byte| b"*?[{".contains(byte));
-    // The working folder's own name may hold brackets, so count from the pattern's end.
-    let names = Path::new(pattern).iter().skip_while(|name| !is_glob(name)).count();
-    let Some(base) = path.ancestors().nth(names).filter(|_| names > 0) else { return Ok(None) };
-    let glob = path.strip_prefix(base).ok().and_then(Path::to_str).ok_or_else(|| {
-        Error::BadOption(format!("the glob {} is not UTF-8; name the paths", display(pattern)))
-    })?;
-    Ok(Some(if Path::new(pattern).iter().count() == 1 {
-        (project.to_owned(), format!("**/{glob}"))
-    } else {
-        (base.to_owned(), glob.to_owned())
-    }))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn globs_start_at_their_last_plain_folder() {
-        let split = |pattern: &str| {
-            let path = Path::new("/p/[id]").join(pattern);
-            split_glob(pattern.as_ref(), &path, Path::new("/p")).unwrap()
-        };
-        assert_eq!(split("notes.txt"), None);
-        assert_eq!(split("*.pem"), Some(("/p".into(), "**/*.pem".into())));
-        assert_eq!(split("./*.pem"), Some(("/p/[id]".into(), "*.pem".into())));
-        assert_eq!(split("/srv/*/keys/"), Some(("/srv".into(), "*/keys".into())));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::path::Path;
 
 /// A name with one of these words, between underscores, holds a credential.
 const SECRET_WORDS: &[&str] = &[
@@ -126,16 +127,19 @@ impl Environment {
         environment
     }
 
-    /// Only `named`, on top of a standard `PATH` and of `home`.
-    pub(crate) fn anonymous(
-        home: &str,
+    /// Only `named` and the `kept` ones, on top of a standard `PATH` and of `home`.
+    pub(crate) fn fresh(
+        home: &Path,
+        kept: &[&str],
         inherited: impl IntoIterator<Item = (OsString, OsString)>,
         named: &[(OsString, Option<OsString>)],
     ) -> Self {
-        let standard = [("PATH", STANDARD_PATH), ("HOME", home), ("LANG", "C.UTF-8")];
-        let standard = standard.map(|(name, value)| (name.into(), value.into()));
-        let is_named = |name: &OsString| named.iter().any(|(wanted, _)| wanted == name);
-        let passed = inherited.into_iter().filter(|(name, _)| is_named(name));
+        let standard =
+            [("PATH", STANDARD_PATH.into()), ("HOME", home.into()), ("LANG", "C.UTF-8".into())];
+        let standard = standard.map(|(name, value)| (name.into(), value));
+        let passed = inherited.into_iter().filter(|(name, _)| {
+            kept.iter().any(|kept| name == kept) || named.iter().any(|(wanted, _)| wanted == name)
+        });
         Self::new(standard.into_iter().chain(passed), named)
     }
 }

@@ -1,6 +1,8 @@
 //! The text that tells an agent inside what it is allowed, and that refusals are deliberate.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+
+use vfs::View;
 
 use crate::network::Network;
 use crate::text::display;
@@ -8,11 +10,15 @@ use crate::text::display;
 /// The variable that names the file.
 pub(super) const VARIABLE: &str = "USRUN_SANDBOX";
 
-pub(super) fn text(project: &Path, shown: &[PathBuf], network: &Network, asks: bool) -> String {
+pub(super) fn text(view: &View, shown: &[PathBuf], network: &Network, asks: bool) -> String {
     let (allowed, denied) = network.rules();
     let others = match asks {
         true => "A TCP connection to any other host waits up to a minute while the user is asked.",
         false => "Any other name does not resolve, and any other connection is refused.",
+    };
+    let tree = match view.image() {
+        Some(_) => "All else is a root image, and changes to it never leave the overlay.",
+        None => "System folders and toolchains are visible.",
     };
     format!(
         "# You are running in a usrun sandbox
@@ -24,8 +30,9 @@ around, and it is logged. If you need more, say what and why, and the user can a
 
 The project is {project}. You may change any file that you can see, under the usual permissions.
 Changes go to an overlay, which the user reviews before it reaches the real files.
-System folders and toolchains are visible. /tmp is private. Credentials, .env files and most of
-the home folder appear not to exist; the user can show a path with --show PATH.
+{tree} /tmp is private.
+Credentials, .env files and most of the home folder appear not to exist; the user can show a path
+with --show PATH.
 Also shown:{shown}
 
 ## Network
@@ -40,7 +47,7 @@ The user can allow a host with --allow-net HOST.
 
 Mounts, namespaces, ptrace and nested sandboxes are not available, and root has no real privilege.
 ",
-        project = display(project),
+        project = display(&view.project),
         shown = list(shown),
         allowed = list(allowed),
         denied = list(denied),

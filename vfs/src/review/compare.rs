@@ -185,10 +185,14 @@ impl Walk<'_> {
         let list = |folder: &HostFolder| overlay.lower.list(folder).doing("list", path);
 
         if origin != Some(&visit.path) {
-            for side in sides.lower.iter().chain(sides.handle.as_ref().map(|_| &sides.here)) {
+            // In an image, `handle` is only the way to the host's files that are mounted here.
+            let in_image = sides.here.scope.is_in_image();
+            let has_old_side =
+                if in_image { visit.host_has_folder } else { sides.handle.is_some() };
+            for side in sides.lower.iter().chain(has_old_side.then_some(&sides.here)) {
                 names.extend(list(side)?.into_iter().map(|entry| entry.name));
             }
-            if visit.guest.is_none() && !holds_only(&visit.path, &names) {
+            if visit.guest.is_none() && !in_image && !holds_only(&visit.path, &names) {
                 self.occupied.push((visit.path.clone(), true));
             }
         } else if self.searches(&visit.path) {
@@ -287,8 +291,8 @@ impl Walk<'_> {
         if let Some(new) = into.new.as_mut().filter(|_| !is_seen) {
             new.stat = stat;
         }
-        let link = sides.handle.as_ref().filter(|_| stat.kind() == Kind::Symlink);
-        let target = link.map(|handle| host::read_link(handle, name)).transpose();
+        let is_link = stat.kind() == Kind::Symlink;
+        let target = is_link.then(|| self.overlay.lower.read_link(&sides.here, name)).transpose();
         let target = target.doing("read", path)?.map(Box::from);
         into.old = Some(Box::new(HostFile { stat, target }));
         Ok(())

@@ -146,7 +146,8 @@ impl Overlay {
 
     pub(super) fn xattrs_differ(&self, node: &SavedNode, host_path: &[u8]) -> bool {
         user_xattrs(node).any(|(name, value)| {
-            let file = host::open(host_path, OFlag::O_NONBLOCK | OFlag::O_NOCTTY);
+            let file =
+                host::open(&self.lower.locate(host_path), OFlag::O_NONBLOCK | OFlag::O_NOCTTY);
             file.and_then(|file| host::get_xattr(file.as_fd(), name)).ok().as_deref() != value
         })
     }
@@ -210,7 +211,7 @@ impl Overlay {
         let flags = OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
         let file = match data {
             Data::Stored(number) => self.contents.open_file(*number, flags),
-            Data::Host(path) => host::open(path, flags).map(File::from),
+            Data::Host(path) => host::open(&self.lower.locate(path), flags).map(File::from),
         };
         let opened = file.and_then(|file| match host::stat(&file)? {
             stat if stat.kind() == Kind::File => Ok((file, stat)),

@@ -3,8 +3,8 @@
 //! Only regular files and the folders that lead to them are copied. Removals, symlinks and the
 //! rest stay in the overlay as ordinary changes.
 
-use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode;
@@ -43,6 +43,16 @@ impl Persister {
         let mut written = Vec::new();
         for difference in differences.iter().filter(|each| each.barred.is_none() && !each.private) {
             let path = as_path(&difference.path);
+            if overlay.view.image.is_some() && self.paths.iter().any(|at| **at == *difference.path)
+            {
+                // The folders above it are the image's for the guest, and the host may lack them.
+                let above = as_path(split(&difference.path).0);
+                DirBuilder::new()
+                    .recursive(true)
+                    .mode(0o700)
+                    .create(above)
+                    .doing("create", above)?;
+            }
             if difference.adds_folder() && difference.old.is_none() {
                 let mode = difference.new.as_ref().map_or(0, |new| new.stat.mode & 0o777) | 0o700;
                 host::if_present(files::make_folder(&difference.path, mode))

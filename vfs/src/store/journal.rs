@@ -61,6 +61,10 @@ impl Journal {
         let file = host::open_at(&store, NAME.as_bytes(), OFlag::O_WRONLY | OFlag::O_CREAT);
         let file = File::from(file.doing("open", &path)?);
         file.set_len(good_length).doing("write", &path)?;
+        if good_length > 0 {
+            // What is appended is of this version, whichever began the file.
+            file.write_all_at(&JOURNAL_FORMAT.header(), 0).doing("write", &path)?;
+        }
         Ok(Journal {
             store_path: store_path.canonicalize().doing("open", store_path)?,
             store,

@@ -5,6 +5,7 @@
 pub mod contents;
 pub mod frames;
 pub mod journal;
+mod older;
 pub mod record;
 pub mod snapshot;
 
@@ -41,6 +42,12 @@ pub enum StoreError {
     #[error("{path:?} is damaged or was not written by usrun; it has been left as it is")]
     Damaged {
         /// The file.
+        path: PathBuf,
+    },
+    /// The overlay's changes were made to another tree.
+    #[error("the overlay in {path:?} was made over another root image")]
+    OtherImage {
+        /// The overlay's folder.
         path: PathBuf,
     },
     /// The view is invalid.

@@ -9,9 +9,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::frames::Format;
+use super::older::HostView;
 use crate::{Kind, Stat, Time, View};
 
-pub const JOURNAL_FORMAT: Format = Format { magic: *b"usrunjnl", version: 1 };
+pub const JOURNAL_FORMAT: Format = Format { magic: *b"usrunjnl", version: 2 };
 
 /// The largest text file that is saved as a merge base.
 pub const MAX_MERGE_SIZE: u64 = 1 << 20;
@@ -27,8 +28,8 @@ pub type Xattrs = BTreeMap<Box<[u8]>, Option<Box<[u8]>>>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Record<'a> {
-    /// The view of the latest run.
-    View(Cow<'a, View>),
+    /// Version 1's [`Record::View`].
+    HostView(Box<HostView>),
     /// Introduces a node. `origin` is its path on the host, and `target` a symlink's.
     Node {
         node: Number,
@@ -68,6 +69,8 @@ pub enum Record<'a> {
         identity: Identity,
         content: Number,
     },
+    /// The view of the latest run.
+    View(Cow<'a, View>),
 }
 
 bitflags::bitflags! {

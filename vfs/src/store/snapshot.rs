@@ -119,6 +119,7 @@ impl Snapshot {
     /// Returns `None` for a record that no sentry writes.
     fn apply(&mut self, record: Record) -> Option<()> {
         match record {
+            Record::HostView(view) => self.view = Some((*view).into()),
             Record::View(view) => self.view = Some(view.into_owned()),
             Record::Node { node, origin, target, attributes } => {
                 let is_link = Kind::of_mode(attributes.stat.mode)? == Kind::Symlink;

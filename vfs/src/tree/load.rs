@@ -33,6 +33,9 @@ impl Vfs {
         DirBuilder::new().recursive(true).mode(0o700).create(&folder).doing("create", &folder)?;
         let contents = Arc::new(Contents::open(store)?);
         let snapshot = Snapshot::read(store, &contents)?;
+        if snapshot.view.as_ref().is_some_and(|earlier| earlier.image() != view.image()) {
+            return Err(StoreError::OtherImage { path: store.to_owned() });
+        }
         snapshot.sweep(&contents);
         contents.number_from(snapshot.last_number + 1);
         let journal = Journal::open(store, snapshot.length)?;

@@ -131,8 +131,7 @@ impl Vfs {
     /// The guest's path for a content file or a visible host file that the kernel has named.
     pub fn guest_path_of_host_file(&self, host_path: &[u8]) -> Option<Vec<u8>> {
         let Some(name) = below(host_path, as_bytes(&self.contents.path)) else {
-            let visible = self.lower.sight.scope_of(host_path).is_shown();
-            return visible.then(|| host_path.to_vec());
+            return self.lower.shown_as(host_path);
         };
         let node = self.opened.lock().get(&Contents::number(name)?)?.upgrade()?;
         Some(self.path_of(&node).bytes)

@@ -120,7 +120,7 @@ impl Vfs {
         let can_have_them = matches!(node.kind(), Kind::File | Kind::Directory)
             && self.lower.appearance(&origin.folder, &origin.name) == Appearance::Shown;
         let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
-        can_have_them.then(|| host::open(&origin.path(), flags).ok()).flatten()
+        can_have_them.then(|| host::open(&self.lower.locate_origin(&origin), flags).ok()).flatten()
     }
 
     fn check_xattr(&self, caller: &Caller, node: &Node, name: &[u8], wanted: u32) -> Result<()> {

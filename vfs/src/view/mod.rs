@@ -7,9 +7,12 @@
 //! - [`View::hide`] and [`View::exempt`], and their glob forms, take files out and put them back.
 //!   They form one ordered list, in which **the last rule that covers a path decides**. Showing
 //!   a path does not override them.
+//!
+//! [`View::over_image`] starts from an unpacked image in place of nothing.
 
 pub mod defaults;
 
+mod image;
 mod reasons;
 pub(crate) mod sight;
 
@@ -19,6 +22,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::image::Image;
 pub use self::reasons::{Absence, Reasons};
 use self::sight::{Appearance, Sight};
 use crate::bytes_path::as_path;
@@ -53,6 +57,7 @@ pub struct View {
     pub(crate) private: Vec<(Vec<u8>, u32)>,
     pub(crate) rules: Vec<Rule>,
     pub(crate) root_owner: Option<(u32, u32)>,
+    pub(crate) image: Option<Image>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,14 +90,19 @@ impl View {
             private: Vec::new(),
             rules: Vec::new(),
             root_owner: None,
+            image: None,
         };
         view.show(project);
         view
     }
 
     /// Shows `path`, all below it, and every symlink on the way to it. It need not exist yet.
+    /// In an image the symlinks are left out, since they would cover the image's own files.
     pub fn show(&mut self, path: impl AsRef<Path>) -> &mut View {
-        let route = Route::to(path.as_ref());
+        let mut route = Route::to(path.as_ref());
+        if self.image.is_some() {
+            route = Route::direct(route.end);
+        }
         self.shown.extend(route.links.iter().chain([&route.end]).map(|path| bytes(path)));
         self.passed.extend(route.left.iter().map(|path| bytes(path)));
         self
@@ -100,7 +110,7 @@ impl View {
 
     /// Makes the folder `path` exist, with nothing in it but what is shown.
     pub fn show_empty(&mut self, path: impl AsRef<Path>) -> &mut View {
-        let route = Route::to(path.as_ref());
+        let route = self.route_inside(path.as_ref());
         self.shown.extend(route.links.iter().map(|path| bytes(path)));
         self.passed.extend(route.left.iter().chain([&route.end]).map(|path| bytes(path)));
         self
@@ -109,7 +119,7 @@ impl View {
     /// Makes `path` a folder that starts empty but for what is shown below it, and whose files
     /// never reach the host. If `path` itself is shown too, the host's folder wins.
     pub fn private(&mut self, path: impl AsRef<Path>, mode: u32) -> &mut View {
-        let route = Route::to(path.as_ref());
+        let route = self.route_inside(path.as_ref());
         self.shown.extend(route.links.iter().map(|path| bytes(path)));
         self.private.push((bytes(&route.end), mode));
         self
@@ -160,7 +170,8 @@ impl View {
     /// The host paths below which the sentry reads files and lists folders. None lies below
     /// another, none is a symlink, and all exist at the time of the call.
     pub fn readable_roots(&self) -> Vec<PathBuf> {
-        let shown: BTreeSet<&Path> = self.shown.iter().map(|path| as_path(path)).collect();
+        let shown: BTreeSet<&Path> =
+            self.shown.iter().map(|path| as_path(path)).chain(self.image()).collect();
         shown
             .iter()
             .filter(|path| !path.ancestors().skip(1).any(|above| shown.contains(above)))
@@ -177,13 +188,24 @@ impl View {
         })
     }
 
+    /// How the guest's tree resolves `path`. An image's symlinks need no showing.
+    fn route_inside(&self, path: &Path) -> Route {
+        match self.image {
+            Some(_) => Route::direct(Route::through(path, |at| self.on_host(at).read_link()).end),
+            None => Route::to(path),
+        }
+    }
+
     fn add_path_rules(&mut self, path: &Path, hides: bool) -> &mut View {
-        let target = Route::to(path).end;
-        let named = match (path.parent(), path.file_name()) {
-            (Some(parent), Some(name)) => Route::to(parent).end.join(name),
-            _ => target.clone(),
+        let name_and_target = |end: &dyn Fn(&Path) -> PathBuf| {
+            let named = path.parent().zip(path.file_name());
+            named.map(|(parent, name)| end(parent).join(name)).into_iter().chain([end(path)])
         };
-        for path in BTreeSet::from([named, target]) {
+        let mut paths: BTreeSet<PathBuf> = name_and_target(&resolve).collect();
+        if self.image.is_some() {
+            paths.extend(name_and_target(&|path| self.route_inside(path).end));
+        }
+        for path in paths {
             self.rules.push(Rule { pattern: Pattern::Path(bytes(&path)), hides });
         }
         self
@@ -219,8 +241,16 @@ struct Route {
 }
 
 impl Route {
+    fn direct(end: PathBuf) -> Route {
+        Route { end, links: Vec::new(), left: Vec::new() }
+    }
+
     fn to(path: &Path) -> Route {
-        let mut route = Route { end: PathBuf::from("/"), links: Vec::new(), left: Vec::new() };
+        Route::through(path, Path::read_link)
+    }
+
+    fn through(path: &Path, read_link: impl Fn(&Path) -> std::io::Result<PathBuf>) -> Route {
+        let mut route = Route::direct(PathBuf::from("/"));
         let mut rest = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
         loop {
             let mut components = rest.components();
@@ -235,7 +265,7 @@ impl Route {
                 }
                 Component::Normal(name) => {
                     let next = route.end.join(name);
-                    match next.read_link() {
+                    match read_link(&next) {
                         Ok(target) if route.links.len() < MAX_SYMLINKS => {
                             after = target.join(after);
                             route.links.push(next);

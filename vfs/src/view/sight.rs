@@ -29,6 +29,7 @@ pub struct Scope {
     landmark: Option<usize>,
     shown: bool,
     private: bool,
+    in_image: bool,
     /// The last rule that covers the path, and whether it hides.
     ruling: Option<(usize, bool)>,
 }
@@ -53,6 +54,11 @@ impl Scope {
     pub fn is_private(&self) -> bool {
         self.private
     }
+
+    /// Whether the path is an image's and not the host's.
+    pub fn is_in_image(&self) -> bool {
+        self.in_image
+    }
 }
 
 #[derive(Default)]
@@ -60,6 +66,7 @@ struct Landmark {
     children: BTreeMap<Box<[u8]>, usize>,
     shown: bool,
     private: Option<u32>,
+    committable: bool,
     ruling: Option<(usize, bool)>,
     leads_to_visible: bool,
     leads_to_private: bool,
@@ -76,12 +83,14 @@ pub struct Sight {
     globs: Vec<Globs>,
     /// The folders below which `.env` files are hidden, each with its rule's rank.
     env_files: Vec<(Vec<u8>, usize)>,
+    has_image: bool,
 }
 
 impl Sight {
     pub fn new(view: &View) -> Result<Sight, ViewError> {
         let landmarks = vec![Landmark::default()];
-        let mut sight = Sight { landmarks, globs: Vec::new(), env_files: Vec::new() };
+        let has_image = view.image.is_some();
+        let mut sight = Sight { landmarks, globs: Vec::new(), env_files: Vec::new(), has_image };
         let mut globs: BTreeMap<&[u8], (GlobSetBuilder, Vec<_>)> = BTreeMap::new();
         for (rank, rule) in view.rules.iter().enumerate() {
             match &rule.pattern {
@@ -100,6 +109,9 @@ impl Sight {
         }
         for path in &view.shown {
             sight.mark(path, |_| {}).shown = true;
+        }
+        for path in view.image.as_ref().map_or(&view.shown, |image| &image.committable) {
+            sight.mark(path, |_| {}).committable = true;
         }
         for (path, mode) in &view.private {
             sight.mark(path, |on_the_way| on_the_way.leads_to_private = true).private = Some(*mode);
@@ -128,7 +140,9 @@ impl Sight {
 
     pub fn root(&self) -> Scope {
         let root = &self.landmarks[0];
-        Scope { landmark: Some(0), shown: root.shown, private: false, ruling: root.ruling }
+        let (shown, private, in_image) =
+            (root.shown || self.has_image, self.has_image, self.has_image);
+        Scope { landmark: Some(0), shown, private, in_image, ruling: root.ruling }
     }
 
     /// The scope of `name` in the folder at `folder`, whose scope is `above`.
@@ -136,8 +150,11 @@ impl Sight {
         let landmark = above.landmark.and_then(|at| self.landmarks[at].children.get(name).copied());
         let mut scope = Scope { landmark, ..*above };
         if let Some(landmark) = landmark.map(|at| &self.landmarks[at]) {
-            if landmark.shown || landmark.private.is_some() {
-                (scope.shown, scope.private) = (landmark.shown, !landmark.shown);
+            if landmark.shown {
+                (scope.shown, scope.in_image) = (true, false);
+                scope.private &= !landmark.committable;
+            } else if landmark.private.is_some() {
+                (scope.shown, scope.private) = (false, true);
             }
             scope.ruling = scope.ruling.max(landmark.ruling);
         }
@@ -179,9 +196,10 @@ impl Sight {
         }
     }
 
-    /// Whether the folder must exist for the guest even if the host lacks it.
-    pub fn leads_to_private(&self, scope: &Scope) -> bool {
-        scope.landmark.is_some_and(|at| self.landmarks[at].leads_to_private)
+    /// Whether the folder must exist for the guest even if the host or the image lacks it.
+    pub fn must_exist(&self, scope: &Scope) -> bool {
+        let landmark = scope.landmark.map(|at| &self.landmarks[at]);
+        landmark.is_some_and(|at| at.leads_to_private || scope.in_image && at.leads_to_visible)
     }
 
     /// The names in this folder that the view mentions.

@@ -33,6 +33,17 @@ fn version_1_is_read() {
 }
 
 #[test]
+fn version_2_is_read_and_keeps_its_image() {
+    let scratch = Scratch::new();
+    review::fork(&version_1().with_file_name("store-2"), &scratch.store).unwrap();
+    let overlay = Overlay::open(&scratch.store).unwrap();
+    assert_eq!(overlay.view().image(), Some(Path::new("/tmp/usrun-format-2/image")));
+    assert_eq!(overlay.read_file(Path::new("/etc/new"), 100).unwrap().unwrap(), b"inside\n");
+    let error = Vfs::load(&scratch.store, View::new(&scratch.project)).err().unwrap();
+    assert!(matches!(error, StoreError::OtherImage { .. }));
+}
+
+#[test]
 fn a_newer_or_foreign_journal_is_refused_and_left_alone() {
     let scratch = Scratch::new();
     scratch.guest().write("file", "work");
@@ -46,7 +57,7 @@ fn a_newer_or_foreign_journal_is_refused_and_left_alone() {
         assert_eq!(scratch.store.join("content").read_dir().unwrap().count(), 1);
         error
     };
-    assert!(matches!(load_with(8, 2), StoreError::NewerFormat { found: 2, known: 1, .. }));
+    assert!(matches!(load_with(8, 3), StoreError::NewerFormat { found: 3, known: 2, .. }));
     assert!(matches!(load_with(0, b'x'), StoreError::Damaged { .. }));
 }
 

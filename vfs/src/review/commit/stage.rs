@@ -156,7 +156,9 @@ impl<'a> Stager<'a> {
     /// Gives a file its origin's ACLs and `user.*` attributes, and then the guest's changes.
     fn set_xattrs(&self, file: &GuestFile, made: &File) -> crate::Result<()> {
         let origin = file.origin.as_ref().and_then(|(path, _)| match file.kind() {
-            Kind::Directory => host::open(path, host::FOLDER_READ).ok().map(File::from),
+            Kind::Directory => {
+                host::open(&self.overlay.lower.locate(path), host::FOLDER_READ).ok().map(File::from)
+            }
             _ => self.overlay.open_data(&Data::Host(path.clone())).ok(),
         });
         if let Some(origin) = origin {

@@ -37,7 +37,7 @@ impl Watches {
         };
         let mask = mask & (Mask::IN_ALL_EVENTS - Mask::IN_OPEN);
         let mask = mask | Mask::IN_DELETE_SELF | Mask::IN_DONT_FOLLOW | ADD_TO_MASK;
-        let real = match inotify.add_watch(&*origin.path(), mask) {
+        let real = match inotify.add_watch(&*vfs.lower.locate_origin(origin), mask) {
             // The host has nothing there that the guest could see change.
             Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES | Errno::ENAMETOOLONG) => {
                 return Ok(());

@@ -71,9 +71,7 @@ pub fn default_view(surroundings: &Surroundings) -> View {
     show_system(&mut view, surroundings);
     show_home(&mut view, surroundings);
     programs::show(&mut view, surroundings);
-    if let Some(git_folder) = project::outside_git_folder(surroundings.project) {
-        view.show(git_folder);
-    }
+    show_git_folder(&mut view);
     let secret_settings = show_settings(&mut view, surroundings);
     hide_credentials(&mut view, surroundings, secret_settings);
     view
@@ -91,6 +89,28 @@ pub fn anonymous_view(surroundings: &Surroundings, guest_home: &Path) -> View {
     show_system(&mut view, surroundings);
     hide_credentials(&mut view, surroundings, Vec::new());
     view
+}
+
+/// Builds a view of the unpacked `image`, with the project and the shown paths mounted in it.
+/// `guest_home` exists there even if the image lacks it.
+pub fn image_view(surroundings: &Surroundings, image: &Path, guest_home: &Path) -> View {
+    let mut view = View::over_image(image, surroundings.project);
+    for (folder, mode) in places::PRIVATE {
+        view.private(folder, *mode);
+    }
+    // The sentry puts files in /etc.
+    for folder in [guest_home, Path::new("/etc")] {
+        view.show_empty(folder);
+    }
+    hide_credentials(&mut view, surroundings, Vec::new());
+    view
+}
+
+/// Shows the git folder of a linked worktree or a submodule.
+pub fn show_git_folder(view: &mut View) {
+    if let Some(git_folder) = project::outside_git_folder(&view.project) {
+        view.show(&git_folder).let_reach_host(&git_folder);
+    }
 }
 
 fn show_existing(view: &mut View, path: impl AsRef<Path>) {
@@ -159,6 +179,10 @@ fn hide_credentials(view: &mut View, surroundings: &Surroundings, secret_setting
     let project = view.project.clone();
     let chosen: Vec<PathBuf> =
         (surroundings.shown.iter().chain([&project])).map(|path| super::resolve(path)).collect();
+    if view.image.is_some() {
+        // What the image has at such a path is no secret of the host's.
+        secrets.retain(|secret| chosen.iter().any(|shown| secret.starts_with(shown)));
+    }
     let mut rules: Vec<(&Path, bool)> = (secrets.iter().map(|path| (&**path, false)))
         .chain(chosen.iter().map(|path| (&**path, true)))
         .collect();

@@ -1,0 +1,185 @@
+//! How a sandbox's settings become what its commands see: files and variables.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use nix::unistd::{AccessFlags, access};
+use vfs::View;
+use vfs::view::defaults::{self, Surroundings, project_of};
+use vfs::view::resolve;
+
+use super::{Builder, expand};
+use crate::error::{Context, Error, Result};
+use crate::overlay::Overlay;
+use crate::sandbox::environment::Environment;
+use crate::state::{self, State};
+use crate::text::display;
+
+const ANONYMOUS_HOME: &str = "/home/sandbox";
+
+/// The user's variables that mean the same in any image. Others may name the host's paths.
+const PORTABLE_VARIABLES: [&str; 5] = ["CI", "COLORTERM", "NO_COLOR", "TERM", "TZ"];
+
+impl Builder {
+    /// Makes `rootfs` absolute, or takes it from the overlay that is resumed.
+    pub(super) fn settle_rootfs(&mut self, state: &State, folder: &Path) -> Result<()> {
+        let resumed = self.name.as_ref().map_or(Ok(None), |name| Overlay::read(state, name))?;
+        let remembered = resumed.as_ref().and_then(Overlay::rootfs);
+        if let Some(image) = self.rootfs.as_deref().or(remembered).map(|path| expand(path, folder))
+        {
+            if image.is_file() {
+                return Err(unfit(&image, "it is a file; unpack it into a folder first"));
+            }
+            image.read_dir().at("read the root image", &image)?;
+            self.rootfs = Some(resolve(&image));
+        }
+        Ok(())
+    }
+
+    pub(super) fn environment(&self) -> Environment {
+        let (inherited, named) = (std::env::vars_os(), &self.variables);
+        let home = self.guest_home();
+        match (self.is_anonymous, &self.rootfs) {
+            (true, _) => Environment::fresh(&home, &[], inherited, named),
+            (false, Some(_)) => Environment::fresh(&home, &PORTABLE_VARIABLES, inherited, named),
+            (false, None) => Environment::new(inherited, named),
+        }
+    }
+
+    /// In an image it is where the user's is, so that shown and persisted settings are found.
+    fn guest_home(&self) -> PathBuf {
+        let own = (!self.is_anonymous).then(state::home).flatten();
+        own.map_or(ANONYMOUS_HOME.into(), |home| resolve(&home))
+    }
+
+    /// The view, and the ranks of the user's own rules in it.
+    pub(super) fn view(
+        &self,
+        state: &State,
+        folder: &Path,
+        environment: &Environment,
+        persisted: &[PathBuf],
+    ) -> Result<(View, std::ops::Range<usize>)> {
+        let home = state::home();
+        let project =
+            if self.is_anonymous { folder.to_owned() } else { project_of(folder, home.as_deref()) };
+        if project.starts_with(state.path()) {
+            let path = state.path().to_owned();
+            return Err(Error::UnfitState { path, problem: "the project lies inside it" });
+        }
+        let shown = self.shown.iter().chain(self.network.socket_paths());
+        let mut shown: Vec<PathBuf> = shown.map(|path| expand(path, folder)).collect();
+        for path in &shown {
+            path.metadata().at("show", path)?;
+        }
+        shown.extend_from_slice(persisted);
+        let search_path = environment.variables.get(OsStr::new("PATH"));
+        let program = self.command.first().and_then(|name| find_program(name, search_path, folder));
+        let surroundings = Surroundings {
+            project: &project,
+            home: home.as_deref(),
+            variables: &environment.variables,
+            programs: program.as_slice(),
+            shown: &shown,
+        };
+        let mut view = match &self.rootfs {
+            Some(image) => self.image_view(image, surroundings, state, persisted)?,
+            None if self.is_anonymous => {
+                defaults::anonymous_view(&surroundings, &self.guest_home())
+            }
+            None => defaults::default_view(&surroundings),
+        };
+        let default_rules = view.rule_count();
+        for pattern in &self.hidden {
+            let path = expand(Path::new(pattern), folder);
+            view.hide(&path);
+            if let Some((base, glob)) = split_glob(pattern, &path, &project)? {
+                view.hide_glob(base, &glob).map_err(|error| Error::BadOption(error.to_string()))?;
+            }
+        }
+        let users_rules = default_rules..view.rule_count();
+        view.hide(state.path());
+        // Under its own name, as in the project, a commit could write to it.
+        if let Some(image) = &self.rootfs {
+            view.hide(image);
+        }
+        Ok((view, users_rules))
+    }
+
+    fn image_view(
+        &self,
+        image: &Path,
+        surroundings: Surroundings,
+        state: &State,
+        persisted: &[PathBuf],
+    ) -> Result<View> {
+        let mut mounted = surroundings.shown.iter().map(|path| resolve(path));
+        let is_root = |path: &Path| path.parent().is_none();
+        if surroundings.project.starts_with(image) {
+            return Err(unfit(image, "the project lies inside it; start from a folder outside it"));
+        } else if state.path().starts_with(image) {
+            return Err(unfit(image, "usrun's state lies inside it; set USRUN_HOME"));
+        } else if is_root(surroundings.project) || mounted.any(|path| is_root(&path)) {
+            return Err(unfit(image, "the host's / would cover it; use or show a narrower folder"));
+        }
+        // The host's variables say where the host's credentials are.
+        let variables = &std::env::vars_os().collect();
+        let surroundings = Surroundings { variables, ..surroundings };
+        let mut view = defaults::image_view(&surroundings, image, &self.guest_home());
+        if !self.is_anonymous {
+            defaults::show_git_folder(&mut view);
+        }
+        for path in persisted {
+            view.let_reach_host(path);
+        }
+        Ok(view)
+    }
+}
+
+fn unfit(image: &Path, problem: &str) -> Error {
+    Error::BadOption(format!("{} cannot be the root image: {problem}", display(image)))
+}
+
+/// Where the host would find the program `name`.
+fn find_program(name: &OsStr, search_path: Option<&OsString>, folder: &Path) -> Option<PathBuf> {
+    if name.as_bytes().contains(&b'/') {
+        return Some(folder.join(name));
+    }
+    std::env::split_paths(search_path?)
+        .map(|entry| folder.join(entry).join(name))
+        .find(|path| access(path, AccessFlags::X_OK).is_ok() && path.is_file())
+}
+
+/// If `pattern`, whose absolute form is `path`, is a glob: the folder it starts from and the rest.
+fn split_glob(pattern: &OsStr, path: &Path, project: &Path) -> Result<Option<(PathBuf, String)>> {
+    let is_glob = |name: &OsStr| name.as_bytes().iter().any(|byte| b"*?[{".contains(byte));
+    // The working folder's own name may hold brackets, so count from the pattern's end.
+    let names = Path::new(pattern).iter().skip_while(|name| !is_glob(name)).count();
+    let Some(base) = path.ancestors().nth(names).filter(|_| names > 0) else { return Ok(None) };
+    let glob = path.strip_prefix(base).ok().and_then(Path::to_str).ok_or_else(|| {
+        Error::BadOption(format!("the glob {} is not UTF-8; name the paths", display(pattern)))
+    })?;
+    Ok(Some(if Path::new(pattern).iter().count() == 1 {
+        (project.to_owned(), format!("**/{glob}"))
+    } else {
+        (base.to_owned(), glob.to_owned())
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn globs_start_at_their_last_plain_folder() {
+        let split = |pattern: &str| {
+            let path = Path::new("/p/[id]").join(pattern);
+            split_glob(pattern.as_ref(), &path, Path::new("/p")).unwrap()
+        };
+        assert_eq!(split("notes.txt"), None);
+        assert_eq!(split("*.pem"), Some(("/p".into(), "**/*.pem".into())));
+        assert_eq!(split("./*.pem"), Some(("/p/[id]".into(), "*.pem".into())));
+        assert_eq!(split("/srv/*/keys/"), Some(("/srv".into(), "*/keys".into())));
+    }
+}
