@@ -42,6 +42,9 @@ pub enum Error {
     #[error("overlay {0} is in use by another usrun; wait for it to end, or choose another name")]
     Busy(String),
 
+    #[error("cannot join {name}: {problem}")]
+    NotJoinable { name: String, problem: String },
+
     #[error(
         "overlay {name} belongs to the project {}; run it from there, or choose another name",
         display(project)

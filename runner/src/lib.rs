@@ -1,16 +1,33 @@
 //! Run any command in an unprivileged sandbox, then review and commit what it changed.
 //!
 //! A [`Sandbox`] runs commands over a copy-on-write [`Overlay`] of the host's files, which lives
-//! in a [`State`] folder. The `usrun` command is built on this library.
+//! in a [`State`] folder. The `usrun` command and its server are built on this library.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Choose what commands see, reach and may use | [`Builder`], [`Network`], [`Limits`] |
+//! | Run a command, feed it, read it and signal it | [`Command`], [`Sandbox::spawn`], [`Process`] |
+//! | Run one in another process's sandbox | [`Overlay::join`] |
+//! | Follow what commands do and are refused | [`Sandbox::events`], [`Builder::ask`] |
+//! | Read the changes, also while it runs | [`Overlay::changes`], [`Changes`] |
+//! | Commit, fork or discard them | [`Sandbox::stop`], [`LockedOverlay`] |
+//!
+//! Each sandbox has a process of its own, the *sentry*. Either call [`init`] first in `main`, so
+//! that your program can be it, or name an installed `usrun` of the same version with
+//! [`Builder::sentry`]. The `async` calls need a tokio runtime with I/O and time enabled. The
+//! others block, so run those that go through an overlay's files in `spawn_blocking`.
+//!
+//! The crate's `examples` folder has two whole programs.
 //!
 //! ```no_run
 //! use usrun::{Command, CommitOptions, Sandbox};
 //!
 //! # async fn example() -> usrun::Result<()> {
 //! let sandbox = Sandbox::builder().sentry("/usr/bin/usrun").start().await?;
-//! let exit = sandbox.spawn(Command::new(["make", "test"]))?.wait().await?;
+//! let make = sandbox.spawn(Command::new(["make", "test"]).pipe_stderr())?;
+//! let output = make.output(1 << 20).await?;
 //! let stopped = sandbox.stop().await;
-//! if exit.is_success() {
+//! if output.exit.is_success() {
 //!     stopped.overlay.changes()?.write_patch(std::io::stdout())?;
 //!     stopped.overlay.commit(&CommitOptions::default(), |_progress| {})?;
 //! }

@@ -28,7 +28,8 @@ pub struct Channel<Out, In> {
 }
 
 impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
-    pub(crate) fn new(socket: UnixStream) -> Self {
+    /// Speaks over `socket`.
+    pub fn new(socket: UnixStream) -> Self {
         Self { socket, sending: Mutex::new(()), receiving: Mutex::new(()), messages: PhantomData }
     }
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use tokio::io::AsyncWriteExt;
 use usrun::{Builder, ChangeKind, Command, CommitOptions, Error, Exit, Sandbox, State};
 
-use crate::harness::{Host, User};
+use crate::harness::{Execute, Host, User};
 
 #[tokio::test]
 async fn commands_share_a_sandbox_whose_changes_can_be_committed() -> usrun::Result<()> {
@@ -110,4 +110,41 @@ async fn events_arrive_while_the_sandbox_runs_and_end_with_it() -> usrun::Result
     }
     assert_eq!(last.kind, "end");
     Ok(())
+}
+
+#[tokio::test]
+async fn only_a_joinable_sandbox_can_be_joined() -> usrun::Result<()> {
+    let host = Host::new(User::Invoking);
+    let closed = builder(&host)?.start().await?;
+    assert!(matches!(closed.overlay().join(shell("")), Err(Error::NotJoinable { .. })));
+
+    let _open = builder(&host)?.name("open").env("A", "1").joinable().start().await?;
+    let overlay = State::open(&host.state)?.overlay("open")?;
+    let output = overlay.join(shell("echo $A$B | tee file").env("B", "2"))?.output(10).await?;
+    assert_eq!(output.stdout, b"12\n");
+    assert_eq!(host.usrun(&["exec", "open", "--", "cat", "file"]).ok(), "12\n");
+    Ok(())
+}
+
+#[test]
+fn the_review_example_commits_only_a_success() {
+    let host = Host::new(User::Invoking);
+    let review = |script| {
+        host.command(env!("CARGO_BIN_EXE_example-review")).args(["sh", "-c", script]).run().ok()
+    };
+    assert!(
+        review("echo hello > file; echo no >&2; false").ends_with("+hello\nCode(1): \"no\\n\"\n")
+    );
+    assert_eq!(host.read("file"), None);
+    assert!(review("echo hello > file").ends_with("+hello\ncommitted 1, held back 0\n"));
+    assert_eq!(host.read("file").unwrap(), "hello\n");
+}
+
+#[test]
+fn the_dev_server_example_reaches_its_server() {
+    let host = Host::new(User::Invoking);
+    let printed = host.command(env!("CARGO_BIN_EXE_example-dev-server")).run().ok();
+    for expected in ["client: \"HTTP/1.0 200 OK", r#""args":["curl","-sI""#] {
+        assert!(printed.contains(expected), "{printed}");
+    }
 }

@@ -57,7 +57,7 @@ fn the_image_takes_the_place_of_the_host(host: &Host) {
     assert!(seen.contains("PATH=/usr/local/sbin:") && seen.ends_with("\n/programs/readlink\n"));
     assert!(!seen.contains("GIT_AUTHOR") && !seen.contains(image.to_str().unwrap()), "{seen}");
 
-    let options = [&IMAGE[..], &["--secret", "KEY@example.org"]].concat();
+    let options = [&IMAGE[..], &["--secret", "KEY@localhost:8443"]].concat();
     let bundle = host.sandboxed_command(&options, "cat $SSL_CERT_FILE").env("KEY", "dummy").run();
     assert!(bundle.ok().starts_with("-----BEGIN CERTIFICATE-----"));
     host.usrun(&[&IMAGE[..], &["--", "git"]].concat()).exits(127);

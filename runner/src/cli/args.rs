@@ -12,6 +12,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
     name = "usrun",
     version,
     override_usage = "usrun [OPTIONS] -- CMD [ARG]...\n       usrun <COMMAND>",
+    after_long_help = super::reference::CLOSING_WORDS,
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true,
     arg_required_else_help = true
@@ -27,6 +28,9 @@ pub(super) struct Arguments {
 pub(super) enum Action {
     /// Run a command in a sandbox (the default)
     Run(Box<RunOptions>),
+
+    /// Run one more command in a sandbox that is running
+    Exec(super::exec::ExecOptions),
 
     /// List the overlays
     List {
@@ -87,6 +91,18 @@ pub(super) enum Action {
     /// Show, check, learn and trust policies
     #[command(subcommand)]
     Policy(super::policy::PolicyAction),
+
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+
+    /// Write the man pages to a folder
+    Man {
+        /// The folder, such as ~/.local/share/man/man1
+        folder: PathBuf,
+    },
 
     /// Show how each syscall is handled
     Syscalls {

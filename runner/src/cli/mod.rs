@@ -8,12 +8,14 @@ mod describe;
 pub(crate) mod diagnostics;
 mod diff;
 mod doctor;
+mod exec;
 mod layered;
 mod log;
 mod output;
 mod overlays;
 mod policy;
 mod prompt;
+mod reference;
 mod review;
 mod run;
 mod selection;
@@ -72,6 +74,7 @@ fn dispatch(arguments: Arguments, mut matches: &ArgMatches) -> Result<u8> {
     let complete = |is_complete| if is_complete { 0 } else { EXIT_INCOMPLETE };
     match arguments.action.unwrap_or(Action::Run(Box::new(arguments.run))) {
         Action::Run(options) => run::run(state()?, *options, matches),
+        Action::Exec(options) => exec::exec(&state()?, &options),
         Action::Policy(action) => policy::policy(&state()?, action, matches),
         Action::List { json } => overlays::list(&state()?, json).map(done),
         Action::Status(options) => status::status(&state()?, &options).map(done),
@@ -85,6 +88,8 @@ fn dispatch(arguments: Arguments, mut matches: &ArgMatches) -> Result<u8> {
         Action::Gc(options) => overlays::gc(&state()?, &options).map(done),
         Action::Doctor { json } => doctor::doctor(json),
         Action::DoctorProbe { probe, decoy } => Ok(doctor::attempt(probe, &decoy)),
+        Action::Completions { shell } => reference::completions(shell).map(done),
+        Action::Man { folder } => reference::man_pages(&folder).map(done),
         Action::Syscalls { json } => syscalls::syscalls(json).map(done),
     }
 }

@@ -46,7 +46,7 @@ pub(super) fn run(state: State, flags: RunOptions, matches: &ArgMatches) -> Resu
 }
 
 fn builder(options: &RunOptions, policy: &Policy) -> Result<Builder> {
-    let mut builder = Sandbox::builder().intended_for(&options.command);
+    let mut builder = Sandbox::builder().joinable().intended_for(&options.command);
     builder = options.name.iter().fold(builder, Builder::name);
     builder = options.audit.iter().fold(builder, Builder::copy_log);
     builder = options.view.rootfs.iter().fold(builder, Builder::rootfs);
@@ -54,11 +54,9 @@ fn builder(options: &RunOptions, policy: &Policy) -> Result<Builder> {
     builder = options.view.hide.iter().fold(builder, Builder::hide);
     builder = options.view.persist.iter().fold(builder, Builder::persist);
     for setting in &options.view.env {
-        let mut parts = setting.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
-        builder = match (parts.next().filter(|name| !name.is_empty()), parts.next()) {
-            (Some(name), Some(value)) => builder.env(name, value),
-            (Some(name), None) => builder.pass_env(name),
-            (None, _) => return Err(Error::BadOption("--env takes NAME or NAME=VALUE".to_owned())),
+        builder = match variable(setting)? {
+            (name, Some(value)) => builder.env(name, value),
+            (name, None) => builder.pass_env(name),
         };
     }
     builder = policy.switch(Key::Root).into_iter().fold(builder, Builder::root);
@@ -71,6 +69,15 @@ fn builder(options: &RunOptions, policy: &Policy) -> Result<Builder> {
     let require_cgroups = policy.is_on(Key::RequireCgroups);
     builder = builder.limits(Limits { require_cgroups, ..limits(options.limits) });
     Ok(builder.network(network(&options.network)))
+}
+
+/// The name in an `--env` setting, and its value if it has one.
+pub(super) fn variable(setting: &OsStr) -> Result<(&OsStr, Option<&OsStr>)> {
+    let mut parts = setting.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+    match parts.next().filter(|name| !name.is_empty()) {
+        Some(name) => Ok((name, parts.next())),
+        None => Err(Error::BadOption("--env takes NAME or NAME=VALUE".to_owned())),
+    }
 }
 
 fn limits(LimitOptions { memory, pids, cpus, disk, timeout }: LimitOptions) -> Limits {
@@ -112,8 +119,7 @@ async fn run_in(
     let is_resumed = sandbox.is_resumed();
     let withheld = sandbox.withheld_variables().iter().map(display).collect();
 
-    let mut command = Command::new(&options.command).umask(inherited.umask);
-    command.settings.ignored_signals = inherited.ignored_signals;
+    let command = inherited.apply(Command::new(&options.command));
     let project = sandbox.overlay().project().to_owned();
     let remember = move |rule: &str| {
         policy::remember_for(&state, Scope::Project(&project), Key::AllowNet, rule).map(drop)

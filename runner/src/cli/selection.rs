@@ -39,6 +39,13 @@ pub(super) fn newest(state: &State, name: Option<&str>) -> Result<Overlay> {
     name.map_or_else(|| Ok(of_this_project(state)?.remove(0)), |name| state.overlay(name))
 }
 
+/// The newest of this project's overlays that are in use.
+pub(super) fn newest_running(state: &State) -> Result<Overlay> {
+    let none = "nothing is running in this project; `usrun list` shows all overlays";
+    let running = of_this_project(state)?.into_iter().find(Overlay::is_busy);
+    running.ok_or_else(|| Error::BadOption(none.to_owned()))
+}
+
 /// The named overlay, or else this project's newest if no older one is a `rival`.
 pub(super) fn only(
     state: &State,

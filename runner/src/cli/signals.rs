@@ -12,7 +12,7 @@ use tokio::io::unix::AsyncFd;
 use super::streams::Terminal;
 use crate::error::{Context, Result};
 use crate::host;
-use crate::sandbox::{Exit, Process, ProcessEvent};
+use crate::sandbox::{Command, Exit, Process, ProcessEvent};
 
 /// Every signal that is sent to a process on purpose and can be caught.
 #[rustfmt::skip]
@@ -25,9 +25,9 @@ const FORWARDED: [Signal; 14] = [
 /// What a command would inherit from usrun's parent if usrun were not in between.
 #[derive(Clone, Copy)]
 pub(super) struct Inherited {
-    pub(super) umask: u32,
+    umask: u32,
     /// Bit N-1 stands for signal N.
-    pub(super) ignored_signals: u64,
+    ignored_signals: u64,
 }
 
 impl Inherited {
@@ -42,6 +42,11 @@ impl Inherited {
         // It is Rust's runtime that ignores SIGPIPE.
         let ignored_signals = ignored.unwrap_or(0) & !bit(Signal::SIGPIPE);
         Ok(Inherited { umask: umask.unwrap_or(0o022), ignored_signals })
+    }
+
+    pub(super) fn apply(self, mut command: Command) -> Command {
+        command.settings.ignored_signals = self.ignored_signals;
+        command.umask(self.umask)
     }
 }
 

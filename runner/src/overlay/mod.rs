@@ -102,7 +102,7 @@ impl Overlay {
         &self.metadata
     }
 
-    fn folder(&self) -> PathBuf {
+    pub(crate) fn folder(&self) -> PathBuf {
         self.state.overlays_folder().join(&self.name)
     }
 

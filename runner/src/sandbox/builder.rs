@@ -11,6 +11,8 @@ use nix::unistd::{getegid, geteuid};
 use sentry::protocol::{Config, NOTICE_PATH, Strace};
 use vfs::view::resolve;
 
+use super::environment::Environment;
+use super::join::{Door, Welcome};
 use super::link::{Link, Observers, TraceSink};
 use super::{Sandbox, notice};
 use crate::ask::{self, Question, Questions};
@@ -42,6 +44,7 @@ pub struct Builder {
     hidden: Vec<OsString>,
     variables: Vec<(OsString, Option<OsString>)>,
     is_anonymous: bool,
+    is_joinable: bool,
     network: Network,
     root: Option<bool>,
     limits: Limits,
@@ -126,6 +129,13 @@ impl Builder {
     /// those set here, a standard `PATH`, and a `HOME` that starts empty and is never committed.
     pub fn anonymous(mut self) -> Self {
         self.is_anonymous = true;
+        self
+    }
+
+    /// Lets this user's other processes start commands in the sandbox, by `usrun exec` or
+    /// [`Overlay::join`].
+    pub fn joinable(mut self) -> Self {
+        self.is_joinable = true;
         self
     }
 
@@ -245,7 +255,10 @@ impl Builder {
                 uplink.oversee(Arc::clone(&recorder), questions);
                 uplink.attach(&link.control);
                 let copier = Copier::start(&mut overlay, &persisted)?;
+                let door =
+                    self.is_joinable.then(|| open_door(&overlay, &link, &environment, &folder));
                 Ok(Sandbox {
+                    door: door.flatten(),
                     link,
                     copier,
                     uplink,
@@ -308,6 +321,19 @@ impl Builder {
         overlay.update(record_run)?;
         Ok((overlay, true))
     }
+}
+
+/// A filesystem that cannot hold a socket is no reason not to run.
+fn open_door(
+    overlay: &Overlay,
+    link: &Link,
+    environment: &Environment,
+    folder: &Path,
+) -> Option<Door> {
+    let welcome = Welcome { variables: environment.variables.clone(), folder: folder.into() };
+    Door::open(&overlay.folder(), Arc::clone(&link.control), welcome)
+        .inspect_err(|error| tracing::warn!("no command can join this sandbox: {error}"))
+        .ok()
 }
 
 /// `path` made absolute: from the home folder after a `~`, which a shell leaves in `--show=~/x`,

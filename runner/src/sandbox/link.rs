@@ -5,17 +5,17 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Child;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use sentry::protocol::{CommandId, Config, Event, Request};
+use sentry::protocol::{CommandId, Config, Event, Limit, Request};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::audit::Recorder;
 use crate::error::{Context, Error, Result};
-use crate::limits::Limit;
 use crate::lock::Lock;
 use crate::network::Uplink;
 use crate::threads;
@@ -48,6 +48,22 @@ struct Routes {
 }
 
 impl Control {
+    fn new(channel: sentry::Channel<Request, Event>, routes: Routes) -> Arc<Control> {
+        let (reached, recorder) = Default::default();
+        Arc::new(Control { channel, routes: Mutex::new(routes), reached, recorder })
+    }
+
+    /// For a sandbox of another process, which stands in for the sentry on `stream`.
+    pub(super) fn of_joined(stream: UnixStream) -> std::io::Result<Arc<Control>> {
+        let control = Control::new(sentry::Channel::new(stream), Routes::default());
+        let shared = Arc::clone(&control);
+        threads::spawn("joined events", move || {
+            let ending = shared.receive_all(None).err().unwrap_or_else(|| ENDED.to_owned());
+            *shared.routes.lock() = Routes { ending: Some(ending), ..Routes::default() };
+        })?;
+        Ok(control)
+    }
+
     /// Sends a request. If the sentry is gone, the receiving thread finds out why and tells
     /// those who wait, so that is no error here.
     pub(crate) fn send(&self, request: &Request, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
@@ -77,7 +93,7 @@ impl Control {
     }
 
     /// Delivers events until the sentry closes its end or fails.
-    fn receive_all(&self, mut observers: Observers) -> Result<(), String> {
+    fn receive_all(&self, mut observers: Option<Observers>) -> Result<(), String> {
         let unreadable = |error| format!("the sentry sent an unreadable message: {error}");
         while let Some((event, descriptors)) = self.channel.receive().map_err(unreadable)? {
             match event {
@@ -105,15 +121,19 @@ impl Control {
                 Event::Limit(limit) => {
                     self.recorder.get().inspect(|recorder| recorder.take_limit(limit.into()));
                     let mut reached = self.reached.lock();
-                    reached.retain(|&known| known != limit.into());
-                    reached.push(limit.into());
+                    reached.retain(|&known| known != limit);
+                    reached.push(limit);
                 }
                 Event::Trace(line) => {
-                    if let Some(trace) = &mut observers.trace {
+                    if let Some(Observers { trace: Some(trace), .. }) = &mut observers {
                         trace(&crate::text::escape(line.as_bytes()));
                     }
                 }
-                Event::Net(message) => observers.uplink.handle(message, descriptors),
+                Event::Net(message) => {
+                    if let Some(observers) = &observers {
+                        observers.uplink.handle(message, descriptors);
+                    }
+                }
             }
         }
         Ok(())
@@ -121,7 +141,7 @@ impl Control {
 
     /// The receiving thread's life. Returns once the sentry is dead.
     fn serve(&self, mut sentry: Child, observers: Observers) -> Result<(), String> {
-        let received = self.receive_all(observers);
+        let received = self.receive_all(Some(observers));
         if received.is_err() {
             self.hang_up();
         }
@@ -142,6 +162,7 @@ impl Control {
     }
 }
 
+const ENDED: &str = "the sandbox has ended";
 const STOPPED: &str = "the sandbox was stopped";
 
 /// A running sentry. Dropping this ends it.
@@ -156,13 +177,8 @@ impl Link {
         let (sentry, channel) = sentry::launch(program).at("start the sentry from", program)?;
         let (report_ready, ready) = oneshot::channel();
         let (report_end, ended) = oneshot::channel();
-        let routes = Mutex::new(Routes { ready: Some(report_ready), ..Routes::default() });
-        let control = Arc::new(Control {
-            channel,
-            routes,
-            reached: Mutex::default(),
-            recorder: OnceLock::new(),
-        });
+        let control =
+            Control::new(channel, Routes { ready: Some(report_ready), ..Routes::default() });
         let shared = Arc::clone(&control);
         threads::spawn("sentry events", move || report_end.send(shared.serve(sentry, observers)))
             .to("start a thread")?;

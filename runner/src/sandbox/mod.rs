@@ -3,21 +3,19 @@
 mod builder;
 mod command;
 mod environment;
+mod join;
 mod link;
 mod notice;
 mod process;
 
 use std::ffi::OsString;
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use sentry::protocol::Request;
-
 pub use self::builder::Builder;
 pub use self::command::Command;
-use self::command::Pipes;
 use self::environment::Environment;
+use self::join::Door;
 pub(crate) use self::link::Control;
 use self::link::Link;
 pub use self::process::{Exit, Output, Process, ProcessEvent};
@@ -31,6 +29,7 @@ use crate::persist::Copier;
 
 /// A running sandbox. Dropping it kills its processes and keeps its overlay.
 pub struct Sandbox {
+    door: Option<Door>,
     link: Link,
     copier: Option<Copier>,
     uplink: Arc<Uplink>,
@@ -108,25 +107,27 @@ impl Sandbox {
     pub fn limits_reached(&self) -> Vec<Limit> {
         let by_cgroup =
             self.cgroup.as_ref().is_some_and(Cgroup::has_killed).then_some(Limit::Memory);
-        self.link.control.reached.lock().iter().copied().chain(by_cgroup).collect()
+        self.link
+            .control
+            .reached
+            .lock()
+            .iter()
+            .map(|&limit| limit.into())
+            .chain(by_cgroup)
+            .collect()
     }
 
     /// Starts a command. If it cannot be executed, waiting for it says so.
     pub fn spawn(&self, command: Command) -> Result<Process> {
-        let (settings, stdio, Pipes { stdin, stdout, stderr }) = command.open()?;
-        let program = settings.args[0].clone();
-        let request = settings.request(&self.environment.variables, &self.folder, &stdio);
         let control = Arc::clone(&self.link.control);
-        let (id, events) = control.add_command()?;
-        tracing::debug!(?id, ?program, terminal = request.terminal, "spawning");
-        control.send(&Request::Spawn(id, request), &stdio.each_ref().map(AsFd::as_fd))?;
-        Ok(Process { stdin, stdout, stderr, id, program, control, events, exit: None })
+        Process::start(control, command, &self.environment.variables, &self.folder)
     }
 
     /// Kills every process of the sandbox and waits until the overlay is written out.
     pub async fn stop(mut self) -> Stopped {
         let limits = self.limits_reached();
         let closed = self.link.close().await;
+        self.door.into_iter().for_each(Door::close);
         let copied = self.copier.map_or(Ok(()), |copier| copier.finish(&mut self.overlay));
         limits.iter().for_each(|&limit| self.recorder.take_limit(limit));
         let failure = closed.and(copied).err().or_else(|| self.uplink.failure());

@@ -1,7 +1,10 @@
 //! The handle of a running command.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
+use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::Arc;
 
 use sentry::protocol::{self, CommandId, Event, Request, StartFailure};
@@ -9,8 +12,10 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 
+use super::command::{Command, Pipes};
 use super::link::Control;
 use crate::error::{Context, Error, Result};
+use crate::limits::Limit;
 
 /// How a command ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,14 +73,35 @@ pub struct Process {
     pub stdout: Option<pipe::Receiver>,
     /// Its standard error, if that was piped.
     pub stderr: Option<pipe::Receiver>,
-    pub(super) id: CommandId,
-    pub(super) program: OsString,
-    pub(super) control: Arc<Control>,
-    pub(super) events: mpsc::UnboundedReceiver<Event>,
-    pub(super) exit: Option<Exit>,
+    id: CommandId,
+    program: OsString,
+    control: Arc<Control>,
+    events: mpsc::UnboundedReceiver<Event>,
+    exit: Option<Exit>,
 }
 
 impl Process {
+    /// Starts `command` in a sandbox with these `variables`, whose commands start in `folder`.
+    pub(super) fn start(
+        control: Arc<Control>,
+        command: Command,
+        variables: &BTreeMap<OsString, OsString>,
+        folder: &Path,
+    ) -> Result<Process> {
+        let (settings, stdio, Pipes { stdin, stdout, stderr }) = command.open()?;
+        let program = settings.args[0].clone();
+        let request = settings.request(variables, folder, &stdio);
+        let (id, events) = control.add_command()?;
+        tracing::debug!(?id, ?program, terminal = request.terminal, "spawning");
+        control.send(&Request::Spawn(id, request), &stdio.each_ref().map(AsFd::as_fd))?;
+        Ok(Process { stdin, stdout, stderr, id, program, control, events, exit: None })
+    }
+
+    /// Whether the sentry has reported `limit` for its sandbox.
+    pub(crate) fn has_reached(&self, limit: Limit) -> bool {
+        self.control.reached.lock().iter().any(|&reached| limit == reached.into())
+    }
+
     /// Waits for the command to end.
     pub async fn wait(&mut self) -> Result<Exit> {
         loop {

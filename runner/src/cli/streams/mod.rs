@@ -84,7 +84,7 @@ impl Streams {
         Ok((streams, command.stdin(input).stdout(output).stderr(error)))
     }
 
-    /// Delivers the last output and gives the terminal back. The sandbox must have stopped.
+    /// Delivers the last output and gives the terminal back. The command must have ended.
     ///
     /// `terminal_restored` is called before the wait for a reader that may never read.
     pub(super) fn finish(self, terminal_restored: impl FnOnce()) {

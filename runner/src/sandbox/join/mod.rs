@@ -1,0 +1,137 @@
+//! Starting a command in a sandbox that another process runs.
+//!
+//! That process listens on a socket in the overlay's folder, its [`Door`]. It hands whoever
+//! connects a stream, on which it sends its version and a [`Welcome`], and then stands in for the
+//! sentry for one command.
+//!
+//! The door is a SOCK_SEQPACKET socket, and the gateway dials only streams. So no guest reaches it,
+//! whatever `--show` and `--allow-socket` say.
+
+mod door;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketAddrUnix,
+    SocketFlags, SocketType,
+};
+use sentry::Channel;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub(super) use self::door::Door;
+use super::{Command, Control, Process};
+use crate::error::{Context, Error, Result};
+use crate::overlay::Overlay;
+use crate::text::display;
+
+const SOCKET_NAME: &str = "join";
+/// The messages that follow it are those of one release.
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// How long either side waits for the other.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a run that holds its overlay may take to open the door.
+const STARTING_TIME: Duration = Duration::from_secs(1);
+
+/// What a sandbox's commands start with.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Welcome {
+    pub(super) variables: BTreeMap<OsString, OsString>,
+    pub(super) folder: OsString,
+}
+
+impl Overlay {
+    /// Starts `command` in the sandbox that is using this overlay: any run of the command line, or
+    /// one that was made [`joinable`](super::Builder::joinable). The command has that sandbox's
+    /// files, loopback, variables and policy, and ends with it at the latest. It is killed if this
+    /// process dies.
+    ///
+    /// This blocks until the other process has answered, for ten seconds at most.
+    pub fn join(&self, command: Command) -> Result<Process> {
+        let refuse = |problem: &str| Error::NotJoinable {
+            name: self.name().to_owned(),
+            problem: problem.to_owned(),
+        };
+        let explain = |error: io::Error| match error.kind() {
+            io::ErrorKind::WouldBlock => refuse("its usrun does not answer; is it suspended?"),
+            io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+                refuse("it is ending, is another user's, or has too many joined commands")
+            }
+            _ => refuse(&crate::error::reason(&error)),
+        };
+        let deadline = Instant::now() + STARTING_TIME;
+        let door = loop {
+            match knock(&self.folder()) {
+                Err(rustix::io::Errno::NOENT | rustix::io::Errno::CONNREFUSED) => {}
+                result => break result.map_err(|errno| explain(errno.into()))?,
+            }
+            if !self.is_busy() {
+                return Err(refuse("it is not running; `usrun --name NAME -- CMD` resumes it"));
+            } else if Instant::now() >= deadline {
+                return Err(refuse("what holds its overlay takes no commands"));
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        };
+        let stream = take_stream(&door).map_err(explain)?;
+        let version: String = receive(&stream).map_err(explain)?;
+        if version != VERSION {
+            return Err(refuse(&format!("usrun {} runs it; join with that one", display(version))));
+        }
+        let Welcome { variables, folder } = receive(&stream).map_err(explain)?;
+        stream.set_read_timeout(None).map_err(explain)?;
+        let control = Control::of_joined(stream).to("start a thread")?;
+        Process::start(control, command, &variables, Path::new(&folder))
+    }
+}
+
+/// A new socket, after `call` has been made on it with the address of the door in `folder`.
+fn socket_at(
+    folder: &Path,
+    call: impl FnOnce(&OwnedFd, &SocketAddrUnix) -> rustix::io::Result<()>,
+) -> rustix::io::Result<OwnedFd> {
+    // The folder's own path may be too long for an address.
+    let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let address =
+        SocketAddrUnix::new(format!("/proc/self/fd/{}/{SOCKET_NAME}", folder.as_raw_fd()));
+    let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+    let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+    call(&socket, &address?).map(|()| socket)
+}
+
+fn knock(folder: &Path) -> rustix::io::Result<OwnedFd> {
+    socket_at(folder, |socket, address| {
+        set_socket_timeout(socket, Timeout::Send, Some(PATIENCE))?;
+        set_socket_timeout(socket, Timeout::Recv, Some(PATIENCE))?;
+        rustix::net::connect(socket, address)
+    })
+}
+
+fn take_stream(door: &OwnedFd) -> io::Result<UnixStream> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut extras = RecvAncillaryBuffer::new(&mut space);
+    rustix::io::retry_on_intr(|| {
+        let flags = RecvFlags::CMSG_CLOEXEC;
+        rustix::net::recvmsg(door, &mut [IoSliceMut::new(&mut [0])], &mut extras, flags)
+    })?;
+    let stream = extras.drain().find_map(|extra| match extra {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    let stream = UnixStream::from(stream.ok_or(io::ErrorKind::UnexpectedEof)?);
+    stream.set_read_timeout(Some(PATIENCE))?;
+    Ok(stream)
+}
+
+fn receive<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
+    let message = Channel::<(), T>::new(stream.try_clone()?).receive()?;
+    Ok(message.ok_or(io::ErrorKind::UnexpectedEof)?.0)
+}
