@@ -14,6 +14,7 @@ mod choosing;
 mod commit;
 mod containment;
 mod crashes;
+mod deployment;
 mod exec;
 mod learn;
 mod library;

@@ -1,0 +1,29 @@
+# usrun on Debian, as an unprivileged user. From the top of the checkout:
+#
+#   docker build -f deploy/Dockerfile -t usrun .
+#
+# Sandboxes see this image's programs, so add your toolchains in an image built on it.
+ARG BUILDER=docker.io/library/rust:1-bookworm
+ARG BASE=docker.io/library/debian:bookworm-slim
+
+FROM ${BUILDER} AS build
+WORKDIR /source
+COPY . .
+RUN scripts/build-deb /packages
+
+FROM ${BASE}
+COPY --from=build /packages /packages
+# The versions are those of the base image's release, with its security updates.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends /packages/usrun_*.deb ca-certificates curl git \
+    && rm -rf /packages /var/lib/apt/lists/* \
+    && useradd --uid 10001 --user-group --create-home usrun \
+    && install -d -o usrun -g usrun -m 700 /var/lib/usrun \
+    && install -d -o usrun -g usrun /project
+# A number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+ENV USRUN_HOME=/var/lib/usrun
+WORKDIR /project
+ENTRYPOINT ["usrun"]
+CMD ["--help"]
