@@ -13,8 +13,6 @@ RUN scripts/build-deb /packages
 
 FROM ${BASE}
 COPY --from=build /packages /packages
-# The versions are those of the base image's release, with its security updates.
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends /packages/usrun_*.deb ca-certificates curl git \
     && rm -rf /packages /var/lib/apt/lists/* \

@@ -120,6 +120,8 @@ fn an_overlay_keeps_its_image(host: &Host) {
     let start: Value = serde_json::from_str(log.lines().next().unwrap()).unwrap();
     assert_eq!(start["rootfs"], image.to_str().unwrap());
     assert!(log.contains(r#""event":"read","path":"/etc/origin""#), "{log}");
+    host.write("../learned.toml", host.usrun(&["policy", "learn", "two"]).ok());
+    assert_eq!(host.sandboxed(&["--policy", "../learned.toml"], "cat /absolute").ok(), "image\n");
 
     host.native("mkdir ../other").ok();
     host.sandboxed(&["--name", "one", "--rootfs", "../other"], "").exits(125).says("lies over");

@@ -18,6 +18,7 @@ use crate::state::State;
 const TERMINAL_VARIABLES: [&str; 2] = ["TERM", "COLORTERM"];
 
 #[derive(Args)]
+#[command(override_usage = "usrun exec [OPTIONS] [NAME] -- CMD [ARG]...")]
 pub(super) struct ExecOptions {
     /// The running overlay (default: this project's newest)
     name: Option<String>,

@@ -27,6 +27,9 @@ pub(crate) fn learn(start: &Start, records: &[Record], home: Option<&Path>) -> S
         }
         _ => path.to_owned(),
     };
+    if let Some(image) = &start.rootfs {
+        policy.add(Key::Rootfs, portable(image.0.as_ref()), "the run's image");
+    }
     for (path, reason) in needs.narrowest_paths() {
         policy.add(Key::Show, portable(path), reason);
     }
