@@ -53,6 +53,7 @@ mod persist;
 mod policy;
 mod sandbox;
 mod secrets;
+mod server;
 mod state;
 mod text;
 mod threads;

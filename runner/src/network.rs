@@ -39,6 +39,8 @@ pub struct Network {
     sockets: Vec<PathBuf>,
     capture: Option<PathBuf>,
     name_server: Option<String>,
+    /// For where those who answer questions do not own the host.
+    pub(crate) asks_only_public: bool,
 }
 
 impl Network {
@@ -133,7 +135,7 @@ impl Network {
         for path in &self.sockets {
             policy.host_sockets.push(host_socket(&folder.join(path))?);
         }
-        policy.asks = asks;
+        (policy.asks, policy.asks_only_public) = (asks, self.asks_only_public);
         if asks || !policy.allow.is_empty() {
             let proxies = Proxies::from_variables(|name| std::env::var(name).ok());
             policy.proxies = proxies.map_err(|error| Error::BadOption(error.to_string()))?;

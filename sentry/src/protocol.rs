@@ -92,6 +92,24 @@ pub struct Command {
     /// Which of the three descriptors is a pseudo-terminal's slave and becomes the controlling
     /// terminal, with the command as its foreground job.
     pub terminal: Option<u8>,
+    /// What to do to the path in the first argument, rather than run a program.
+    pub errand: Option<Errand>,
+}
+
+/// A file operation that a guest process does with no program. It exits with an errno or 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Errand {
+    /// Copies a regular file to descriptor 1. Any other file but a folder gives EINVAL.
+    Read,
+    /// Copies descriptor 0 to a regular file, making the folders above it.
+    Write {
+        /// The permissions to give it.
+        mode: Option<u32>,
+    },
+    /// Writes a folder's entries to descriptor 1, as `getdents64` gives them.
+    List,
+    /// Removes a file or an empty folder.
+    Remove,
 }
 
 /// From the runner to the sentry.

@@ -32,6 +32,18 @@ pub const RUN_PROGRAM: u64 = 2;
 /// kernel lays out a script's arguments.
 pub const RUN_SCRIPT: u64 = 3;
 
+/// Copy a regular file to descriptor 1.
+pub const READ_FILE: u64 = 1;
+/// Copy descriptor 0 to a regular file.
+pub const WRITE_FILE: u64 = 2;
+/// Copy a folder's entries to descriptor 1.
+pub const LIST_FOLDER: u64 = 3;
+/// Remove a file or an empty folder.
+#[cfg_attr(usrun_stub, allow(dead_code))]
+pub const REMOVE: u64 = 4;
+/// Leave a written file's mode as it is.
+pub const SAME_MODE: u64 = u64::MAX;
+
 /// One `PT_LOAD` header.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -90,4 +102,8 @@ pub struct Launch {
     pub ignored_signals: u64,
     /// The descriptor of the controlling terminal, or 3 for none.
     pub terminal: u64,
+    /// What to do to `path` rather than execute it, such as [`READ_FILE`], or 0.
+    pub errand: u64,
+    /// The mode for [`WRITE_FILE`].
+    pub mode: u64,
 }

@@ -62,6 +62,9 @@ unsafe fn become_command(launch: &Launch) -> ! {
         dispose(signal, if ignored { SIG_IGN } else { SIG_DFL });
     }
     block(0);
+    if launch.errand != 0 {
+        crate::errand::run(launch);
+    }
     let result = syscall!(EXECVE, launch.path, launch.args, launch.env);
     if result == -ENOEXEC && launch.shell != 0 {
         let args = (launch.args as *mut u64).sub(1);

@@ -11,6 +11,7 @@
 #[macro_use]
 mod sys;
 mod abi;
+mod errand;
 mod init;
 mod load;
 

@@ -31,6 +31,7 @@ mod review;
 mod rootfs;
 mod run;
 mod secrets;
+mod server;
 mod soak;
 mod syscall_page;
 mod terminal;

@@ -53,6 +53,8 @@ pub struct Policy {
     pub authorities_file: Option<(String, String)>,
     /// Whether the [`Overseer`](crate::Overseer) is asked about what no rule decides.
     pub asks: bool,
+    /// Whether it is never asked about the host's own addresses or private ones.
+    pub asks_only_public: bool,
     /// The host's proxies.
     pub proxies: Proxies,
 }
@@ -125,7 +127,11 @@ impl Policy {
     /// Whether one careless answer may open an address: not those of the host's own link, where
     /// a cloud keeps its metadata service.
     pub(crate) fn may_ask_about(&self, address: IpAddr) -> bool {
-        self.asks && (address.is_loopback() || Space::of(address) != Space::Host)
+        self.asks
+            && match self.asks_only_public {
+                true => Space::of(address) == Space::Public,
+                false => address.is_loopback() || Space::of(address) != Space::Host,
+            }
     }
 
     /// The addresses that the user gave for a name.

@@ -1,5 +1,6 @@
 //! What an overlay changed, read without running anything that the guest wrote.
 
+mod archive;
 mod binary;
 mod fold;
 mod git_log;
@@ -60,6 +61,11 @@ impl Overlay {
 }
 
 impl Changes {
+    /// Those of a project that has no overlay.
+    pub(crate) fn none(project: PathBuf) -> Changes {
+        Changes { project, store: None, changes: Vec::new() }
+    }
+
     /// Every change, sorted by path.
     pub fn all(&self) -> &[Change] {
         &self.changes

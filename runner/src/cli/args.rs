@@ -103,6 +103,8 @@ pub(super) enum Action {
         /// The folder, such as ~/.local/share/man/man1
         folder: PathBuf,
     },
+    /// Serve sandboxes to several tenants over HTTP
+    Serve(super::serve::ServeOptions),
 
     /// Show how each syscall is handled
     Syscalls {

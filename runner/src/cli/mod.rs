@@ -19,6 +19,7 @@ mod reference;
 mod review;
 mod run;
 mod selection;
+mod serve;
 mod signals;
 mod status;
 mod streams;
@@ -90,6 +91,7 @@ fn dispatch(arguments: Arguments, mut matches: &ArgMatches) -> Result<u8> {
         Action::DoctorProbe { probe, decoy } => Ok(doctor::attempt(probe, &decoy)),
         Action::Completions { shell } => reference::completions(shell).map(done),
         Action::Man { folder } => reference::man_pages(&folder).map(done),
+        Action::Serve(options) => serve::serve(options).map(done),
         Action::Syscalls { json } => syscalls::syscalls(json).map(done),
     }
 }

@@ -81,7 +81,7 @@ impl Limits {
         }
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let problem = match *self {
             Limits { memory: Some(..LEAST_MEMORY), .. } => {
                 "--memory needs at least 1 MiB; give a unit, as in 2G"

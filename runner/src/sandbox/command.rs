@@ -32,6 +32,7 @@ pub(crate) struct Settings {
     working_folder: Option<OsString>,
     umask: u32,
     pub(crate) ignored_signals: u64,
+    pub(crate) errand: Option<protocol::Errand>,
 }
 
 #[derive(Debug, Default)]
@@ -63,6 +64,7 @@ impl Command {
             working_folder: None,
             umask: 0o022,
             ignored_signals: 0,
+            errand: None,
         };
         Command { settings, stdio: Default::default() }
     }
@@ -205,6 +207,7 @@ impl Settings {
             cwd: self.working_folder.map_or(folder.into(), |own| folder.join(own).into()),
             umask: self.umask,
             ignored_signals: self.ignored_signals,
+            errand: self.errand,
             terminal: (0..).zip(stdio).find(|(_, fd)| fd.is_terminal()).map(|(number, _)| number),
         }
     }

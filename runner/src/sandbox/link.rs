@@ -87,6 +87,10 @@ impl Control {
         Ok((id, receiver))
     }
 
+    pub(super) fn has_ended(&self) -> bool {
+        self.routes.lock().ending.is_some()
+    }
+
     /// The error for one whose events stopped coming.
     pub(super) fn ending(&self) -> Error {
         Error::Sandbox(self.routes.lock().ending.clone().unwrap_or_else(|| STOPPED.to_owned()))

@@ -117,6 +117,11 @@ impl Sandbox {
             .collect()
     }
 
+    /// Whether its sentry has died.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.link.control.has_ended()
+    }
+
     /// Starts a command. If it cannot be executed, waiting for it says so.
     pub fn spawn(&self, command: Command) -> Result<Process> {
         let control = Arc::clone(&self.link.control);

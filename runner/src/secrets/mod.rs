@@ -20,6 +20,7 @@ use std::sync::Arc;
 use netstack::{Flow, Interceptor};
 
 use self::authority::Authority;
+pub(crate) use self::authority::provider;
 pub(crate) use self::rules::{Binding, HttpRule, Site};
 use crate::error::{Error, Result};
 use crate::text::display;

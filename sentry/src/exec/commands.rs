@@ -52,11 +52,17 @@ impl Commands {
         command: Command,
         stdio: Vec<OwnedFd>,
     ) {
+        sandbox.limiter.wait_for_kills();
         let mut state = self.0.lock();
         state.unfinished.insert(id, Progress::Starting(Vec::new()));
         state.queue.push_back((id, command, stdio));
         drop(state);
+        sandbox.limiter.wake();
         self.hand_over(sandbox);
+    }
+
+    pub fn have_all_ended(&self) -> bool {
+        self.0.lock().unfinished.is_empty()
     }
 
     pub fn signal(&self, id: CommandId, signal: i32, group: bool) {
@@ -159,7 +165,12 @@ impl Commands {
         let is_starting =
             |id| matches!(self.0.lock().unfinished.get(&id), Some(Progress::Starting(_)));
         match role {
-            Role::Command(id) => self.finish(sandbox, id, &Event::Exited(id, exit)),
+            Role::Command(id) => {
+                // Whoever learns of the end may at once read the changes or the log.
+                _ = sandbox.vfs.flush();
+                crate::audit::flush(sandbox);
+                self.finish(sandbox, id, &Event::Exited(id, exit));
+            }
             Role::SessionLeader(id) if is_starting(id) => {
                 self.not_started(sandbox, id, StartFailure::Process(libc::ESRCH));
             }
@@ -184,7 +195,7 @@ fn equip(
 
     let program = |errno| StartFailure::Program(errno as i32);
     let path = search(init, command).map_err(program)?;
-    let shell = is_text(init, &path).then_some(SHELL);
+    let shell = (command.errand.is_none() && is_text(init, &path)).then_some(SHELL);
     let space = Address(init.args()[2]);
     let block = launch_block::lay_out(space.0, &path, shell, command).map_err(program)?;
 
@@ -212,7 +223,7 @@ fn find(init: &Call, path: &[u8], kind: Kind, otherwise: Errno) -> Result<Node> 
 fn search(init: &Call, command: &Command) -> Result<Vec<u8>> {
     let name = command.args.first().map(|name| name.as_bytes()).filter(|name| !name.is_empty());
     let name = name.ok_or(Errno::ENOENT)?;
-    if name.contains(&b'/') {
+    if name.contains(&b'/') || command.errand.is_some() {
         return Ok(name.into());
     }
     let folders = command.env.iter().find_map(|entry| entry.as_bytes().strip_prefix(b"PATH="));

@@ -7,8 +7,8 @@ use nix::Result;
 use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
-use super::abi::{COMMAND_SPACE, Launch};
-use crate::protocol::Command;
+use super::abi::{self, COMMAND_SPACE, Launch};
+use crate::protocol::{Command, Errand};
 
 /// The bytes to write at `base`: a [`Launch`], then its strings, then its pointer lists.
 ///
@@ -35,7 +35,14 @@ pub fn lay_out(base: u64, path: &[u8], shell: Option<&[u8]>, command: &Command) 
 
     let (ignored_signals, terminal) =
         (command.ignored_signals, command.terminal.map_or(3, u64::from));
-    let launch = Launch { path, args, env, shell, ignored_signals, terminal };
+    let (errand, mode) = match command.errand {
+        None => (0, 0),
+        Some(Errand::Read) => (abi::READ_FILE, 0),
+        Some(Errand::Write { mode }) => (abi::WRITE_FILE, mode.map_or(abi::SAME_MODE, u64::from)),
+        Some(Errand::List) => (abi::LIST_FOLDER, 0),
+        Some(Errand::Remove) => (abi::REMOVE, 0),
+    };
+    let launch = Launch { path, args, env, shell, ignored_signals, terminal, errand, mode };
     block[..size_of::<Launch>()].copy_from_slice(launch.as_bytes());
     if block.len() > COMMAND_SPACE { Err(Errno::E2BIG) } else { Ok(block) }
 }

@@ -9,6 +9,8 @@ mod processor;
 mod tasks;
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
@@ -34,6 +36,9 @@ pub struct Limiter {
     pub processors: Option<Vec<u8>>,
     admission: tasks::Count,
     reported: Mutex<Vec<Limit>>,
+    sampler: OnceLock<Thread>,
+    /// Held while every process is being killed.
+    killing: Mutex<()>,
 }
 
 impl Limiter {
@@ -42,7 +47,18 @@ impl Limiter {
         let processors =
             limits.processors.map(|count| processor::confine(init, count)).transpose()?;
         limits.disk.map(|bytes| disk::bound_each_file(init, bytes)).transpose()?;
-        Ok(Self { limits, processors, admission: Default::default(), reported: Mutex::default() })
+        let (admission, reported, sampler, killing) = Default::default();
+        Ok(Self { limits, processors, admission, reported, sampler, killing })
+    }
+
+    /// So that a command is not killed for what an earlier one did.
+    pub fn wait_for_kills(&self) {
+        drop(self.killing.lock());
+    }
+
+    /// A command has been queued.
+    pub fn wake(&self) {
+        self.sampler.get().inspect(|thread| thread.unpark());
     }
 
     pub fn needs_sampling(&self) -> bool {
@@ -72,6 +88,7 @@ fn signal_all(sandbox: &Sandbox, signal: i32) {
 
 /// Goes on until they are gone, since one may be born while the others are killed.
 fn kill_all(sandbox: &Sandbox) {
+    let _killing = sandbox.limiter.killing.lock();
     while sandbox.tasks.leaders().iter().any(|task| !task.process.role.is_usruns()) {
         signal_all(sandbox, libc::SIGKILL);
         std::thread::sleep(SAMPLE_INTERVAL);
@@ -85,8 +102,11 @@ pub fn run(sandbox: &'static Sandbox, store: PathBuf) {
     let mut disk = disk.map(|bytes| Disk::new(sandbox, store, bytes));
     let mut throttle = processors.filter(|count| count.fract() > 0.0).map(Throttle::new);
     let mut terminated = false;
+    limiter.sampler.get_or_init(thread::current);
     loop {
         let sampled = Instant::now();
+        let is_empty = sandbox.commands.have_all_ended()
+            && sandbox.tasks.leaders().iter().all(|task| task.process.role.is_usruns());
         if let Some(victim) = memory.and_then(|bytes| memory::victim(sandbox, bytes)) {
             limiter.report(sandbox, Limit::Memory);
             memory::kill_and_await(&victim);
@@ -112,8 +132,10 @@ pub fn run(sandbox: &'static Sandbox, store: PathBuf) {
                 pause = pause.min(allowed - spent)
             }
             Some((allowed, spent)) => pause = allowed - spent,
+            // A server keeps hundreds of sandboxes that run nothing.
+            None if is_empty => thread::park(),
             None => {}
         }
-        std::thread::sleep(pause);
+        thread::sleep(pause);
     }
 }

@@ -1,0 +1,209 @@
+//! Files as the guest sees them. A guest process does the work, so no path is walked on the host.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::{Body, Bytes};
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::Response;
+use nix::errno::Errno;
+use schemars::JsonSchema;
+use sentry::protocol::Errand;
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
+
+use super::Shared;
+use super::extract::{Query, TheSandbox, Upload};
+use super::route::BYTES;
+use super::streams::{PIECE_SIZE, Source, respond_when_ready};
+use crate::error::Context;
+use crate::server::problem::{Outcome, Problem};
+use crate::server::tenant::{Attended, Slot, Tenant};
+use crate::{Command, Error, Exit};
+
+const MAX_FILE: u64 = 256 << 20;
+const MAX_PATH: usize = 4095;
+const MAX_ENTRIES: usize = 100_000;
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Place {
+    /// A path inside the sandbox. A relative one starts at the project.
+    #[schemars(length(min = 1, max = 4095))]
+    path: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Mode {
+    /// Permissions in octal. By default a file keeps its own, and a new one gets 644.
+    #[serde(default)]
+    #[schemars(pattern("^(0?[0-7]{3})?$"))]
+    mode: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Listing {
+    /// Sorted by name.
+    entries: Vec<Entry>,
+    /// Whether there are more than these 100,000.
+    truncated: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Entry {
+    name: String,
+    /// `file`, `directory`, `symlink` or `other`.
+    kind: &'static str,
+}
+
+/// An errand under way. As a [`Source`] it is its output, and fails if the errand does.
+struct Underway {
+    attended: Attended,
+    path: String,
+}
+
+impl Place {
+    fn errand(&self, errand: Errand) -> Outcome<Command> {
+        if !(1..=MAX_PATH).contains(&self.path.len()) || self.path.contains('\0') {
+            return Err(Problem::invalid(format!("a path has 1 to {MAX_PATH} bytes, and no NUL")));
+        }
+        let mut command = Command::new([&self.path]).pipe_stdout();
+        command.settings.errand = Some(errand);
+        Ok(command)
+    }
+
+    async fn start(
+        self,
+        tenant: Arc<Tenant>,
+        slot: Arc<Slot>,
+        errand: Errand,
+    ) -> Outcome<Underway> {
+        let (command, place) = (self.errand(errand)?, tenant.command_place()?);
+        Ok(Underway { attended: tenant.spawn(slot, command, place).await?, path: self.path })
+    }
+}
+
+impl Underway {
+    async fn finish(&mut self) -> Outcome<()> {
+        let errno = match self.attended.process.wait().await {
+            Ok(Exit::Code(0)) => return Ok(()),
+            Ok(Exit::Code(errno)) => Errno::from_raw(errno.into()),
+            Ok(Exit::Signal(signal)) => {
+                return Err(Problem::conflict(format!(
+                    "signal {signal} ended it, as a limit does"
+                )));
+            }
+            Err(Error::System { source, .. }) if source.raw_os_error() == Some(libc::EAGAIN) => {
+                return Err(Problem::quota("the sandbox is at its limit of processes"));
+            }
+            Err(error) => return Err(Problem::conflict(error)),
+        };
+        let cause = if errno == Errno::EINVAL { "Not a regular file" } else { errno.desc() };
+        let message = format!("{:?}: {cause}", self.path);
+        Err(match errno {
+            Errno::ENOENT => Problem::not_found(message),
+            Errno::EACCES | Errno::EPERM | Errno::EROFS => Problem::forbidden(message),
+            _ => Problem::conflict(message),
+        })
+    }
+}
+
+impl Source for Underway {
+    async fn next(&mut self) -> Outcome<Option<Bytes>> {
+        let mut piece = Vec::with_capacity(PIECE_SIZE);
+        if let Some(pipe) = &mut self.attended.process.stdout
+            && pipe.read_buf(&mut piece).await.to("read from the sandbox")? > 0
+        {
+            return Ok(Some(piece.into()));
+        }
+        self.finish().await.map(|()| None)
+    }
+}
+
+pub(super) async fn read(
+    State(tenant): Shared,
+    TheSandbox(slot): TheSandbox,
+    Query(place): Query<Place>,
+) -> Outcome<Response> {
+    respond_when_ready(BYTES, place.start(tenant, slot, Errand::Read).await?).await
+}
+
+pub(super) async fn remove(
+    State(tenant): Shared,
+    TheSandbox(slot): TheSandbox,
+    Query(place): Query<Place>,
+) -> Outcome<StatusCode> {
+    place.start(tenant, slot, Errand::Remove).await?.finish().await.map(|()| StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn write(
+    State(tenant): Shared,
+    TheSandbox(slot): TheSandbox,
+    Query(place): Query<Place>,
+    Query(Mode { mode }): Query<Mode>,
+    body: Body,
+) -> Outcome<StatusCode> {
+    let parsed = u32::from_str_radix(&mode, 8).ok().filter(|&bits| bits <= 0o777);
+    if parsed.is_none() && !mode.is_empty() {
+        return Err(Problem::invalid("mode must be octal, such as 644 or 755"));
+    }
+    let command = place.errand(Errand::Write { mode: parsed })?;
+    tenant.check_storage().await?;
+    let permit = tenant.command_place()?;
+    // All of it comes first, so that a body that is cut off or too long changes nothing.
+    let (mut writer, reader) = tenant.scratch_file()?;
+    let disk = slot.record.wishes.limits.within(tenant.charter.grant.limits).disk;
+    let mut upload = Upload::new(body, disk.map_or(MAX_FILE, |disk| disk.min(MAX_FILE)));
+    while let Some(bytes) = upload.next().await? {
+        writer.write_all(&bytes).to("store the upload")?;
+    }
+    // Nor may a client that leaves now.
+    let written = tokio::spawn(async move {
+        let attended = tenant.spawn(slot, command.stdin(reader), permit).await?;
+        Underway { attended, path: place.path }.finish().await
+    });
+    written.await?.map(|()| StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn list(
+    State(tenant): Shared,
+    TheSandbox(slot): TheSandbox,
+    Query(place): Query<Place>,
+) -> Outcome<Json<Listing>> {
+    let mut underway = place.start(tenant, slot, Errand::List).await?;
+    let (mut entries, mut unparsed) = (Vec::new(), Vec::new());
+    while entries.len() <= MAX_ENTRIES
+        && let Some(bytes) = underway.next().await?
+    {
+        unparsed.extend(bytes);
+        let mut rest = &unparsed[..];
+        while let Some((entry, after)) = first_entry(rest) {
+            entries.extend(Some(entry).filter(|entry| entry.name != "." && entry.name != ".."));
+            rest = after;
+        }
+        unparsed = rest.to_vec();
+    }
+    let truncated = entries.len() > MAX_ENTRIES;
+    entries.truncate(MAX_ENTRIES);
+    entries.sort_by(|one, other| one.name.cmp(&other.name));
+    Ok(Json(Listing { entries, truncated }))
+}
+
+/// Takes a `linux_dirent64` off the front, if it is all there. A guest may have forged it.
+fn first_entry(bytes: &[u8]) -> Option<(Entry, &[u8])> {
+    let (&[.., low, high, kind], _) = bytes.split_first_chunk::<19>()?;
+    let (record, rest) =
+        bytes.split_at_checked(usize::from(u16::from_ne_bytes([low, high])).max(19))?;
+    let name = record[19..].split(|&byte| byte == 0).next()?;
+    let kind = match kind {
+        libc::DT_REG => "file",
+        libc::DT_DIR => "directory",
+        libc::DT_LNK => "symlink",
+        _ => "other",
+    };
+    Some((
+        Entry { name: String::from_utf8_lossy(&name[..name.len().min(255)]).into_owned(), kind },
+        rest,
+    ))
+}

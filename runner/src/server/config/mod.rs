@@ -1,0 +1,252 @@
+//! The operator's configuration file, checked and turned into a charter for each tenant.
+
+mod grant;
+
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsString;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+use super::charter::{Amounts, Charter};
+use crate::error::{Context, Error, Result};
+use crate::overlay::check_name;
+use crate::text::{display, escape_content};
+
+const VERSION: u32 = 1;
+/// In a range that neither `useradd` nor systemd hands out.
+const FIRST_UID: u32 = 1_900_000_000;
+/// Within the 30 seconds that Kubernetes allows by default.
+const DRAIN: Duration = Duration::from_secs(20);
+const IDLE: Duration = Duration::from_secs(15 * 60);
+const QUOTA: Amounts = Amounts { sandboxes: 200, running: 50, commands: 100, storage: 50 << 30 };
+const REQUESTS: usize = 256;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(rename = "version")]
+    _version: u32,
+    state: PathBuf,
+    drain: Option<Time>,
+    first_uid: Option<NonZero<u32>>,
+    #[serde(default)]
+    metrics_token_sha256: Vec<Digest>,
+    tls: Option<Tls>,
+    #[serde(default)]
+    defaults: Terms,
+    #[serde(default)]
+    tenants: BTreeMap<String, Terms>,
+}
+
+/// PEM files.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Tls {
+    pub(super) certificate: PathBuf,
+    pub(super) key: PathBuf,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Terms {
+    token_sha256: Vec<Digest>,
+    policy: Option<PathBuf>,
+    images: BTreeMap<String, PathBuf>,
+    templates: BTreeMap<String, PathBuf>,
+    idle: Option<Time>,
+    keep: Option<Time>,
+    max_sandboxes: Option<u16>,
+    max_running: Option<u16>,
+    max_commands: Option<u16>,
+    max_requests: Option<u16>,
+    max_storage: Option<Size>,
+}
+
+#[derive(Clone, Copy)]
+struct Time(Duration);
+#[derive(Clone, Copy)]
+struct Size(u64);
+
+/// The SHA-256 of a token. The server stores no token.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Digest(pub(super) [u8; 32]);
+
+impl<'de> Deserialize<'de> for Time {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Time, D::Error> {
+        const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
+        let time = crate::text::parse_duration(&String::deserialize(from)?);
+        time.map(|time| Time(time.min(CENTURY))).map_err(D::Error::custom)
+    }
+}
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Size, D::Error> {
+        crate::limits::parse_size(&String::deserialize(from)?).map(Size).map_err(D::Error::custom)
+    }
+}
+
+impl<'de> Deserialize<'de> for Digest {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Digest, D::Error> {
+        let text = String::deserialize(from)?;
+        let byte = |at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok();
+        let bytes: Option<Vec<u8>> = (0..text.len()).step_by(2).map(byte).collect();
+        bytes.and_then(|bytes| bytes.try_into().ok()).map(Digest).ok_or_else(|| {
+            D::Error::custom("expected the 64 digits of `printf %s \"$TOKEN\" | sha256sum`")
+        })
+    }
+}
+
+pub(super) struct Config {
+    pub(super) state: PathBuf,
+    pub(super) drain: Duration,
+    pub(super) first_uid: u32,
+    pub(super) metrics_tokens: Vec<Digest>,
+    pub(super) tls: Option<Tls>,
+    pub(super) tenants: Vec<Account>,
+}
+
+/// What the front knows of a tenant.
+pub(super) struct Account {
+    pub(super) tokens: Vec<Digest>,
+    pub(super) max_requests: usize,
+    /// The whole environment of its worker.
+    pub(super) variables: BTreeMap<OsString, OsString>,
+    pub(super) charter: Charter,
+}
+
+impl Config {
+    /// Relative paths in the file start at its folder.
+    pub(super) fn read(path: &Path, url: Option<&str>) -> Result<Config> {
+        let path = &std::path::absolute(path).at("read", path)?;
+        let mut file = parse(path)?;
+        let base = path.parent().unwrap_or(path);
+        let faulty = |problem: &str| Error::BadOption(format!("{}: {problem}", display(path)));
+        file.check().map_err(|problem| faulty(&problem))?;
+        file.state = vfs::view::resolve(&base.join(&file.state));
+        let tls = file.tls.take().map(|Tls { certificate, key }| Tls {
+            certificate: base.join(certificate),
+            key: base.join(key),
+        });
+        let policies =
+            file.tenants.values().chain([&file.defaults]).flat_map(|terms| &terms.policy);
+        let mut private: Vec<PathBuf> = policies.map(|policy| base.join(policy)).collect();
+        private.extend([path].into_iter().chain(tls.as_ref().map(|tls| &tls.key)).cloned());
+
+        let mut tenants = Vec::new();
+        for (name, terms) in &file.tenants {
+            let account = file.account(name, terms, base);
+            let mut account =
+                account.map_err(|error| faulty(&format!("tenant {name}: {error}")))?;
+            account.charter.grant.hide.extend_from_slice(&private);
+            account.charter.url = url.map(|url| url.trim_end_matches('/').to_owned());
+            tenants.push(account);
+        }
+        Ok(Config {
+            drain: file.drain(),
+            state: file.state,
+            first_uid: file.first_uid.map_or(FIRST_UID, NonZero::get),
+            metrics_tokens: file.metrics_token_sha256,
+            tls,
+            tenants,
+        })
+    }
+}
+
+fn parse(path: &Path) -> Result<File> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    let text = std::fs::read_to_string(path).at("read the server's configuration", path)?;
+    // The library's own message quotes the line, where a token may have been pasted by mistake.
+    let faulty = |error: toml::de::Error| {
+        let start = error.span().unwrap_or_default().start;
+        let line = 1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count();
+        let problem = match error.message() {
+            wrong if wrong.ends_with("expected a sequence") => "expected a list in [ ]".into(),
+            other => escape_content(other.as_bytes()),
+        };
+        Error::BadOption(format!("{}:{line}: {problem}", display(path)))
+    };
+    match toml::from_str(&text).map_err(faulty)? {
+        Versioned { version } if version > VERSION => {
+            Err(Error::NewerFormat { path: path.into(), version })
+        }
+        _ => toml::from_str(&text).map_err(faulty),
+    }
+}
+
+impl File {
+    fn drain(&self) -> Duration {
+        self.drain.map_or(DRAIN, |time| time.0)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let tokens = self.tenants.values().flat_map(|terms| &terms.token_sha256);
+        let mut seen = HashSet::new();
+        let problem = if self.tenants.is_empty() {
+            "the server never listens without authentication; add [tenants.NAME] with token_sha256"
+        } else if !self.defaults.token_sha256.is_empty() {
+            "a token names one tenant, so token_sha256 cannot stand in [defaults]"
+        } else if !tokens.chain(&self.metrics_token_sha256).all(|token| seen.insert(token)) {
+            "one token is listed twice; give each its own"
+        } else {
+            return match self.tenants.keys().find(|name| check_name(name).is_err()) {
+                Some(name) => Err(format!("'{}' cannot name a tenant: {NAME_RULE}", display(name))),
+                None => Ok(()),
+            };
+        };
+        Err(problem.to_owned())
+    }
+
+    fn account(&self, name: &str, own: &Terms, base: &Path) -> Result<Account> {
+        let shared = &self.defaults;
+        if own.token_sha256.is_empty() {
+            return Err(Error::BadOption("token_sha256 is missing".to_owned()));
+        }
+        let folders = |of: fn(&Terms) -> &BTreeMap<String, PathBuf>| {
+            let locate = |(name, path): (&String, &PathBuf)| {
+                let path = base.join(path);
+                path.read_dir().at("list", &path)?;
+                Ok((name.clone(), path.canonicalize().at("find", &path)?))
+            };
+            of(shared).iter().chain(of(own)).map(locate).collect::<Result<BTreeMap<_, _>>>()
+        };
+        let most = |of: fn(&Terms) -> Option<u16>, usual| {
+            of(own).or(of(shared)).map_or(usual, usize::from)
+        };
+        let policy = own.policy.as_ref().or(shared.policy.as_ref()).map(|path| base.join(path));
+        let (grant, variables) = grant::read(policy.as_deref())?;
+        let charter = Charter {
+            tenant: name.to_owned(),
+            folder: self.state.join("tenants").join(name),
+            url: None,
+            images: folders(|terms| &terms.images)?,
+            templates: folders(|terms| &terms.templates)?,
+            quota: Amounts {
+                sandboxes: most(|terms| terms.max_sandboxes, QUOTA.sandboxes),
+                running: most(|terms| terms.max_running, QUOTA.running),
+                commands: most(|terms| terms.max_commands, QUOTA.commands),
+                storage: own
+                    .max_storage
+                    .or(shared.max_storage)
+                    .map_or(QUOTA.storage, |size| size.0),
+            },
+            idle: own.idle.or(shared.idle).map_or(IDLE, |time| time.0),
+            keep: own.keep.or(shared.keep).map(|time| time.0),
+            drain: self.drain(),
+            grant,
+        };
+        grant::check_out_of_sight(&self.state, &charter)?;
+        let max_requests = most(|terms| terms.max_requests, REQUESTS);
+        Ok(Account { tokens: own.token_sha256.clone(), max_requests, variables, charter })
+    }
+}
+
+/// What makes a name of a tenant, a sandbox or a project.
+pub(super) const NAME_RULE: &str =
+    "use up to 64 letters, digits, '.', '_' and '-', starting with a letter or digit";

@@ -1,0 +1,106 @@
+//! Serves HTTP/1.1 on one connection, and bounds how long a slow peer can hold it.
+
+use std::convert::Infallible;
+use std::io;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use axum::response::Response;
+use hyper::Request;
+use hyper::body::Incoming;
+use hyper::service::Service;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::time::{Sleep, sleep, timeout};
+
+/// How long a handshake, a request's head or the next piece of its body may take to come.
+pub(super) const READ_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a peer may take nothing of a response.
+const WRITE_PATIENCE: Duration = Duration::from_secs(60);
+const LINGER: Duration = Duration::from_secs(2);
+/// The longest head of a request, and the most that is buffered in each direction.
+const BUFFER_SIZE: usize = 64 << 10;
+
+/// Returns when the peer has left, or after the response that is under way when `closing` ends.
+pub(super) async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    service: impl Service<Request<Incoming>, Response = Response, Error = Infallible>,
+    closing: impl Future,
+) {
+    let mut stream = Impatient { stream, stall: None };
+    {
+        let mut options = hyper::server::conn::http1::Builder::new();
+        options.timer(TokioTimer::new()).header_read_timeout(READ_PATIENCE);
+        options.max_buf_size(BUFFER_SIZE);
+        let mut connection = pin!(options.serve_connection(TokioIo::new(&mut stream), service));
+        let served = tokio::select! {
+            served = &mut connection => served,
+            _ = closing => {
+                connection.as_mut().graceful_shutdown();
+                connection.await
+            }
+        };
+        served.unwrap_or_else(|error| tracing::debug!(%error, "a connection ended"));
+    }
+    // Closing with a refused body unread would reset the connection, and lose the refusal.
+    let linger = async {
+        stream.shutdown().await?;
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+    };
+    _ = timeout(LINGER, linger).await;
+}
+
+/// A stream whose writes fail once they have made no progress for [`WRITE_PATIENCE`].
+struct Impatient<S> {
+    stream: S,
+    stall: Option<Pin<Box<Sleep>>>,
+}
+
+impl<S: Unpin> Impatient<S> {
+    fn attempt<T>(
+        &mut self,
+        context: &mut Context,
+        write: impl FnOnce(Pin<&mut S>, &mut Context) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        if let Poll::Ready(written) = write(Pin::new(&mut self.stream), context) {
+            self.stall = None;
+            return Poll::Ready(written);
+        }
+        let stall = self.stall.get_or_insert_with(|| Box::pin(sleep(WRITE_PATIENCE)));
+        ready!(stall.as_mut().poll(context));
+        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Impatient<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Impatient<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.attempt(context, |stream, context| stream.poll_write(context, bytes))
+    }
+
+    /// A flush that succeeds is no progress: a socket's always does.
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        match Pin::new(&mut self.stream).poll_flush(context) {
+            Poll::Pending => self.attempt(context, S::poll_flush),
+            flushed => flushed,
+        }
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.attempt(context, S::poll_shutdown)
+    }
+}

@@ -1,0 +1,129 @@
+//! Decides whose request it is. Nothing but `/healthz` is answered without a token.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::body::Body;
+use axum::http::{HeaderMap, HeaderValue, Method, Request, header};
+use axum::response::{IntoResponse, Response};
+use hyper::body::Incoming;
+use subtle::ConstantTimeEq;
+use tokio::sync::watch;
+
+use super::metrics::{self, Tally};
+use super::worker::Worker;
+use crate::server::config::Digest;
+use crate::server::problem::{Outcome, Problem};
+
+/// A shorter one could be guessed. This also refuses the hash of a variable that was not set.
+const SHORTEST_TOKEN: usize = 16;
+
+#[derive(Clone, Copy)]
+enum Bearer {
+    Tenant(usize),
+    Monitor,
+}
+
+pub(super) struct Gate {
+    workers: Vec<Arc<Worker>>,
+    tokens: Vec<(Digest, Bearer)>,
+    /// The requests of no tenant.
+    others: Tally,
+    draining: watch::Receiver<bool>,
+}
+
+impl Gate {
+    pub(super) fn new(
+        workers: Vec<Arc<Worker>>,
+        metrics_tokens: Vec<Digest>,
+        draining: watch::Receiver<bool>,
+    ) -> Gate {
+        let mut tokens: Vec<_> = metrics_tokens.into_iter().map(|t| (t, Bearer::Monitor)).collect();
+        for (index, worker) in workers.iter().enumerate() {
+            tokens
+                .extend(worker.account.tokens.iter().map(|&token| (token, Bearer::Tenant(index))));
+        }
+        Gate { workers, tokens, others: Tally::default(), draining }
+    }
+
+    pub(super) async fn answer(&self, request: Request<Incoming>) -> Response {
+        let (started, bearer) = (Instant::now(), self.identify(request.headers()));
+        let (method, uri) = (request.method().clone(), request.uri().clone());
+        let mut response = self.route(request, bearer).await.into_response();
+        let headers = response.headers_mut();
+        headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        if bearer.is_none() {
+            headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        let (tenant, tally) = match bearer {
+            Some(Bearer::Tenant(index)) => (self.workers[index].name(), &self.workers[index].tally),
+            _ => ("", &self.others),
+        };
+        tally.count(response.status(), started.elapsed());
+        tracing::info!(tenant, %method, path = uri.path(), status = response.status().as_u16());
+        response
+    }
+
+    /// Every digest is compared, each in constant time.
+    fn identify(&self, headers: &HeaderMap) -> Option<Bearer> {
+        let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        let token = token.trim();
+        if !scheme.eq_ignore_ascii_case("bearer") || token.len() < SHORTEST_TOKEN {
+            return None;
+        }
+        let digest = ring::digest::digest(&ring::digest::SHA256, token.as_bytes());
+        self.tokens.iter().fold(None, |found, (known, bearer)| {
+            if known.0.ct_eq(digest.as_ref()).into() { Some(*bearer) } else { found }
+        })
+    }
+
+    async fn route(&self, request: Request<Incoming>, bearer: Option<Bearer>) -> Outcome<Response> {
+        let only_reads = matches!(*request.method(), Method::GET | Method::HEAD);
+        match (request.uri().path(), bearer) {
+            ("/healthz", _) if only_reads && *self.draining.borrow() => Err(Problem::draining()),
+            ("/healthz", _) if only_reads => Ok("ok\n".into_response()),
+            (_, None) => {
+                let problem = Problem::unauthenticated(format!(
+                    "send `Authorization: Bearer TOKEN` with a token that this server knows, of \
+                     {SHORTEST_TOKEN} characters or more"
+                ));
+                Ok(([(header::WWW_AUTHENTICATE, "Bearer")], problem).into_response())
+            }
+            ("/healthz" | "/metrics", _) if !only_reads => {
+                let problem = Problem::wrong_method("this path takes GET");
+                Ok(([(header::ALLOW, "GET,HEAD")], problem).into_response())
+            }
+            ("/metrics", Some(Bearer::Monitor)) => {
+                Ok(metrics::page(&self.workers, Some(&self.others)).await)
+            }
+            (_, Some(Bearer::Monitor)) => Err(Problem::forbidden("this token only reads /metrics")),
+            (path, Some(Bearer::Tenant(index))) => {
+                let worker = &self.workers[index];
+                let place = Arc::clone(&worker.requests).try_acquire_owned().map_err(|_| {
+                    let most = worker.account.max_requests;
+                    Problem::quota(format!(
+                        "all {most} of your requests are under way; let one end"
+                    ))
+                })?;
+                if path == "/metrics" {
+                    return Ok(metrics::page(std::slice::from_ref(worker), None).await);
+                }
+                let (mut parts, body) = request.into_parts();
+                keep_only_content_headers(&mut parts.headers);
+                parts.version = axum::http::Version::HTTP_11;
+                let request = Request::from_parts(parts, Body::new(body));
+                let mut response = worker.send(request, Some(place)).await?;
+                keep_only_content_headers(response.headers_mut());
+                Ok(response)
+            }
+        }
+    }
+}
+
+/// So no token reaches a worker, and each hop does its own framing.
+fn keep_only_content_headers(headers: &mut HeaderMap) {
+    let all = std::mem::take(headers);
+    for name in [header::CONTENT_TYPE, header::CONTENT_LENGTH, header::ALLOW] {
+        headers.extend(all.get(&name).cloned().map(|value| (name, value)));
+    }
+}

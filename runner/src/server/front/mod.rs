@@ -1,0 +1,120 @@
+//! The process that listens: it authenticates, counts, and passes requests to the workers.
+//!
+//! ```text
+//! STATE/lock            one server at a time
+//! STATE/run/NUMBER      each worker's socket, which only the front can reach by name
+//! STATE/tenants/NAME/   a tenant's own; the front makes it and never looks inside
+//! ```
+
+mod gate;
+mod listener;
+mod metrics;
+mod worker;
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::select_all;
+use hyper::service::service_fn;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
+
+use self::gate::Gate;
+pub(crate) use self::listener::Address;
+use self::listener::Listener;
+use self::worker::{Grounds, Worker};
+use super::config::Config;
+use super::connection;
+use crate::error::{Context, Result};
+
+const MAX_CONNECTIONS: u32 = 4096;
+/// A running sandbox takes about five, and a command four more.
+const WANTED_DESCRIPTORS: u64 = 1 << 16;
+/// What workers get after the drain, to stop their sandboxes.
+const STOPPING_TIME: Duration = Duration::from_secs(8);
+const CLOSING_TIME: Duration = Duration::from_secs(1);
+
+/// A server's settings, read and checked.
+pub(crate) struct Server(Config);
+
+impl Server {
+    /// `url` is where clients reach this very server, if there are several.
+    pub(crate) fn configure(file: &Path, url: Option<&str>) -> Result<Server> {
+        Config::read(file, url).map(Server)
+    }
+
+    /// Serves until SIGTERM or SIGINT, and then drains. `tell` takes lines for the operator.
+    pub(crate) fn run(self, address: &Address, tell: fn(&str)) -> Result<()> {
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).to("read the limits")?;
+        _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(WANTED_DESCRIPTORS).max(soft), hard);
+        super::block_on(serve(self.0, address, tell))
+    }
+}
+
+async fn serve(config: Config, address: &Address, tell: fn(&str)) -> Result<()> {
+    let catch = |kind| signal(kind).to("catch signals");
+    let mut signals = [catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?];
+    let mut told_to_end =
+        async || _ = select_all(signals.iter_mut().map(|one| Box::pin(one.recv()))).await;
+
+    let mut grounds = Grounds::claim(&config.state, config.first_uid)?;
+    let listener = Listener::bind(address, config.tls.as_ref()).await?;
+    let (draining, mut workers, mut lives) = (watch::Sender::new(false), Vec::new(), Vec::new());
+    for account in config.tenants {
+        let (worker, life) = Worker::start(&mut grounds, account, draining.subscribe()).await?;
+        workers.push(worker);
+        lives.push(life);
+    }
+    let gate = Arc::new(Gate::new(workers, config.metrics_tokens, draining.subscribe()));
+    tell(&format!("listening on {}", listener.name));
+
+    let (room, closing) =
+        (Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)), watch::Sender::new(false));
+    // Connections are still taken during the drain, so that clients can collect their results.
+    let drain = async {
+        told_to_end().await;
+        draining.send_replace(true);
+        tell("draining");
+        let ended = async {
+            for life in lives {
+                _ = life.await;
+            }
+        };
+        tokio::select! {
+            _ = timeout(config.drain + STOPPING_TIME, ended) => {}
+            () = told_to_end() => {}
+        }
+    };
+    tokio::select! {
+        () = drain => {}
+        () = accept(&listener, &gate, &room, &closing) => {}
+    }
+    drop(listener);
+    closing.send_replace(true);
+    _ = timeout(CLOSING_TIME, room.acquire_many(MAX_CONNECTIONS)).await;
+    Ok(())
+}
+
+async fn accept(
+    listener: &Listener,
+    gate: &Arc<Gate>,
+    room: &Arc<Semaphore>,
+    closing: &watch::Sender<bool>,
+) {
+    while let Ok(place) = Arc::clone(room).acquire_owned().await {
+        let (handshake, gate) = (listener.accept().await, Arc::clone(gate));
+        let mut closing = closing.subscribe();
+        tokio::spawn(async move {
+            if let Ok(Ok(stream)) = timeout(connection::READ_PATIENCE, handshake).await {
+                let answer = |request| gate.answer(request).map(Ok::<_, Infallible>);
+                connection::serve(stream, service_fn(answer), closing.changed()).await;
+            }
+            drop(place);
+        });
+    }
+}

@@ -1,0 +1,81 @@
+//! How a request fails: a status, a stable code and a message.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::{Error, ReviewError};
+
+pub(super) type Outcome<T> = Result<T, Problem>;
+
+/// Why a request failed.
+#[derive(Debug, Serialize, JsonSchema, thiserror::Error)]
+#[error("{message}")]
+pub(super) struct Problem {
+    #[serde(skip)]
+    status: StatusCode,
+    /// One of `invalid`, `unauthenticated`, `forbidden`, `not_found`, `wrong_method`, `too_slow`,
+    /// `conflict`, `too_large`, `quota`, `internal` and `unavailable`. More may be added.
+    code: &'static str,
+    /// The cause and the way out, for a person.
+    message: String,
+}
+
+macro_rules! problems {
+    ($($code:ident = $status:ident,)*) => {
+        impl Problem {
+            $(pub(super) fn $code(message: impl ToString) -> Problem {
+                let (status, code) = (StatusCode::$status, stringify!($code));
+                Problem { status, code, message: message.to_string() }
+            })*
+        }
+    };
+}
+
+problems! {
+    invalid = BAD_REQUEST,
+    unauthenticated = UNAUTHORIZED,
+    forbidden = FORBIDDEN,
+    not_found = NOT_FOUND,
+    wrong_method = METHOD_NOT_ALLOWED,
+    too_slow = REQUEST_TIMEOUT,
+    conflict = CONFLICT,
+    too_large = PAYLOAD_TOO_LARGE,
+    quota = TOO_MANY_REQUESTS,
+    internal = INTERNAL_SERVER_ERROR,
+    unavailable = SERVICE_UNAVAILABLE,
+}
+
+impl Problem {
+    pub(super) fn draining() -> Problem {
+        Problem::unavailable("the server is shutting down; try again once it is back")
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Problem {
+        match error {
+            Error::BadOption(_) => Problem::invalid(error),
+            Error::Busy(_) | Error::Review(ReviewError::Conflicts(_)) => Problem::conflict(error),
+            _ => {
+                tracing::warn!("{error}");
+                Problem::internal(error)
+            }
+        }
+    }
+}
+
+impl From<tokio::task::JoinError> for Problem {
+    /// A panic aborts, so the runtime is ending.
+    fn from(_: tokio::task::JoinError) -> Problem {
+        Problem::draining()
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        (self.status, Json(self)).into_response()
+    }
+}

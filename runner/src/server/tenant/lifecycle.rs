@@ -1,0 +1,302 @@
+//! Creating, starting, stopping, forking, committing and removing a tenant's sandboxes.
+//!
+//! Each public step runs as a task of its own, so a client that leaves cannot cut one in half.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Instant, SystemTime};
+
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::record::Record;
+use super::slot::{Attended, Running, Slot, Turn};
+use super::{Tenant, blocking, new_id, projects};
+use crate::overlay::check_name;
+use crate::server::charter::Wishes;
+use crate::server::config::NAME_RULE;
+use crate::server::problem::{Outcome, Problem};
+use crate::{Changes, Command, CommitOptions, Committed, Error, Overlay};
+
+async fn to_the_end<T: Send + 'static>(
+    step: impl Future<Output = Outcome<T>> + Send + 'static,
+) -> Outcome<T> {
+    tokio::spawn(step).await?
+}
+
+fn valid(name: String) -> Outcome<String> {
+    check_name(&name).map_err(|_| Problem::invalid(format!("{name:?} is no name: {NAME_RULE}")))?;
+    Ok(name)
+}
+
+impl Tenant {
+    pub(in crate::server) fn project_path(&self, slot: &Slot) -> PathBuf {
+        self.projects.path(&slot.record.project)
+    }
+
+    /// None until it first starts, and after a discard.
+    fn overlay(&self, slot: &Slot) -> Outcome<Option<Overlay>> {
+        Ok(Overlay::read(&self.state, &slot.name)?)
+    }
+
+    pub(in crate::server) async fn create(
+        self: Arc<Self>,
+        name: Option<String>,
+        project: Option<String>,
+        template: Option<String>,
+        wishes: Wishes,
+    ) -> Outcome<Arc<Slot>> {
+        let project = project.map(valid).transpose()?.unwrap_or_else(projects::unnamed);
+        let template = template.map(|name| self.charter.template(&name).map(PathBuf::from));
+        let (template, wishes) = (template.transpose()?, self.charter.admit(wishes)?);
+        let slot = Slot::new(valid(name.unwrap_or_else(new_id))?, Record::new(project, wishes));
+        to_the_end(async move {
+            self.check_storage().await?;
+            let mut turn = slot.take_turn().await?;
+            self.enrol(&slot)?;
+            let made = async {
+                let place = self.running_place()?;
+                self.make_project(&slot, template).await?;
+                self.records.write(&slot.name, &slot.record)?;
+                self.start(&slot, &turn, place).await
+            };
+            let made = made.await;
+            self.keep_if(made, &slot, &mut turn).await.map(|()| Arc::clone(&slot))
+        })
+        .await
+    }
+
+    /// Takes the name, and a place in the quota.
+    fn enrol(&self, slot: &Arc<Slot>) -> Outcome<()> {
+        self.check_not_draining()?;
+        let (mut slots, name, most) = (self.slots.lock(), &slot.name, self.charter.quota.sandboxes);
+        if slots.contains_key(name) || self.records.has(name) || self.overlay(slot)?.is_some() {
+            return Err(Problem::conflict(format!("the name {name} is taken; choose another")));
+        } else if slots.len() >= most {
+            return Err(Problem::quota(format!("you may have {most} sandboxes; delete one")));
+        }
+        slots.insert(name.clone(), Arc::clone(slot));
+        Ok(())
+    }
+
+    async fn keep_if(
+        self: &Arc<Self>,
+        made: Outcome<()>,
+        slot: &Arc<Slot>,
+        turn: &mut Turn<'_>,
+    ) -> Outcome<()> {
+        match made {
+            Ok(()) => self.records.sync_later(&slot.name),
+            Err(_) => _ = self.remove(slot, turn).await,
+        }
+        self.is_storage_stale.store(true, Relaxed);
+        made
+    }
+
+    async fn make_project(self: &Arc<Self>, slot: &Slot, template: Option<PathBuf>) -> Outcome<()> {
+        let mut _turn = None;
+        if slot.project().is_some() {
+            _turn = Some(self.projects.turn.lock().await);
+            let most = self.charter.quota.sandboxes;
+            if self.project_path(slot).exists() {
+                return Ok(());
+            } else if self.projects.named()?.len() >= most {
+                return Err(Problem::quota(format!("you may have {most} projects; delete one")));
+            }
+        }
+        let (tenant, project) = (Arc::clone(self), slot.record.project.clone());
+        blocking(move || Ok(tenant.projects.make(&project, template.as_deref())?)).await
+    }
+
+    async fn start(&self, slot: &Slot, _: &Turn<'_>, place: OwnedSemaphorePermit) -> Outcome<()> {
+        let wishes = &slot.record.wishes;
+        let mut builder = self.charter.builder(wishes)?.state(self.state.clone()).name(&slot.name);
+        builder = builder.working_folder(self.project_path(slot));
+        if wishes.ask && self.charter.grant.ask {
+            let questions = Arc::clone(&slot.questions);
+            builder = builder.ask(move |question| questions.add(question));
+        }
+        // Resuming a large overlay is file work.
+        let runtime = tokio::runtime::Handle::current();
+        let sandbox = blocking(move || match runtime.block_on(builder.start()) {
+            Err(error @ Error::BadOption(_)) => Err(Problem::conflict(error)),
+            started => Ok(started?),
+        });
+        slot.set_running(Running { sandbox: sandbox.await?, since: Instant::now(), place });
+        Ok(())
+    }
+
+    /// Starts a command, and first the sandbox if that is stopped or its sentry has died.
+    pub(in crate::server) async fn spawn(
+        self: Arc<Self>,
+        slot: Arc<Slot>,
+        command: Command,
+        place: OwnedSemaphorePermit,
+    ) -> Outcome<Attended> {
+        to_the_end(async move {
+            let turn = slot.take_turn().await?;
+            if slot.has_failed() {
+                self.halt(&slot, &turn).await;
+            }
+            if slot.uptime().is_none() {
+                self.start(&slot, &turn, self.running_place()?).await?;
+            }
+            self.is_storage_stale.store(true, Relaxed);
+            slot.spawn(command, place)
+        })
+        .await
+    }
+
+    /// Kills its processes and keeps its overlay.
+    pub(super) async fn halt(&self, slot: &Slot, _: &Turn<'_>) {
+        let Some(Running { sandbox, place, .. }) = slot.take_running() else { return };
+        let failure = sandbox.stop().await.failure;
+        drop(place);
+        self.is_storage_stale.store(true, Relaxed);
+        let record = Record { last_used: slot.last_used(), ..slot.record.clone() };
+        for error in failure.into_iter().chain(self.records.write(&slot.name, &record).err()) {
+            tracing::warn!(tenant = self.charter.tenant, sandbox = slot.name, "{error}");
+        }
+    }
+
+    pub(in crate::server) async fn stop(self: Arc<Self>, slot: Arc<Slot>) -> Outcome<()> {
+        to_the_end(async move {
+            self.halt(&slot, &slot.take_turn().await?).await;
+            Ok(())
+        })
+        .await
+    }
+
+    /// The turn of a sandbox that has been stopped without ending anyone's command.
+    async fn quieten<'a>(&self, slot: &'a Slot) -> Outcome<Turn<'a>> {
+        let turn = slot.take_turn().await?;
+        if slot.is_attended() {
+            return Err(Problem::conflict("commands are running; wait for them, or stop it first"));
+        }
+        slot.touch();
+        self.halt(slot, &turn).await;
+        Ok(turn)
+    }
+
+    pub(in crate::server) async fn changes(&self, slot: &Slot) -> Outcome<Changes> {
+        let _turn = slot.take_turn().await?;
+        slot.touch();
+        match self.overlay(slot)? {
+            Some(overlay) => blocking(move || Ok(overlay.changes()?)).await,
+            None => Ok(Changes::none(self.project_path(slot))),
+        }
+    }
+
+    /// With `held`, it also takes the project's files that a host would run unasked.
+    pub(in crate::server) async fn commit(
+        self: Arc<Self>,
+        slot: Arc<Slot>,
+        held: bool,
+        force: bool,
+    ) -> Outcome<Option<Committed>> {
+        to_the_end(async move {
+            let _turn = self.quieten(&slot).await?;
+            let Some(overlay) = self.overlay(&slot)? else { return Ok(None) };
+            // No other commit may change the project between the check and this one.
+            let _projects = self.projects.turn.lock().await;
+            let state = self.state.clone();
+            let committed = blocking(move || {
+                let (overlay, mut options) =
+                    (overlay.lock()?, CommitOptions { force, ..Default::default() });
+                let changes = overlay.changes()?;
+                projects::check_committable(overlay.project(), changes.all())?;
+                if held && changes.touch_project() {
+                    (options.all, options.paths) = (true, vec![overlay.project().to_owned()]);
+                }
+                let committed = overlay.commit(&options, |_| {})?;
+                // No route undoes a commit, and the replaced files would count as storage.
+                _ = crate::commits::forget_before(&state, SystemTime::now());
+                Ok(Some(committed))
+            });
+            committed.await.inspect(|_| self.is_storage_stale.store(true, Relaxed))
+        })
+        .await
+    }
+
+    pub(in crate::server) async fn fork(
+        self: Arc<Self>,
+        slot: Arc<Slot>,
+        name: Option<String>,
+    ) -> Outcome<Arc<Slot>> {
+        let record = Record::new(slot.record.project.clone(), slot.record.wishes.clone());
+        let copy = Slot::new(valid(name.unwrap_or_else(new_id))?, record);
+        to_the_end(async move {
+            self.is_storage_stale.store(true, Relaxed);
+            self.refresh_storage().await?;
+            self.check_storage().await?;
+            // The copy's turn is second, which is safe since nobody else knows of it yet.
+            let (_turn, mut copys_turn) = (self.quieten(&slot).await?, copy.take_turn().await?);
+            self.enrol(&copy)?;
+            let made = async {
+                self.records.write(&copy.name, &copy.record)?;
+                let (overlay, name) = (self.overlay(&slot)?, copy.name.clone());
+                let fork = move |overlay: Overlay| overlay.lock()?.fork(&name);
+                blocking(move || Ok(overlay.map(fork).transpose().map(drop)?)).await
+            };
+            let made = made.await;
+            self.keep_if(made, &copy, &mut copys_turn).await.map(|()| Arc::clone(&copy))
+        })
+        .await
+    }
+
+    async fn drop_overlay(&self, slot: &Slot, turn: &Turn<'_>) -> Outcome<()> {
+        self.halt(slot, turn).await;
+        let Some(overlay) = self.overlay(slot)? else { return Ok(()) };
+        let dropped = blocking(move || Ok(overlay.lock()?.discard()?)).await;
+        self.is_storage_stale.store(true, Relaxed);
+        dropped
+    }
+
+    pub(in crate::server) async fn discard(self: Arc<Self>, slot: Arc<Slot>) -> Outcome<()> {
+        to_the_end(async move { self.drop_overlay(&slot, &self.quieten(&slot).await?).await }).await
+    }
+
+    pub(in crate::server) async fn delete(self: Arc<Self>, slot: Arc<Slot>) -> Outcome<()> {
+        to_the_end(async move { self.remove(&slot, &mut slot.take_turn().await?).await }).await
+    }
+
+    pub(super) async fn remove(
+        self: &Arc<Self>,
+        slot: &Arc<Slot>,
+        turn: &mut Turn<'_>,
+    ) -> Outcome<()> {
+        self.drop_overlay(slot, turn).await?;
+        self.records.remove(&slot.name)?;
+        **turn = true;
+        self.slots.lock().remove(&slot.name);
+        self.jobs.lock().retain(|job| !Arc::ptr_eq(&job.slot, slot));
+        if slot.project().is_none() && !self.uses(&slot.record.project) {
+            self.remove_project(slot.record.project.clone()).await?;
+        }
+        Ok(())
+    }
+
+    fn uses(&self, project: &str) -> bool {
+        self.slots.lock().values().any(|slot| slot.record.project == project)
+    }
+
+    async fn remove_project(self: &Arc<Self>, project: String) -> Outcome<()> {
+        let tenant = Arc::clone(self);
+        let removed = blocking(move || Ok(tenant.projects.remove(&project)?)).await;
+        self.is_storage_stale.store(true, Relaxed);
+        removed
+    }
+
+    pub(in crate::server) async fn delete_project(self: Arc<Self>, name: String) -> Outcome<()> {
+        to_the_end(async move {
+            let _turn = self.projects.turn.lock().await;
+            if !self.projects.named()?.contains(&name) {
+                return Err(Problem::not_found(format!("you have no project {name:?}")));
+            } else if self.uses(&name) {
+                return Err(Problem::conflict("sandboxes use this project; delete them first"));
+            }
+            self.remove_project(name).await
+        })
+        .await
+    }
+}

@@ -1,0 +1,161 @@
+//! A sandbox as a tenant knows it: a name that lasts through any number of stops and starts.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+use tokio::sync::{MutexGuard, OwnedSemaphorePermit};
+
+use super::record::Record;
+use super::{new_id, projects};
+use crate::server::problem::{Outcome, Problem};
+use crate::{Command, Limit, Process, Question, Sandbox};
+
+pub(in crate::server) struct Slot {
+    pub(in crate::server) name: String,
+    pub(in crate::server) record: Record,
+    /// Held to start, stop or remove it, to start a command, and to use its overlay. True once it
+    /// has been removed.
+    pub(super) turn: tokio::sync::Mutex<bool>,
+    status: Mutex<Status>,
+    /// Shared with the gateway's handler.
+    pub(in crate::server) questions: Arc<Questions>,
+}
+
+pub(super) type Turn<'a> = MutexGuard<'a, bool>;
+
+struct Status {
+    running: Option<Running>,
+    /// The commands and file operations under way.
+    attended_by: usize,
+    last_used: SystemTime,
+    /// Those of its last run.
+    limits_reached: Vec<Limit>,
+}
+
+pub(super) struct Running {
+    pub(super) sandbox: Sandbox,
+    pub(super) since: Instant,
+    pub(super) place: OwnedSemaphorePermit,
+}
+
+/// A process that keeps its sandbox from being idle, and holds a place in the quota of commands.
+/// Dropping this kills it, so none runs uncounted after its client has left.
+pub(in crate::server) struct Attended {
+    pub(in crate::server) process: Process,
+    slot: Arc<Slot>,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Drop for Attended {
+    fn drop(&mut self) {
+        // The sentry ignores this for a command that has ended.
+        _ = self.process.signal_group(libc::SIGKILL);
+        let mut status = self.slot.status.lock();
+        (status.attended_by, status.last_used) = (status.attended_by - 1, SystemTime::now());
+    }
+}
+
+impl Slot {
+    pub(super) fn new(name: String, record: Record) -> Arc<Slot> {
+        let last_used = record.last_used;
+        let status =
+            Status { running: None, attended_by: 0, last_used, limits_reached: Vec::new() };
+        let (turn, questions) = Default::default();
+        Arc::new(Slot { name, record, turn, status: Mutex::new(status), questions })
+    }
+
+    pub(super) fn missing(name: &str) -> Problem {
+        Problem::not_found(format!("you have no sandbox {name:?} on this server"))
+    }
+
+    pub(super) async fn take_turn(&self) -> Outcome<Turn<'_>> {
+        let is_removed = self.turn.lock().await;
+        if *is_removed { Err(Slot::missing(&self.name)) } else { Ok(is_removed) }
+    }
+
+    /// Its project, if that has a name.
+    pub(in crate::server) fn project(&self) -> Option<&str> {
+        Some(&*self.record.project).filter(|name| projects::is_named(name))
+    }
+
+    /// How long it has been running, if it is.
+    pub(in crate::server) fn uptime(&self) -> Option<Duration> {
+        self.status.lock().running.as_ref().map(|running| running.since.elapsed())
+    }
+
+    pub(in crate::server) fn last_used(&self) -> SystemTime {
+        let status = self.status.lock();
+        if status.attended_by > 0 { SystemTime::now() } else { status.last_used }
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.status.lock().running.as_ref().is_some_and(|running| running.sandbox.has_ended())
+    }
+
+    pub(super) fn is_attended(&self) -> bool {
+        self.status.lock().attended_by > 0
+    }
+
+    pub(in crate::server) fn limits_reached(&self) -> Vec<Limit> {
+        let status = self.status.lock();
+        match &status.running {
+            Some(running) => running.sandbox.limits_reached(),
+            None => status.limits_reached.clone(),
+        }
+    }
+
+    pub(super) fn touch(&self) {
+        self.status.lock().last_used = SystemTime::now();
+    }
+
+    pub(super) fn set_running(&self, running: Running) {
+        self.status.lock().running = Some(running);
+        self.touch();
+    }
+
+    pub(super) fn take_running(&self) -> Option<Running> {
+        let mut status = self.status.lock();
+        let running = status.running.take()?;
+        status.limits_reached = running.sandbox.limits_reached();
+        Some(running)
+    }
+
+    pub(super) fn spawn(
+        self: &Arc<Self>,
+        command: Command,
+        place: OwnedSemaphorePermit,
+    ) -> Outcome<Attended> {
+        let mut status = self.status.lock();
+        let running = status.running.as_ref().ok_or_else(|| Problem::conflict("it has stopped"))?;
+        let process = running.sandbox.spawn(command)?;
+        status.attended_by += 1;
+        Ok(Attended { process, slot: Arc::clone(self), _place: place })
+    }
+}
+
+/// The connections that wait for an answer, of which the library allows 16 at once.
+#[derive(Default)]
+pub(in crate::server) struct Questions(Mutex<BTreeMap<String, Question>>);
+
+impl Questions {
+    fn open(&self) -> parking_lot::MutexGuard<'_, BTreeMap<String, Question>> {
+        let mut all = self.0.lock();
+        all.retain(|_, question| !question.is_withdrawn());
+        all
+    }
+
+    pub(super) fn add(&self, question: Question) {
+        self.open().insert(new_id(), question);
+    }
+
+    /// The id and destination of each.
+    pub(in crate::server) fn list(&self) -> Vec<(String, String)> {
+        self.open().iter().map(|(id, question)| (id.clone(), question.destination())).collect()
+    }
+
+    pub(in crate::server) fn take(&self, id: &str) -> Option<Question> {
+        self.open().remove(id)
+    }
+}

@@ -1,0 +1,91 @@
+//! File operations that the runner asks for in place of a program.
+//!
+//! They are a guest's own calls, so they see the sandbox's view, count against its limits and
+//! reach its audit log, and the view needs to hold no program. The exit status is an errno.
+
+use crate::abi::{self, Launch};
+use crate::sys::{self, *};
+
+const READ: u64 = 0;
+const OPEN: u64 = 2;
+const FSTAT: u64 = 5;
+const MKDIR: u64 = 83;
+const RMDIR: u64 = 84;
+const UNLINK: u64 = 87;
+const FCHMOD: u64 = 91;
+const GETDENTS64: u64 = 217;
+
+const O_CREATE_TO_WRITE: u64 = 0o1101;
+/// O_NOCTTY and O_NONBLOCK: a terminal or a FIFO is turned down, not waited for.
+const O_WARY: u64 = 0o4400;
+const O_DIRECTORY: u64 = 0o200_000;
+const ENOENT: i64 = 2;
+const EISDIR: i64 = 21;
+const EINVAL: i64 = 22;
+const BUFFER_SIZE: u64 = 64 << 10;
+
+pub unsafe fn run(launch: &Launch) -> ! {
+    let (path, buffer) = (launch.path, sys::allocate(BUFFER_SIZE));
+    match launch.errand {
+        abi::READ_FILE => copy(READ, regular(syscall!(OPEN, path, O_WARY), buffer), 1, buffer),
+        abi::LIST_FOLDER => copy(GETDENTS64, check(syscall!(OPEN, path, O_DIRECTORY)), 1, buffer),
+        abi::WRITE_FILE => {
+            let create = || syscall!(OPEN, path, O_CREATE_TO_WRITE | O_WARY, 0o666);
+            let mut opened = create();
+            if opened == -ENOENT {
+                make_folders_above(path as *mut u8);
+                opened = create();
+            }
+            let file = regular(opened, buffer);
+            copy(READ, 0, file, buffer);
+            if launch.mode != abi::SAME_MODE {
+                check(syscall!(FCHMOD, file, launch.mode));
+            }
+        }
+        _ => {
+            let removed = syscall!(UNLINK, path);
+            check(if removed == -EISDIR { syscall!(RMDIR, path) } else { removed });
+        }
+    }
+    sys::exit(0)
+}
+
+unsafe fn check(result: i64) -> u64 {
+    if result < 0 { sys::exit(-result as u64) } else { result as u64 }
+}
+
+unsafe fn regular(opened: i64, buffer: u64) -> u64 {
+    const MODE_OFFSET: u64 = 24;
+    check(syscall!(FSTAT, check(opened), buffer));
+    match *((buffer + MODE_OFFSET) as *const u32) & 0o170_000 {
+        0o100_000 => opened as u64,
+        0o040_000 => check(-EISDIR),
+        _ => check(-EINVAL),
+    }
+}
+
+/// `read` is the syscall that fills the buffer.
+unsafe fn copy(read: u64, from: u64, to: u64, buffer: u64) {
+    loop {
+        let (mut done, length) = (0, check(syscall!(read, from, buffer, BUFFER_SIZE)));
+        if length == 0 {
+            return;
+        }
+        while done < length {
+            done += check(syscall!(WRITE, to, buffer + done, length - done));
+        }
+    }
+}
+
+/// A failure shows when the file is opened.
+unsafe fn make_folders_above(path: *mut u8) {
+    let mut end = path.add(1);
+    while *end != 0 {
+        if *end == b'/' {
+            *end = 0;
+            syscall!(MKDIR, path, 0o777);
+            *end = b'/';
+        }
+        end = end.add(1);
+    }
+}
