@@ -57,8 +57,9 @@ class Server:
         self.usrun, self.folder = usrun, folder
         self.tokens = {who: secrets.token_hex(32) for who in TENANTS}
         self.certificate = folder / "certificate.pem"
-        make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=usrun"
-        make += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out certificate.pem"
+        make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+        make += " -subj /CN=usrun -addext subjectAltName=IP:127.0.0.1"
+        make += " -keyout key.pem -out certificate.pem"
         subprocess.run(make.split(), cwd=folder, check=True, capture_output=True)
         self.tls = ssl.create_default_context(cafile=self.certificate)
         config = f"""version = 1
@@ -90,7 +91,9 @@ class Server:
             for method, operation in methods.items()
         }
 
-    def send(self, who: str | None, method: str, path: str, body: bytes | None) -> tuple[int, bytes]:
+    def send(
+        self, who: str | None, method: str, path: str, body: bytes | None
+    ) -> tuple[int, bytes]:
         # The server closes a connection that has been idle for 30 s.
         if time.monotonic() > getattr(self.local, "fresh_until", 0):
             self.local.link = http.client.HTTPSConnection(
@@ -103,7 +106,9 @@ class Server:
         self.local.fresh_until = time.monotonic() + 10
         return reply
 
-    def attempt(self, who: str | None, name: str, body: Any = None, **values: str) -> tuple[int, bytes]:
+    def attempt(
+        self, who: str | None, name: str, body: Any = None, **values: str
+    ) -> tuple[int, bytes]:
         """Call the operation `name` with those of `values` that it takes."""
         method, path, operation = self.operations[name]
         query = {}
@@ -195,7 +200,7 @@ def check_tokens(server: Server) -> None:
     values = {"sandbox": "private", "project": "private", "command": command["id"]}
     values |= {"question": "1", "path": "."}
     for operation, (_, path, description) in server.operations.items():
-        body = {} if "requestBody" in description else None
+        body: Any = {} if "requestBody" in description else None
         is_open = description.get("security") == []
         expect(server.attempt(None, operation, body, **values)[0], 200 if is_open else 401)
         status, reply = server.attempt(other, operation, body, **values)
@@ -261,7 +266,7 @@ def check_runaway(server: Server) -> None:
         server.call(hog, "stopSandbox", sandbox=name)
     print(
         f"one tenant met its limits on processes, memory and disk and got {refusals[429]} quota "
-        f"refusals; the others' {len(bystanders)} commands took {loaded:.1f} ms, {calm:.1f} ms before"
+        f"refusals; the others' median command took {loaded:.1f} ms, and {calm:.1f} ms before"
     )
 
 
@@ -294,7 +299,11 @@ def check_kill(server: Server) -> None:
 def check_fuzzing(server: Server, schemathesis: Path, examples: int) -> None:
     """Once with the names that it makes up, and once aimed at a sandbox and a command that exist."""
     who, name = BOXES[1]
-    sleeper = {"args": ["sh", "-c", "echo text; exec cat"], "open_stdin": True, "timeout_seconds": 5}
+    sleeper = {
+        "args": ["sh", "-c", "echo text; exec cat"],
+        "open_stdin": True,
+        "timeout_seconds": 5,
+    }
     command = server.call(who, "startCommand", sleeper, sandbox=name)["id"]
     aimed = f"[parameters]\nsandbox = '{name}'\ncommand = '{command}'\nfollow = false\n"
     sparing = ["--exclude-operation-id=deleteSandbox", "--exclude-operation-id=createSandbox"]
