@@ -160,6 +160,7 @@ fn assemble(parts: Parts, config: &Config, control: Channel<Event, Request>) -> 
         stub: parts.stub,
         listener: parts.listener,
         receivers: Default::default(),
+        tether: Default::default(),
         tracer: parts.tracer,
         housekeeping: Default::default(),
         audit: Default::default(),

@@ -37,10 +37,13 @@ impl Housekeeping {
 pub fn run(sandbox: &'static Sandbox) {
     let state = &sandbox.housekeeping;
     state.thread.get_or_init(thread::current);
-    let (mut flush_at, mut sweep_at) = (None, None);
+    let (mut flush_at, mut sweep_at, mut untie_at) = (None, None, None);
     let (mut sweep_delay, mut sweeps_owed) = (SWEEP_DELAY, 0);
     loop {
         let now = Instant::now();
+        if untie_at.take_if(|at| *at <= now).is_some() {
+            sandbox.tether.expire();
+        }
         if flush_at.take_if(|at| *at <= now).is_some() {
             state.active.store(false, Relaxed);
             crate::audit::flush(sandbox);
@@ -64,7 +67,10 @@ pub fn run(sandbox: &'static Sandbox) {
         if sweeps_owed > 0 {
             sweep_at.get_or_insert(now + sweep_delay);
         }
-        match flush_at.into_iter().chain(sweep_at).min() {
+        if sandbox.tether.is_timed() {
+            untie_at.get_or_insert(now + crate::tether::TERM);
+        }
+        match flush_at.into_iter().chain(sweep_at).chain(untie_at).min() {
             Some(at) => thread::park_timeout(at.saturating_duration_since(Instant::now())),
             None => thread::park(),
         }

@@ -35,6 +35,7 @@ mod strace;
 mod syscalls;
 pub mod table;
 mod tasks;
+mod tether;
 mod tracer;
 
 pub use channel::Channel;

@@ -47,8 +47,15 @@ struct Pool {
 }
 
 impl Receivers {
+    /// Whether one thread takes all calls, apart from stand-ins.
+    pub fn is_alone(&self) -> bool {
+        self.extra.load(Relaxed) == 0
+    }
+
     /// Puts one more thread on duty.
     fn summon(&self, sandbox: &'static Sandbox) -> bool {
+        // A new thread would inherit the pin.
+        sandbox.tether.release();
         if self.take_surplus() {
             return true;
         }
@@ -109,6 +116,7 @@ pub fn run(sandbox: &'static Sandbox) {
         };
         let (caller, replaced) = (notification.tid, Cell::new(false));
         let step_aside = || replaced.set(replaced.get() || receivers.summon(sandbox));
+        sandbox.tether.before_call(caller, notification.syscall.number);
         match sandbox.tasks.get(caller) {
             Some(task) => serve(sandbox, &task, notification, &step_aside),
             // The tracer lists a task before it first runs, so this one has just died.

@@ -18,6 +18,7 @@ use crate::limits::Limiter;
 use crate::protocol::{Event, Request, Strace};
 use crate::receiver::Receivers;
 use crate::tasks::Tasks;
+use crate::tether::Tether;
 use crate::tracer::TracerHandle;
 
 /// The exit status of a sentry that could not go on.
@@ -36,6 +37,7 @@ pub struct Sandbox {
     pub stub: Stub,
     pub listener: Listener,
     pub receivers: Receivers,
+    pub tether: Tether,
     pub tracer: TracerHandle,
     pub housekeeping: Housekeeping,
     pub audit: Audit,

@@ -24,7 +24,9 @@ pub(super) struct Arguments {
     pub(super) run: RunOptions,
 }
 
+// Only the subcommand that is used gets built, which spares every run's start-up.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub(super) enum Action {
     /// Run a command in a sandbox (the default)
     Run(Box<RunOptions>),

@@ -12,6 +12,7 @@ use seccompiler::{
 use syscalls::Sysno::{self, *};
 
 use crate::host;
+use crate::table::compact::compact;
 use crate::table::filter::masked_equal;
 
 /// A call that is not listed never runs. A debug build also dies of it, so that tests notice.
@@ -115,7 +116,8 @@ fn rules_of(choices: Vec<Choice>) -> Result<Vec<SeccompRule>, BackendError> {
 /// The filters to install, in order.
 pub fn programs() -> Result<[BpfProgram; 2], BackendError> {
     let compile = |rules, listed, otherwise| {
-        SeccompFilter::new(rules, otherwise, listed, TargetArch::x86_64)?.try_into()
+        let filter = SeccompFilter::new(rules, otherwise, listed, TargetArch::x86_64)?;
+        BpfProgram::try_from(filter).map(|program| compact(&program))
     };
     let always = |call: &Sysno| (call.id().into(), Vec::new());
     let mut rules: BTreeMap<_, _> =

@@ -100,6 +100,7 @@ fn load(call: &Call, answer: Address) -> Result<Reply> {
         Some(program) => {
             let Program { mut plan, content, interpreter, path, file, .. } = *program;
             crate::audit::executed(call, &file.0);
+            crate::tether::for_open(call);
             plan.program.descriptor = register(call.add_descriptor(content, true)?.0);
             if let Some(interpreter) = interpreter {
                 plan.interpreter.descriptor = register(call.add_descriptor(interpreter, true)?.0);

@@ -11,9 +11,14 @@ use vfs::{FileId, Node, Opened};
 
 use super::{OpenFile, Special, Token, copy_up, directory_reads, fifo, id_of, stat_file, tags};
 use crate::call::{Call, Fd, Reply};
-use crate::{audit, devfs, host};
+use crate::{audit, devfs, host, tether};
 
 pub fn hand_over(call: &Call, opened: Opened, flags: OFlag) -> Result<Reply> {
+    match opened {
+        Opened::File { .. } | Opened::Handle(_) => tether::for_open(call),
+        // These may start a thread, or show a task's affinity.
+        Opened::Fifo(_) | Opened::Foreign(_) => call.sandbox.tether.release(),
+    }
     match opened {
         Opened::File { node, fd, id, stored } => {
             file(call, node, fd, id, stored, flags).map(Reply::from)

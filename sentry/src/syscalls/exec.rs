@@ -56,6 +56,7 @@ fn divert_to_stub(
         )
     }?;
 
+    crate::tether::for_exec(call);
     let stub = call.add_descriptor(call.sandbox.stub.as_fd(), true)?;
     call.task.flow().exec = Some(PendingExec::new(stub, program));
     let args = [register(stub.0), empty.0, args.0, env.0, register(libc::AT_EMPTY_PATH)];

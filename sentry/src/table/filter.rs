@@ -5,11 +5,11 @@ use seccompiler::{
     SeccompFilter, SeccompRule, TargetArch,
 };
 
+use super::compact::{RETURN, compact};
 use super::{Row, Test};
 
 /// seccompiler has no notify action, so it compiles this one, which is then replaced.
 const PLACEHOLDER: SeccompAction = SeccompAction::Trace(0);
-const RETURN: u16 = 0x06;
 
 /// The filter that passes what `rows` pass. A call of another ABI kills its process.
 pub fn compile(rows: &[Row]) -> Result<BpfProgram, BackendError> {
@@ -17,7 +17,7 @@ pub fn compile(rows: &[Row]) -> Result<BpfProgram, BackendError> {
     let rules = passing.map(|row| Ok((row.number().into(), rules(row)?)));
     let rules = rules.collect::<Result<_, BackendError>>()?;
     let filter = SeccompFilter::new(rules, PLACEHOLDER, SeccompAction::Allow, TargetArch::x86_64)?;
-    let mut program = BpfProgram::try_from(filter)?;
+    let mut program = compact(&BpfProgram::try_from(filter)?);
     for instruction in &mut program {
         if instruction.code == RETURN && instruction.k == u32::from(PLACEHOLDER) {
             instruction.k = libc::SECCOMP_RET_USER_NOTIF;

@@ -2,6 +2,7 @@
 //!
 //! Adding a syscall is one row in `rows.rs` (or `sockets.rs`) and one handler.
 
+pub(crate) mod compact;
 pub(crate) mod filter;
 mod handler;
 mod refusals;
