@@ -7,6 +7,7 @@ use crate::harness::{Execute, Host};
 
 scenarios!(
     tcp_comes_with_tls,
+    a_connection_is_kept_or_said_to_close,
     metrics_count_each_tenant,
     a_faulty_configuration_is_explained,
     the_kubernetes_configuration_serves
@@ -26,6 +27,22 @@ fn tcp_comes_with_tls(host: &Host) {
     assert_eq!(ada.get("/v1/sandboxes/box").is(200)["url"], url);
     let plain = format!("curl -s {}/healthz", server.address.replace("https", "http"));
     assert_ne!(host.native(&plain).code, 0);
+}
+
+fn a_connection_is_kept_or_said_to_close(host: &Host) {
+    let server = Server::start(host, "");
+    let head = |path, options: &[&str]| {
+        server
+            .client("ada")
+            .curl("POST", path)
+            .args(["--include", "--data", "{}"])
+            .args(options)
+            .run()
+            .ok()
+    };
+    assert!(!head("/v1/sandboxes", &[]).contains("connection: close"));
+    let early = head("/v1/sandboxes/missing/run", &["--header", "Content-Length: 9"]);
+    assert!(early.contains("404") && early.contains("connection: close"), "{early}");
 }
 
 fn metrics_count_each_tenant(host: &Host) {

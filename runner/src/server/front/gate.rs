@@ -1,12 +1,14 @@
 //! Decides whose request it is. Nothing but `/healthz` is answered without a token.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, HeaderValue, Method, Request, header};
 use axum::response::{IntoResponse, Response};
-use hyper::body::Incoming;
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Incoming};
 use subtle::ConstantTimeEq;
 use tokio::sync::watch;
 
@@ -49,10 +51,14 @@ impl Gate {
     pub(super) async fn answer(&self, request: Request<Incoming>) -> Response {
         let (started, bearer) = (Instant::now(), self.identify(request.headers()));
         let (method, uri) = (request.method().clone(), request.uri().clone());
+        let unread =
+            Arc::new(AtomicU64::new(request.body().size_hint().exact().unwrap_or(u64::MAX)));
+        let request = request.map(|body| counting_down(body, Arc::clone(&unread)));
         let mut response = self.route(request, bearer).await.into_response();
         let headers = response.headers_mut();
         headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        if bearer.is_none() {
+        // An answer that comes ahead of the body's end may end the connection, so it says so.
+        if bearer.is_none() || unread.load(Relaxed) > 0 {
             headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         let (tenant, tally) = match bearer {
@@ -77,7 +83,7 @@ impl Gate {
         })
     }
 
-    async fn route(&self, request: Request<Incoming>, bearer: Option<Bearer>) -> Outcome<Response> {
+    async fn route(&self, request: Request<Body>, bearer: Option<Bearer>) -> Outcome<Response> {
         let only_reads = matches!(*request.method(), Method::GET | Method::HEAD);
         match (request.uri().path(), bearer) {
             ("/healthz", _) if only_reads && *self.draining.borrow() => Err(Problem::draining()),
@@ -111,13 +117,20 @@ impl Gate {
                 let (mut parts, body) = request.into_parts();
                 keep_only_content_headers(&mut parts.headers);
                 parts.version = axum::http::Version::HTTP_11;
-                let request = Request::from_parts(parts, Body::new(body));
+                let request = Request::from_parts(parts, body);
                 let mut response = worker.send(request, Some(place)).await?;
                 keep_only_content_headers(response.headers_mut());
                 Ok(response)
             }
         }
     }
+}
+
+fn counting_down(body: Incoming, unread: Arc<AtomicU64>) -> Body {
+    Body::new(body.map_frame(move |frame| {
+        unread.fetch_sub(frame.data_ref().map_or(0, |data| data.len() as u64), Relaxed);
+        frame
+    }))
 }
 
 /// So no token reaches a worker, and each hop does its own framing.
