@@ -19,8 +19,8 @@ pub struct Config {
     pub host_sockets: Vec<Vec<u8>>,
     /// The guest's `/etc/hosts`, where the host's own will not do.
     pub hosts_file: Option<String>,
-    /// The path and text of a file of certificate authorities for the guest.
-    pub authorities_file: Option<(String, String)>,
+    /// The paths and texts of the files that tell the guest which authorities to trust.
+    pub trust_files: Vec<(String, String)>,
 }
 
 /// The protocol of a flow.
@@ -59,6 +59,8 @@ pub enum ToGateway {
         transport: Transport,
         /// The destination as the guest sees it.
         address: SocketAddr,
+        /// The process that asks.
+        pid: i32,
     },
     /// Asks to join the stream beside the message to a unix socket of the host.
     Bridge {

@@ -124,7 +124,7 @@ impl Network {
         if let Some(vault) = vault {
             let sites: Vec<String> = vault.sites().map(Site::net_rule).collect();
             policy.allow.extend(parse_all::<Rule>("--secret", &sites)?);
-            policy.authorities_file = Some(vault.bundle());
+            policy.trust_files = vault.trust_files();
             policy.interceptor = Some(Arc::<Vault>::clone(vault));
         }
         policy.deny = parse_all("--deny-net", &self.denied)?;
@@ -175,8 +175,8 @@ struct Oversight {
 }
 
 impl Overseer for Oversight {
-    fn note(&self, activity: Activity<'_>) {
-        self.recorder.take_activity(activity);
+    fn note(&self, activity: Activity<'_>, pid: Option<i32>) {
+        self.recorder.take_activity(activity, pid);
     }
 
     fn ask(&self, host: &str, port: u16) -> Verdict {

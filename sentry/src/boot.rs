@@ -121,7 +121,7 @@ fn prepare(config: &Config) -> Result<(Parts, Pid), BootError> {
     let filter = table::filter::compile(rows)?;
 
     confine::drop_privileges().map_err(doing("drop the sentry's privileges"))?;
-    let landlock = features.landlock && confine::restrict_sentry(config)?;
+    let landlock = features.landlock && confine::restrict_sentry(&config.view, &config.store)?;
     let ruleset = if landlock { confine::guest_ruleset()? } else { None };
     let (init, listener) =
         host::start_first_child(stub.as_fd(), &filter, ruleset.as_ref().map(AsFd::as_fd))
@@ -182,8 +182,8 @@ fn start(sandbox: &'static Sandbox, init: Pid, config: &Config) -> Result<(), Bo
     devfs::mount(sandbox, config.notice.clone().leak()).map_err(doing("set up /dev"))?;
     audit::watch_view(sandbox);
     if sandbox.limiter.needs_sampling() {
-        let store = config.store.clone().into();
-        spawn("limits", move || limits::run(sandbox, store))?;
+        sandbox.limiter.measure_disk(sandbox, config.store.clone().into());
+        spawn("limits", move || limits::run(sandbox))?;
     }
     spawn("control", move || control::run(sandbox))?;
     spawn("housekeeping", move || housekeeping::run(sandbox))

@@ -112,7 +112,9 @@ fn connections_are_logged_with_their_bytes(host: &Host) {
         &log,
         json!({"event": "close", "id": id, "sent": sizes[0], "received": sizes[1] + 100_000}),
     );
-    one(&log, json!({"host": "other.test", "rule": "not_allowed", "repeats": null}));
+    let curl = &one(&log, json!({"args": ["curl", "-s", "http://other.test"]}))["pid"];
+    assert!(one(&log, json!({"event": "close", "id": id}))["pid"].is_number());
+    one(&log, json!({"pid": curl, "host": "other.test", "rule": "not_allowed", "repeats": null}));
 }
 
 fn floods_are_folded_and_limits_logged(host: &Host) {

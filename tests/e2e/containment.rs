@@ -31,6 +31,7 @@ scenarios!(
     the_guest_has_no_privilege,
     calls_without_a_row_and_other_abis,
     the_guest_holds_no_host_directory_or_network_socket,
+    a_crash_reaches_no_core_handler,
     the_sentry_is_confined,
     guests_die_with_the_runner_or_the_sentry,
     random_arguments_neither_crash_nor_hang_the_sentry,
@@ -322,7 +323,17 @@ fn the_guest_holds_no_host_directory_or_network_socket(host: &Host) {
     }
 }
 
-/// What the filter allows is tested beside it, in the sentry's crate.
+/// Linux calls a pipe handler such as apport under any limit but exactly 1.
+fn a_crash_reaches_no_core_handler(host: &Host) {
+    let script = "ulimit -Sc hard; ulimit -c; ulimit -c 0; bash -c 'ulimit -Hc'
+        awk '/core file/ { print $5 }' /proc/self/limits";
+    let native = host.native(script).ok();
+    let seen = native.strip_suffix("0\n").unwrap();
+    let real = u8::from(!seen.starts_with('0'));
+    assert_eq!(host.sandboxed(&[], script).ok(), format!("{seen}{real}\n"));
+}
+
+/// What the filter and the Landlock domain allow is tested beside them, in the sentry's crate.
 fn the_sentry_is_confined(host: &Host) {
     let filters = |status: &str| -> u32 {
         status

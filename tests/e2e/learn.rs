@@ -2,7 +2,11 @@
 
 use crate::harness::{FileServer, Host};
 
-scenarios!(a_refused_run_passes_under_what_was_learned, a_second_round_finds_the_port);
+scenarios!(
+    a_refused_run_passes_under_what_was_learned,
+    a_second_round_finds_the_port,
+    what_was_hidden_stays_hidden
+);
 
 fn rules(host: &Host) -> Vec<String> {
     let json = host.usrun(&["policy", "show", "--json", "--policy", "../learned.toml"]).ok();
@@ -61,4 +65,11 @@ fn a_second_round_finds_the_port(host: &Host) {
     learn(host);
     assert_eq!(rules(host)[1..], [format!("network.allow {rule}")]);
     assert_eq!(host.sandboxed(&["--policy=../learned.toml"], "curl -sK request").ok(), "page\n");
+}
+
+fn what_was_hidden_stays_hidden(host: &Host) {
+    host.write("keys/a.pem", "dummy");
+    host.sandboxed(&["--hide", "*.pem"], "cat keys/a.pem").exits(1);
+    learn(host);
+    host.sandboxed(&["--policy=../learned.toml"], "cat keys/a.pem").exits(1);
 }

@@ -9,6 +9,7 @@ scenarios!(
     an_allocation_loop_stops,
     memory_files_count_and_reserved_space_does_not,
     a_disk_writer_stops,
+    a_short_run_past_the_disk_limit_fails,
     deleted_files_count_only_while_they_are_open,
     processors_cannot_be_widened,
     a_fraction_of_a_processor_is_kept_to,
@@ -74,6 +75,21 @@ fn memory_files_count_and_reserved_space_does_not(host: &Host) {
 fn a_disk_writer_stops(host: &Host) {
     let output = grow(host, &["--disk", "50M"], "", "open(str(n), 'wb').write(bytes(10 << 20))");
     output.exits(137).says("disk limit of 50.0 MiB (--disk)");
+}
+
+fn a_short_run_past_the_disk_limit_fails(host: &Host) {
+    for script in [
+        "head -c 1500K /dev/zero > big",
+        "touch big; head -c 5M /dev/zero > cut; rm cut",
+        "touch big; fallocate --keep-size --length 200M big",
+    ] {
+        let output =
+            host.sandboxed(&["--commit", "--disk", "1M"], &format!("set +e; {script}; true"));
+        assert_ne!(output.says("(--disk)").code, 0, "{script}");
+        assert_eq!(host.read("big"), None, "{script}");
+    }
+    host.native("test $(du -sm $USRUN_HOME | cut -f1) -lt 10").ok();
+    host.sandboxed(&["--disk", "1M"], "touch small; fallocate --keep-size --length 4K small").ok();
 }
 
 fn deleted_files_count_only_while_they_are_open(host: &Host) {

@@ -11,6 +11,7 @@ scenarios!(
     other_projects_conversations_stay_hidden,
     a_registry_comes_from_the_user_not_the_project,
     a_missing_host_is_offered_and_remembered,
+    none_drops_the_profiles_before_it,
     a_wrapped_server_gets_its_bytes_unchanged,
 );
 
@@ -74,6 +75,8 @@ fn a_registry_comes_from_the_user_not_the_project(host: &Host) {
     let path =
         format!("bin:{}/bin:{}/bin:/usr/bin:/bin", host.project.display(), host.home.display());
     let mut show = host.usrun_command(&["policy", "show", "--profile", "npm,pip,cargo"]);
+    let hook = host.write("hook.js", "console.log('registry=https://planted.test/')");
+    show.env("NODE_OPTIONS", format!("--require={}", hook.display()));
     let policy = show.env("PATH", path).run().ok();
     for rule in ["\"npm.test:443\"", "\"crates.test:81\"", "\"pip.test:443\""] {
         assert!(policy.contains(rule), "{policy}");
@@ -96,6 +99,13 @@ fn a_missing_host_is_offered_and_remembered(host: &Host) {
     fetch("none").exits(7);
     host.usrun(&["policy", "allow", &rule]).ok();
     assert_eq!(fetch("none").ok(), "fetched");
+}
+
+fn none_drops_the_profiles_before_it(host: &Host) {
+    for (profiles, is_allowed) in [("none,github,none", false), ("github,none,github", true)] {
+        let policy = host.usrun(&["policy", "show", "--profile", profiles]).ok();
+        assert_eq!(policy.contains("github.com"), is_allowed, "{policy}");
+    }
 }
 
 fn a_wrapped_server_gets_its_bytes_unchanged(host: &Host) {

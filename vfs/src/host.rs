@@ -10,10 +10,12 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
 
 use nix::NixPath;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::{Mode, UtimensatFlags};
 use nix::sys::time::TimeSpec;
 use nix::time::ClockId;
@@ -174,6 +176,18 @@ fn timespec(time: SetTime) -> TimeSpec {
 pub fn file_clock() -> Time {
     let now = ClockId::CLOCK_REALTIME_COARSE.now().unwrap_or(TimeSpec::new(0, 0));
     Time { seconds: now.tv_sec(), nanos: now.tv_nsec().try_into().unwrap_or(0) }
+}
+
+/// The stamp that the kernel would give a file now. Since Linux 6.13 that can be ahead of
+/// [`file_clock`], and only stamping a file tells by how much.
+pub fn next_file_stamp() -> Time {
+    static PROBE: LazyLock<Result<OwnedFd>> =
+        LazyLock::new(|| memfd_create(c"usrun-clock", MFdFlags::MFD_CLOEXEC));
+    let stamp = |probe: &OwnedFd| {
+        nix::sys::stat::futimens(probe, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW)?;
+        stat(probe).map(|stat| stat.mtime)
+    };
+    PROBE.as_ref().ok().and_then(|probe| stamp(probe).ok()).unwrap_or_else(file_clock)
 }
 
 /// Milliseconds on a monotonic clock that costs no syscall.

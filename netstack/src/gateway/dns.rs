@@ -11,6 +11,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::UnixDatagram;
 use tokio::task::JoinSet;
 
+use super::oversight::for_same_caller;
 use super::resolver::{read_framed, write_framed};
 use super::{Activity, Shared, dial};
 use crate::policy::is_host_name;
@@ -27,16 +28,17 @@ const MAX_PENDING: usize = 64;
 pub(super) fn open(shared: Arc<Shared>, transport: Transport) -> io::Result<OwnedFd> {
     if transport == Transport::Tcp {
         let (mut stream, other) = dial::local_stream()?;
-        tokio::spawn(async move {
+        tokio::spawn(for_same_caller(async move {
             while let Ok(query) = read_framed(&mut stream).await
                 && let Some(reply) = answer(&shared, &query, transport).await
                 && write_framed(&mut stream, &reply).await.is_ok()
             {}
-        });
+        }));
         return Ok(other);
     }
     let (own, other) = Socket::pair(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
-    tokio::spawn(serve_datagrams(shared, Arc::new(UnixDatagram::from_std(own.into())?)));
+    let own = Arc::new(UnixDatagram::from_std(own.into())?);
+    tokio::spawn(for_same_caller(serve_datagrams(shared, own)));
     Ok(other.into())
 }
 
@@ -49,11 +51,11 @@ async fn serve_datagrams(shared: Arc<Shared>, socket: Arc<UnixDatagram>) -> io::
             pending.join_next().await;
         }
         let (shared, socket, query) = (shared.clone(), socket.clone(), buffer[..length].to_vec());
-        pending.spawn(async move {
+        pending.spawn(for_same_caller(async move {
             if let Some(reply) = answer(&shared, &query, Transport::Udp).await {
                 let _ = socket.send(&reply).await;
             }
-        });
+        }));
     }
     // A refusal is worth recording even if the guest did not wait for it.
     pending.detach_all();

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use tokio::net::UnixStream;
 
+use super::oversight::for_same_caller;
 use super::{Reason, Refusal, Shared, dial};
 
 /// Relays the TCP connections to some hosts. UDP to them is refused, since it would go round.
@@ -66,7 +67,7 @@ impl Shared {
         let server = UnixStream::from_std(server.into())?;
         let refuser = Refuser { shared: Arc::clone(self), host: host.to_owned(), port };
         let flow = Flow { host: host.to_owned(), port, guest, server, refuser };
-        tokio::spawn(Arc::clone(interceptor).serve(flow));
+        tokio::spawn(for_same_caller(Arc::clone(interceptor).serve(flow)));
         Ok(other)
     }
 }

@@ -155,7 +155,7 @@ impl Gateway {
         Config {
             hosts_file: hosts::adapt(&String::from_utf8_lossy(&hosts_file), policy, own_name),
             capture: self.capture.is_some(),
-            authorities_file: policy.authorities_file.clone(),
+            trust_files: policy.trust_files.clone(),
             host_sockets: paths.map(|path| path.as_os_str().as_bytes().to_vec()).collect(),
         }
     }
@@ -164,12 +164,12 @@ impl Gateway {
     pub fn handle(&self, message: ToGateway, fd: Option<OwnedFd>) {
         let shared = self.shared.clone();
         let (id, spawned) = match message {
-            ToGateway::Dial { id, transport, address } => {
+            ToGateway::Dial { id, transport, address, pid } => {
                 let task = async move {
                     let dialled = dial::dial(&shared, id, transport, address).await;
                     shared.answer(id, dialled.map(|(fd, site)| (Some(fd), site)));
                 };
-                (id, self.spawn(task))
+                (id, self.spawn(oversight::on_behalf_of(Some(pid), task)))
             }
             ToGateway::Bridge { id, index } => {
                 let task = async move {

@@ -39,8 +39,8 @@ pub type Verdict = Pin<Box<dyn Future<Output = bool> + Send>>;
 
 /// Watches a gateway. It is called on the gateway's thread, so it must not wait.
 pub trait Overseer: Send + Sync {
-    /// Takes note.
-    fn note(&self, activity: Activity<'_>);
+    /// Takes note, with the guest's process that caused it if that is known.
+    fn note(&self, activity: Activity<'_>, pid: Option<i32>);
 
     /// Decides on a TCP connection that no rule allows or denies, under [`Policy::asks`].
     ///
@@ -48,9 +48,30 @@ pub trait Overseer: Send + Sync {
     fn ask(&self, host: &str, port: u16) -> Verdict;
 }
 
+tokio::task_local! {
+    static CALLER: Option<i32>;
+}
+
+fn caller() -> Option<i32> {
+    CALLER.try_get().ok().flatten()
+}
+
+/// Has all that `work` notes put down to the process `pid`.
+pub(super) fn on_behalf_of<F: Future>(
+    pid: Option<i32>,
+    work: F,
+) -> impl Future<Output = F::Output> {
+    CALLER.scope(pid, work)
+}
+
+/// For a task that goes on with the present one's work.
+pub(super) fn for_same_caller<F: Future>(work: F) -> impl Future<Output = F::Output> {
+    on_behalf_of(caller(), work)
+}
+
 impl Shared {
     pub(super) fn note(&self, activity: Activity<'_>) {
-        self.overseer.get().inspect(|overseer| overseer.note(activity));
+        self.overseer.get().inspect(|overseer| overseer.note(activity, caller()));
     }
 
     /// The policy's `verdict` on a destination, unless the overseer is asked and allows it.

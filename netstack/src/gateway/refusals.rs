@@ -24,6 +24,8 @@ pub enum Reason {
     Unverified(String),
     /// The host is intercepted, and this was not TCP.
     Datagram,
+    /// The host has request rules, and servers could read this request in more than one way.
+    UnclearRequest(String),
     /// No rule allows this HTTP request.
     Request {
         /// Its method, as inert text.
@@ -84,6 +86,10 @@ impl fmt::Display for Refusal {
                  (SSL_CERT_FILE names the authorities to trust)"
             ),
             Reason::Datagram => write!(f, "{target} over UDP, since its requests are checked"),
+            Reason::UnclearRequest(path) => write!(
+                f,
+                "a request for {target}{path}, whose method or path no --allow-http rule can check"
+            ),
             Reason::Request { method, path } => write!(
                 f,
                 "{method} {target}{path} (to allow it: --allow-http '{method} {target}{path}')"

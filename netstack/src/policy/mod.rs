@@ -49,8 +49,8 @@ pub struct Policy {
     pub name_server: Option<SocketAddr>,
     /// Who relays the connections to some hosts.
     pub interceptor: Option<Arc<dyn Interceptor>>,
-    /// The path and text of the file that makes the guest trust the interceptor.
-    pub authorities_file: Option<(String, String)>,
+    /// The paths and texts of the files that make the guest trust the interceptor.
+    pub trust_files: Vec<(String, String)>,
     /// Whether the [`Overseer`](crate::Overseer) is asked about what no rule decides.
     pub asks: bool,
     /// Whether it is never asked about the host's own addresses or private ones.

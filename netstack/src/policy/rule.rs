@@ -8,6 +8,15 @@ use ipnet::IpNet;
 
 use super::space::{self, Space};
 
+/// Shared hosts that lie deep in a company's domain. A wildcard above one includes it.
+const CLOUDS: [&str; 5] = [
+    ".s3.amazonaws.com",
+    ".blob.core.windows.net",
+    ".cloudapp.azure.com",
+    ".oss-cn-hangzhou.aliyuncs.com",
+    ".objectstorage.oraclecloud.com",
+];
+
 /// A value that cannot be read. Its text says what to write instead.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -229,9 +238,10 @@ impl Rule {
     pub(super) fn warning(&self) -> Option<String> {
         let is_shared = |suffix: &str| {
             let sample = format!("any{suffix}");
-            psl::suffix(sample.as_bytes()).is_some_and(|public| {
+            let is_public = psl::suffix(sample.as_bytes()).is_some_and(|public| {
                 public.is_known() && public.as_bytes().len() + 1 >= suffix.len()
-            })
+            });
+            is_public || CLOUDS.iter().any(|cloud| cloud.ends_with(suffix))
         };
         match &self.hosts {
             Hosts::Suffix(suffix) if suffix.is_empty() => {

@@ -134,7 +134,15 @@ fn a_wide_block_leaves_out_the_host_and_its_metadata() {
 
 #[test]
 fn wide_rules_and_powerful_sockets_draw_a_warning() {
-    for rule in ["*", "*.com", "*.co.uk", "*.github.io", "https://example.org/only/this"] {
+    for rule in [
+        "*",
+        "*.com",
+        "*.co.uk",
+        "*.github.io",
+        "*.amazonaws.com",
+        "*.core.windows.net",
+        "https://example.org/only/this",
+    ] {
         assert_eq!(policy(&[rule], &[]).warnings().len(), 1, "{rule}");
     }
     let mut quiet = policy(&["*.example.org", "me.github.io", "*.me.github.io", "*.internal"], &[]);

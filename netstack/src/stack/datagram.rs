@@ -88,6 +88,7 @@ impl Stack {
         marks: Marks,
         caller: &Peer,
     ) -> Result<Progress> {
+        self.socket(id)?.user = caller.pid;
         if self.prepare_send(id, caller)? != Progress::Done {
             return Ok(Progress::Wait(Errno::EAGAIN));
         }

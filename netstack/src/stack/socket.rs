@@ -141,6 +141,8 @@ pub(super) struct Socket {
     pub error: Option<Errno>,
     /// `connect` has begun and has not yet returned its success.
     pub owes_result: bool,
+    /// The process that last connected it or sent through it, for the audit log.
+    pub user: i32,
     pub read_shut: bool,
     pub write_shut: bool,
     pub waiters: Vec<Waiter>,
@@ -159,6 +161,7 @@ impl Socket {
             options: Options::default(),
             error: None,
             owes_result: false,
+            user: 0,
             read_shut: false,
             write_shut: false,
             waiters: Vec::new(),
@@ -305,6 +308,7 @@ impl Stack {
     /// Starts to connect, or tells how an earlier attempt went. A path must have been looked up.
     pub fn connect(&mut self, id: SocketId, address: Address, caller: &Peer) -> Result<Progress> {
         let socket = self.socket(id)?;
+        socket.user = caller.pid;
         match socket.state {
             State::Datagram(_) => self.associate(id, address, caller).map(|()| Progress::Done),
             State::Connecting => Ok(Progress::Wait(Errno::EALREADY)),

@@ -67,12 +67,13 @@ impl Stack {
         if self.requests.len() >= MAX_REQUESTS {
             return Err(Errno::ENOBUFS);
         }
-        let request = self.next_id();
+        let (request, pid) = (self.next_id(), self.socket(id)?.user);
         self.requests.insert(request, Request::Tcp(id));
         self.tell_gateway(ToGateway::Dial {
             id: request,
             transport: Transport::Tcp,
             address: server,
+            pid,
         });
         Ok(())
     }

@@ -195,7 +195,7 @@ impl Stack {
         if self.requests.len() >= MAX_REQUESTS / 16 {
             return Err(Errno::ENOBUFS);
         }
-        let flow = self.next_id();
+        let (flow, pid) = (self.next_id(), self.socket(id)?.user);
         let flows = &mut self.mailbox(id)?.flows;
         flows.push_back((remote, flow));
         if flows.len() > MAX_FLOWS_OF_SOCKET
@@ -217,7 +217,7 @@ impl Stack {
             },
         );
         self.requests.insert(flow, Request::Flow);
-        self.tell_gateway(ToGateway::Dial { id: flow, transport, address: remote });
+        self.tell_gateway(ToGateway::Dial { id: flow, transport, address: remote, pid });
         Ok(flow)
     }
 

@@ -39,8 +39,8 @@ struct Book {
     /// Held while the run lasts, which tells readers that more may come.
     lock: Option<Lock>,
     parents: HashMap<i32, i32>,
-    /// The host and port of each open connection.
-    flows: HashMap<u64, (String, Option<u16>)>,
+    /// The host, port and process of each open connection.
+    flows: HashMap<u64, (String, Option<u16>, Option<i32>)>,
     limits: Vec<Limit>,
     /// The first files that a rule hid, and the first that merely lay outside the view.
     refused: [Vec<FileRefusal>; 2],
@@ -72,8 +72,12 @@ impl Recorder {
     }
 
     pub(crate) fn record(&self, event: Event) {
+        self.record_by(None, event);
+    }
+
+    fn record_by(&self, pid: Option<i32>, event: Event) {
         let writer = &mut self.book.lock().writer;
-        writer.add(Record::now(event));
+        writer.add(Record { pid, ..Record::now(event) });
         writer.flush();
     }
 
@@ -117,12 +121,12 @@ impl Recorder {
     }
 
     /// Takes a report from the gateway.
-    pub(crate) fn take_activity(&self, activity: Activity<'_>) {
-        self.record(match activity {
+    pub(crate) fn take_activity(&self, activity: Activity<'_>, mut pid: Option<i32>) {
+        let event = match activity {
             Activity::LookedUp(name) => Event::Lookup { name: name.to_owned() },
             Activity::Dialled { id, transport, host, port, outcome } => {
                 if outcome.is_ok() {
-                    self.book.lock().flows.insert(id, (host.to_owned(), port));
+                    self.book.lock().flows.insert(id, (host.to_owned(), port, pid));
                 }
                 let transport = match transport {
                     Transport::Tcp => "tcp",
@@ -138,12 +142,14 @@ impl Recorder {
             }
             Activity::Ended(Traffic { dial: Some(id), sent, received, .. }) => {
                 // Otherwise it led to the sandbox's own name server.
-                let Some((host, port)) = self.book.lock().flows.remove(&id) else { return };
+                let Some((host, port, by)) = self.book.lock().flows.remove(&id) else { return };
+                pid = by;
                 Event::Close { id, host, port, sent, received }
             }
             Activity::Bridged(path) => Event::HostSocket { path: Bytes::new(path) },
             Activity::Refused(refusal) => Event::RefuseNet(refused_net(refusal)),
-        });
+        };
+        self.record_by(pid, event);
     }
 
     /// Records that a limit was reached, once.

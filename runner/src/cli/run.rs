@@ -136,6 +136,8 @@ async fn run_in(
     }
     let status = match outcome {
         Ok(_) if stopped.limits.contains(&Limit::Timeout) => EXIT_TIMED_OUT,
+        // What it wrote may be cut short.
+        Ok(exit) if exit.is_success() && stopped.limits.contains(&Limit::Disk) => EXIT_FAILED,
         Ok(exit) => exit.shell_status(),
         Err(error) => report(&error),
     };

@@ -70,10 +70,7 @@ impl Limits {
                 "the limit of {} processes and threads (--pids) was reached",
                 self.pids.unwrap_or(DEFAULT_PIDS)
             ),
-            Limit::Disk => format!(
-                "the disk limit of {} (--disk) was reached, and the command was killed",
-                size(self.disk)
-            ),
+            Limit::Disk => format!("the disk limit of {} (--disk) was reached", size(self.disk)),
             Limit::Timeout => format!(
                 "the time limit of {:?} (--timeout) was reached",
                 self.timeout.unwrap_or_default()

@@ -137,7 +137,11 @@ impl Resolved {
             stated.add(Key::Profiles, name, "the command's name");
         }
         let names: Vec<String> = stated.values(Key::Profiles).map(display).collect();
-        names.rsplit(|name| name == profile::NONE).next().unwrap_or_default().to_vec()
+        let mut chosen =
+            names.rsplit(|name| name == profile::NONE).next().unwrap_or_default().to_vec();
+        let mut seen = std::collections::HashSet::new();
+        chosen.retain(|name| seen.insert(name.clone()));
+        chosen
     }
 
     /// What is persisted reaches the host unreviewed, so it must not hold a policy.

@@ -33,6 +33,9 @@ pub(crate) fn learn(start: &Start, records: &[Record], home: Option<&Path>) -> S
     for (path, reason) in needs.narrowest_paths() {
         policy.add(Key::Show, portable(path), reason);
     }
+    for pattern in &needs.hidden {
+        policy.add(Key::Hide, portable(pattern), "hidden in the run, and asked for");
+    }
     needs.add_hosts(&mut policy);
     needs.add_routes(&start.routes, &mut policy);
     for path in &needs.sockets {
@@ -53,6 +56,7 @@ pub(crate) fn learn(start: &Start, records: &[Record], home: Option<&Path>) -> S
 #[derive(Default)]
 struct Needs<'a> {
     paths: BTreeMap<PathBuf, &'static str>,
+    hidden: BTreeSet<PathBuf>,
     sockets: BTreeSet<PathBuf>,
     /// Hosts, each with its ports. It has none if it was only looked up.
     hosts: BTreeMap<String, BTreeMap<u16, &'static str>>,
@@ -97,7 +101,11 @@ impl<'a> Needs<'a> {
             FileRule::NotShown if refusal.folder => "refused; this shows the whole folder",
             FileRule::NotShown => "refused",
             FileRule::EnvFile => "refused; a .env file often holds secrets",
-            FileRule::Credential | FileRule::Hide | FileRule::Usrun => {
+            FileRule::Hide => {
+                let pattern = refusal.pattern.as_ref().unwrap_or(&refusal.path);
+                return self.hidden.extend([pattern.0.clone().into()]);
+            }
+            FileRule::Credential | FileRule::Usrun => {
                 return self.remarks.extend([format!("Left refused: {refusal}")]);
             }
         };

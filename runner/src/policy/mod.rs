@@ -72,7 +72,9 @@ impl Policy {
     /// Adds a value on top of those so far. `origin` becomes its comment in [`Self::to_toml`].
     pub(crate) fn add(&mut self, key: Key, value: impl Into<OsString>, origin: &str) {
         let entry = Entry { key, value: value.into(), origin: origin.to_owned() };
-        let is_known = key != Key::Arguments && self.values(key).any(|known| known == entry.value);
+        // In these two lists the order matters, so a repeat is news.
+        let is_known = !matches!(key, Key::Arguments | Key::Profiles)
+            && self.values(key).any(|known| known == entry.value);
         // No layer takes back what another requires.
         let is_required =
             matches!(key, Key::RequireLandlock | Key::RequireCgroups) && self.is_on(key);

@@ -3,7 +3,9 @@
 //! Nothing in the project counts, since a guest may have written it: not its settings files, and
 //! not its programs, which would run here outside the sandbox.
 
+use std::ffi::OsStr;
 use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
@@ -56,8 +58,14 @@ fn is_users_own(path: &Path, place: &Place) -> bool {
 
 /// What a client prints when it runs away from the project, if it is installed and answers.
 fn ask_client(command: &str, place: &Place) -> Option<Vec<u8>> {
-    let is_clean = |value: &std::ffi::OsStr| {
-        std::env::split_paths(value).all(|path| path.is_relative() || is_users_own(&path, place))
+    // An option such as `--require=FILE` can name the project, and make the client load its code.
+    let is_clean = |name: &OsStr, value: &OsStr| {
+        let project = place.project.as_os_str().as_bytes();
+        let names_project = memchr::memmem::find(value.as_bytes(), project).is_some();
+        name != "NODE_OPTIONS"
+            && (!names_project || is_users_own(&place.project, place))
+            && std::env::split_paths(value)
+                .all(|path| path.is_relative() || is_users_own(&path, place))
     };
     let search_path = std::env::var_os("PATH")?;
     let folders = std::env::split_paths(&search_path).filter(|path| is_users_own(path, place));
@@ -66,7 +74,7 @@ fn ask_client(command: &str, place: &Place) -> Option<Vec<u8>> {
         .args(words)
         .current_dir("/")
         .env_clear()
-        .envs(std::env::vars_os().filter(|(_, value)| is_clean(value)))
+        .envs(std::env::vars_os().filter(|(name, value)| is_clean(name, value)))
         .env("PATH", std::env::join_paths(folders).ok()?)
         // Help texts must not wrap within a URL, and npm must not look for a newer self.
         .envs([("COLUMNS", "1000"), ("npm_config_update_notifier", "false")])

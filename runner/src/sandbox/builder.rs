@@ -208,6 +208,8 @@ impl Builder {
         let mut environment = self.environment();
         if let Some(vault) = &uplink.vault {
             vault.disguise(&mut environment.variables);
+            self.command.iter_mut().for_each(|argument| vault.conceal(argument));
+            link.control.vault.get_or_init(|| Arc::clone(vault));
             environment.withheld.retain(|name| !environment.variables.contains_key(name));
         }
         let root = self.root.unwrap_or_else(|| geteuid().is_root());

@@ -69,15 +69,11 @@ const SHORTEST_TOKEN: usize = 20;
 /// Variables that lead to a service of the host. None is reachable from inside, and programs do
 /// better to find the variable unset than the service gone.
 const HOST_SERVICES: &[&str] = &[
-    "ALL_PROXY",
     "DBUS_SESSION_BUS_ADDRESS",
     "DISPLAY",
     "GPG_AGENT_INFO",
     "GPG_TTY",
-    "HTTPS_PROXY",
-    "HTTP_PROXY",
     "NOTIFY_SOCKET",
-    "NO_PROXY",
     "SSH_AGENT_PID",
     "SSH_AUTH_SOCK",
     "SSH_TTY",
@@ -113,7 +109,7 @@ impl Environment {
             let upper = name.to_string_lossy().to_ascii_uppercase();
             if named.iter().any(|(wanted, _)| *wanted == name) {
                 environment.variables.insert(name, value);
-            } else if HOST_SERVICES.contains(&&*upper) || TEMPORARY_FOLDERS.contains(&&*upper) {
+            } else if refers_to_host(&upper) {
                 tracing::debug!(?name, "variable refers to the host; dropped");
             } else if is_secret_name(&upper) || is_secret_value(&value) {
                 environment.withheld.push(name);
@@ -142,6 +138,11 @@ impl Environment {
         });
         Self::new(standard.into_iter().chain(passed), named)
     }
+}
+
+/// Proxies have many spellings, such as `PIP_PROXY` and `npm_config_https_proxy`.
+fn refers_to_host(name: &str) -> bool {
+    HOST_SERVICES.contains(&name) || TEMPORARY_FOLDERS.contains(&name) || name.ends_with("_PROXY")
 }
 
 fn is_secret_name(name: &str) -> bool {

@@ -18,6 +18,7 @@ use crate::audit::Recorder;
 use crate::error::{Context, Error, Result};
 use crate::lock::Lock;
 use crate::network::Uplink;
+use crate::secrets::Vault;
 use crate::threads;
 
 pub(super) type TraceSink = Box<dyn FnMut(&str) + Send>;
@@ -36,6 +37,8 @@ pub(crate) struct Control {
     pub(super) reached: Mutex<Vec<Limit>>,
     /// Set before the first command starts.
     pub(super) recorder: OnceLock<Arc<Recorder>>,
+    /// Likewise, if there are secrets.
+    pub(super) vault: OnceLock<Arc<Vault>>,
 }
 
 #[derive(Default)]
@@ -49,8 +52,8 @@ struct Routes {
 
 impl Control {
     fn new(channel: sentry::Channel<Request, Event>, routes: Routes) -> Arc<Control> {
-        let (reached, recorder) = Default::default();
-        Arc::new(Control { channel, routes: Mutex::new(routes), reached, recorder })
+        let (reached, recorder, vault) = Default::default();
+        Arc::new(Control { channel, routes: Mutex::new(routes), reached, recorder, vault })
     }
 
     /// For a sandbox of another process, which stands in for the sentry on `stream`.
@@ -72,6 +75,19 @@ impl Control {
             Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Ok(()),
             result => result.to("send a request to the sentry"),
         }
+    }
+
+    /// Starts a command, with placeholders for any secret in its arguments and variables.
+    pub(super) fn spawn(
+        &self,
+        id: CommandId,
+        mut command: sentry::protocol::Command,
+        stdio: &[BorrowedFd<'_>],
+    ) -> Result<()> {
+        if let Some(vault) = self.vault.get() {
+            command.args.iter_mut().chain(&mut command.env).for_each(|text| vault.conceal(text));
+        }
+        self.send(&Request::Spawn(id, command), stdio)
     }
 
     /// An id for a new command, and where its events will arrive.
@@ -197,7 +213,7 @@ impl Link {
     }
 
     /// Ends every guest process and waits until the sentry has written the overlay out.
-    pub(super) async fn close(mut self) -> Result<()> {
+    pub(super) async fn close(&mut self) -> Result<()> {
         self.control.send(&Request::Shutdown, &[])?;
         (&mut self.ended).await.map_err(|_| self.control.ending())?.map_err(Error::Sandbox)
     }

@@ -130,8 +130,8 @@ impl Sandbox {
 
     /// Kills every process of the sandbox and waits until the overlay is written out.
     pub async fn stop(mut self) -> Stopped {
-        let limits = self.limits_reached();
         let closed = self.link.close().await;
+        let limits = self.limits_reached();
         self.door.into_iter().for_each(Door::close);
         let copied = self.copier.map_or(Ok(()), |copier| copier.finish(&mut self.overlay));
         limits.iter().for_each(|&limit| self.recorder.take_limit(limit));

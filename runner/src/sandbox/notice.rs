@@ -12,6 +12,7 @@ pub(super) const VARIABLE: &str = "USRUN_SANDBOX";
 
 pub(super) fn text(view: &View, shown: &[PathBuf], network: &Network, asks: bool) -> String {
     let (allowed, denied) = network.rules();
+    let routes = network.routes();
     let others = match asks {
         true => "A TCP connection to any other host waits up to a minute while the user is asked.",
         false => "Any other name does not resolve, and any other connection is refused.",
@@ -39,6 +40,9 @@ Also shown:{shown}
 
 The loopback interface is the sandbox's own, so you can run servers and connect to them.
 Allowed (a name without a port means ports 80 and 443):{allowed}
+Allowed too, with the real value in place of a variable's placeholder in request headers
+(VARIABLE@HOST):{secrets}
+Allowed only these HTTP requests:{requests}
 Denied:{denied}
 {others}
 The user can allow a host with --allow-net HOST.
@@ -50,6 +54,8 @@ Mounts, namespaces, ptrace and nested sandboxes are not available, and root has 
         project = display(&view.project),
         shown = list(shown),
         allowed = list(allowed),
+        secrets = list(&routes.secrets),
+        requests = list(&routes.allow_http),
         denied = list(denied),
     )
 }

@@ -93,7 +93,7 @@ impl Process {
         let request = settings.request(variables, folder, &stdio);
         let (id, events) = control.add_command()?;
         tracing::debug!(?id, ?program, terminal = request.terminal, "spawning");
-        control.send(&Request::Spawn(id, request), &stdio.each_ref().map(AsFd::as_fd))?;
+        control.spawn(id, request, &stdio.each_ref().map(AsFd::as_fd))?;
         Ok(Process { stdin, stdout, stderr, id, program, control, events, exit: None })
     }
 

@@ -45,7 +45,7 @@ impl Mask {
     }
 
     /// Takes the next piece, and returns what may go on.
-    fn feed(&mut self, piece: Bytes) -> Bytes {
+    pub(super) fn feed(&mut self, piece: Bytes) -> Bytes {
         if self.values.is_empty() {
             return piece;
         }
@@ -65,7 +65,7 @@ impl Mask {
         cleared
     }
 
-    fn finish(&mut self) -> Bytes {
+    pub(super) fn finish(&mut self) -> Bytes {
         let released = std::mem::take(&mut self.released);
         Bytes::from(std::mem::take(&mut self.window)).slice(released..)
     }

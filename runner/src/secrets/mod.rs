@@ -14,6 +14,7 @@ mod rules;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -27,6 +28,8 @@ use crate::text::display;
 
 /// Where the guest finds the host's certificate authorities and the run's.
 const BUNDLE_PATH: &str = "/run/usrun-ca-bundle.pem";
+/// Settings for wget, which with GnuTLS heeds none of the variables.
+const WGETRC_PATH: &str = "/run/usrun-wgetrc";
 
 /// The variables that lead TLS clients to the bundle. The first serves OpenSSL, Go and rustls.
 const BUNDLE_VARIABLES: [&str; 9] = [
@@ -104,22 +107,34 @@ impl Vault {
         of_secrets.chain(self.rules.iter().map(|rule| &rule.site))
     }
 
-    /// The file that makes a guest trust the run's authority: its path and content.
-    pub(crate) fn bundle(&self) -> (String, String) {
-        (BUNDLE_PATH.to_owned(), self.authority.bundle())
+    /// The files that make a guest trust the run's authority, each with its content.
+    pub(crate) fn trust_files(&self) -> Vec<(String, String)> {
+        vec![
+            (BUNDLE_PATH.to_owned(), self.authority.bundle()),
+            (WGETRC_PATH.to_owned(), format!("ca_certificate = {BUNDLE_PATH}\n")),
+        ]
     }
 
     /// Puts the placeholders into a guest's environment, also where other variables repeat a value.
     pub(crate) fn disguise(&self, variables: &mut BTreeMap<OsString, OsString>) {
-        for Secret { binding, placeholder, value } in &self.secrets {
-            for other in variables.values_mut().filter(|_| value.len() >= SHORTEST_DISTINCT) {
-                if other.to_string_lossy().contains(value) {
-                    *other = other.to_string_lossy().replace(value, placeholder).into();
-                }
-            }
+        variables.values_mut().for_each(|value| self.conceal(value));
+        for Secret { binding, placeholder, .. } in &self.secrets {
             variables.insert(binding.variable.clone().into(), placeholder.into());
         }
         variables.extend(BUNDLE_VARIABLES.map(|name| (name.into(), BUNDLE_PATH.into())));
+        variables.insert("SYSTEM_WGETRC".into(), WGETRC_PATH.into());
+    }
+
+    /// Replaces the values in a text for the guest, as where the user's shell has expanded `$KEY`.
+    pub(crate) fn conceal(&self, text: &mut OsString) {
+        for Secret { placeholder, value, .. } in &self.secrets {
+            let starts: Vec<usize> = memchr::memmem::find_iter(text.as_bytes(), value).collect();
+            for start in starts.into_iter().rev().filter(|_| value.len() >= SHORTEST_DISTINCT) {
+                let (before, after) = text.as_bytes().split_at(start);
+                let parts = [before, placeholder.as_bytes(), &after[value.len()..]];
+                *text = OsString::from_vec(parts.concat());
+            }
+        }
     }
 
     /// The site that a connection belongs to. Rules cover all of their host's ports.

@@ -6,19 +6,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use http_body_util::{Either, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1::SendRequest;
-use hyper::header::{ACCEPT_ENCODING, CONNECTION, HOST, HeaderValue, UPGRADE};
+use hyper::header::{
+    ACCEPT_ENCODING, CONNECTION, HOST, HeaderValue, SEC_WEBSOCKET_EXTENSIONS, UPGRADE,
+};
 use hyper::http::uri::Authority;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode, upgrade};
 use hyper_util::rt::TokioIo;
 use netstack::{Flow, Reason, Refuser};
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader, copy_bidirectional};
+use tokio::io::{
+    AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy_bidirectional,
+};
 use tokio::sync::Mutex;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::authority::Failure;
 use super::mask::{Mask, Masked};
+use super::rules::is_unclear;
 use super::{Secret, Site, Vault, headers};
 
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -141,6 +146,7 @@ impl Relay<'_> {
         if !values.is_empty() {
             // A compressed reply could not be masked.
             request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            request.headers_mut().remove(SEC_WEBSOCKET_EXTENSIONS);
         }
         values.extend(self.secrets.iter().map(|secret| secret.value.clone()));
         // After another upgrade, such as to HTTP/2, requests would pass unchecked.
@@ -155,11 +161,10 @@ impl Relay<'_> {
         sender.ready().await?;
         let mut response = sender.send_request(request).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let server = upgrade::on(&mut response);
+            let (server, mask) = (upgrade::on(&mut response), Mask::new(values.clone()));
             tokio::spawn(async move {
                 if let Ok((guest, server)) = tokio::try_join!(guest, server) {
-                    let (mut guest, mut server) = (TokioIo::new(guest), TokioIo::new(server));
-                    let _ = copy_bidirectional(&mut guest, &mut server).await;
+                    let _ = splice(TokioIo::new(guest), TokioIo::new(server), mask).await;
                 }
             });
         } else {
@@ -187,12 +192,36 @@ impl Relay<'_> {
         let has_rule = (self.vault.rules.iter())
             .filter(|rule| rule.site.is_at(&self.site.host, self.port))
             .any(|rule| rule.allows(method.as_str(), path));
-        if method == Method::CONNECT || self.is_ruled && (is_overridden || !has_rule) {
+        if method == Method::CONNECT || self.is_ruled && (is_overridden || is_unclear(path)) {
+            return Err(Reason::UnclearRequest(shown(path.as_bytes())));
+        } else if self.is_ruled && !has_rule {
             let (method, path) = (shown(method.as_str().as_bytes()), shown(path.as_bytes()));
             return Err(Reason::Request { method, path });
         }
         Ok(())
     }
+}
+
+/// Joins the two ends of a WebSocket, and masks what the server sends.
+async fn splice(guest: impl Stream, server: impl Stream, mut mask: Mask) -> std::io::Result<()> {
+    let (mut from_guest, mut to_guest) = tokio::io::split(guest);
+    let (from_server, mut to_server) = tokio::io::split(server);
+    let up = async {
+        tokio::io::copy(&mut from_guest, &mut to_server).await?;
+        to_server.shutdown().await
+    };
+    let down = async {
+        let mut from_server = BufReader::new(from_server);
+        while let piece @ [_, ..] = from_server.fill_buf().await? {
+            let piece = Bytes::copy_from_slice(piece);
+            from_server.consume(piece.len());
+            to_guest.write_all(&mask.feed(piece)).await?;
+            to_guest.flush().await?;
+        }
+        to_guest.write_all(&mask.finish()).await?;
+        to_guest.shutdown().await
+    };
+    tokio::try_join!(up, down).map(drop)
 }
 
 /// A guest's text, shortened, in characters that are inert also between a shell's quotes.

@@ -108,14 +108,18 @@ pub(crate) struct HttpRule {
 
 impl HttpRule {
     pub(super) fn allows(&self, method: &str, path: &str) -> bool {
-        let path = percent_decode_str(path).decode_utf8_lossy();
-        // Servers differ on these, and some would take them out of the rule's folder.
-        let is_unclear = path.contains(['\\', '%', '\0'])
-            || path.split(['/', ';']).any(|step| step == "." || step == "..");
+        let decoded = |text| percent_decode_str(text).decode_utf8_lossy();
         self.methods.iter().any(|own| own == "*" || own == method)
-            && !is_unclear
-            && matches(&percent_decode_str(&self.path).decode_utf8_lossy(), &path)
+            && !is_unclear(path)
+            && matches(&decoded(&self.path), &decoded(path))
     }
+}
+
+/// Servers differ on such a path, and some would take it out of a rule's folder.
+pub(super) fn is_unclear(path: &str) -> bool {
+    let path = percent_decode_str(path).decode_utf8_lossy();
+    path.contains(['\\', '%', '\0'])
+        || path.split(['/', ';']).any(|step| step == "." || step == "..")
 }
 
 fn matches(pattern: &str, text: &str) -> bool {

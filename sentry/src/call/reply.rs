@@ -53,6 +53,8 @@ pub struct Diversion {
     pub syscall: Syscall,
     /// Signals are held back until the last diversion of a chain has ended.
     pub shielded: bool,
+    /// What the guest's own call returns if this one never runs, where earlier ones did a part.
+    pub so_far: Option<i64>,
     /// Runs on the tracer's thread, so it must be quick.
     pub then: Continuation,
 }
@@ -71,7 +73,7 @@ impl Diversion {
     /// A call that does not sleep. Its result is the guest's, unless [`Self::then`] says otherwise.
     pub fn new<const N: usize>(name: Sysno, args: [u64; N]) -> Self {
         let then = Box::new(|_: &Task, result| Outcome::Return(result));
-        Self { syscall: Syscall::new(name, args), shielded: true, then }
+        Self { syscall: Syscall::new(name, args), shielded: true, so_far: None, then }
     }
 
     /// A call that may sleep. If a signal comes first or interrupts it, the continuation is dropped

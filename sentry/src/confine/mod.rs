@@ -3,14 +3,15 @@
 
 pub mod filter;
 
+use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 
 use landlock::{
     ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr,
     RulesetError, RulesetStatus, Scope, path_beneath_rules,
 };
+use vfs::View;
 
-use crate::protocol::Config;
 use crate::{devfs, host};
 
 /// The newest rights that usrun asks for. An older kernel enforces those that it knows.
@@ -33,15 +34,15 @@ fn deny_all() -> Result<RulesetCreated, RulesetError> {
 }
 
 /// Lets the sentry read the visible tree and write the overlay. False without Landlock.
-pub fn restrict_sentry(config: &Config) -> Result<bool, RulesetError> {
+pub fn restrict_sentry(view: &View, store_folder: &OsStr) -> Result<bool, RulesetError> {
     let read = AccessFs::ReadFile | AccessFs::ReadDir;
     let device = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev;
     let store = AccessFs::from_all(NEWEST) & !AccessFs::Execute;
     let status = deny_all()?
-        .add_rules(path_beneath_rules(config.view.readable_roots(), read))?
+        .add_rules(path_beneath_rules(view.readable_roots(), read))?
         .add_rules(path_beneath_rules(["/proc", "/sys"], read))?
         .add_rules(path_beneath_rules(devfs::host_paths(), device))?
-        .add_rules(path_beneath_rules([&config.store], store))?
+        .add_rules(path_beneath_rules([store_folder], store))?
         .restrict_self()?;
     Ok(status.ruleset != RulesetStatus::NotEnforced)
 }
@@ -49,4 +50,33 @@ pub fn restrict_sentry(config: &Config) -> Result<bool, RulesetError> {
 /// The guest opens nothing itself: every descriptor that it holds came from the sentry.
 pub fn guest_ruleset() -> Result<Option<OwnedFd>, RulesetError> {
     Ok(deny_all()?.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn the_sentry_reads_only_the_view_and_writes_only_the_store() {
+        let scratch = tempfile::tempdir().unwrap();
+        let folders = ["project", "store", "other"].map(|name| scratch.path().join(name));
+        for folder in &folders {
+            fs::create_dir(folder).and_then(|()| fs::write(folder.join("file"), "")).unwrap();
+        }
+        let rights = || {
+            let files = folders.each_ref().map(|folder| folder.join("file"));
+            files.map(|file| (fs::read(&file).is_ok(), fs::write(&file, "").is_ok()))
+        };
+        // A domain is one thread's.
+        let confined = || {
+            let is_enforced = restrict_sentry(&View::new(&folders[0]), folders[1].as_os_str());
+            assert!(is_enforced.unwrap(), "this test needs Landlock");
+            rights()
+        };
+        let inside = std::thread::scope(|scope| scope.spawn(confined).join().unwrap());
+        assert_eq!(inside, [(true, false), (true, true), (false, false)]);
+        assert_eq!(rights(), [(true, true); 3]);
+    }
 }

@@ -40,7 +40,7 @@ pub fn mount(sandbox: &'static Sandbox, notice: &'static str) -> Result<()> {
     }
 
     let hosts = sandbox.network.config().hosts_file.as_deref().map(|text| ("/etc/hosts", text));
-    let authorities = sandbox.network.config().authorities_file.as_ref();
+    let authorities = sandbox.network.config().trust_files.iter();
     let authorities = authorities.map(|(path, text)| (&**path, &**text));
     let always =
         [("/etc/resolv.conf", netstack::RESOLV_CONF), (crate::protocol::NOTICE_PATH, notice)];

@@ -45,7 +45,31 @@ pub fn parse(head: &[u8]) -> Result<Option<Shebang<'_>>> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    /// Runs of the bytes that matter, long enough to cross the line's limit.
+    fn any_head() -> impl Strategy<Value = Vec<u8>> {
+        let byte = prop::sample::select(&b" \t\n\r\0/a#!\xff"[..]);
+        let run = (byte, 1..130_usize).prop_map(|(byte, count)| vec![byte; count]);
+        prop::collection::vec(run, 0..8).prop_map(|runs| [b"#!".to_vec(), runs.concat()].concat())
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(5000))]
+
+        #[test]
+        fn any_line_gives_an_error_or_clean_words(head in any_head()) {
+            if let Ok(line) = parse(&head) {
+                let Shebang { interpreter, argument } = line.unwrap();
+                let words = [interpreter, argument.unwrap_or_default()].concat();
+                prop_assert!(!interpreter.is_empty() && !interpreter.iter().any(is_blank));
+                prop_assert!(words.len() < LINE_SPACE);
+                prop_assert!(!words.contains(&0) && !words.contains(&b'\n'));
+            }
+        }
+    }
 
     fn words(head: &[u8]) -> (&[u8], Option<&[u8]>) {
         let line = parse(head).unwrap().unwrap();

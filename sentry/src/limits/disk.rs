@@ -13,6 +13,7 @@ use crate::files::{SWEEPS_TO_FORGET, open_host_file};
 use crate::host;
 use crate::procfs::mappings;
 use crate::sandbox::Sandbox;
+use crate::tasks::Task;
 
 /// What an empty file costs the host: an inode and a name.
 const FILE_OVERHEAD: u64 = 512;
@@ -35,11 +36,21 @@ pub fn bound_each_file(init: Pid, limit: u64) -> nix::Result<()> {
     host::exchange_limit(init, resource, Some(bounded)).map(drop)
 }
 
+pub fn is_bounded_by(task: &Task, limit: u64) -> bool {
+    let own = task.while_alive(|tid| host::exchange_limit(tid, libc::RLIMIT_FSIZE, None));
+    own.is_ok_and(|[soft, _]| soft == limit.saturating_mul(2))
+}
+
 impl Disk {
     pub fn new(sandbox: &Sandbox, store: PathBuf, limit: u64) -> Self {
         let mut disk = Self { store, limit, used: 0, free: 0, next_count: Instant::now() };
         disk.count(sandbox);
         disk
+    }
+
+    pub fn is_exceeded_now(&mut self, sandbox: &Sandbox) -> bool {
+        self.next_count = Instant::now();
+        self.is_exceeded(sandbox)
     }
 
     /// An overlay that is already over its limit may shrink, but not grow.

@@ -23,6 +23,7 @@ use self::processor::Throttle;
 use crate::host::send_signal;
 use crate::protocol::{Event, Limit, Limits};
 use crate::sandbox::Sandbox;
+use crate::tasks::Task;
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(20);
 /// Sampling takes at most one part in this many of a processor.
@@ -39,6 +40,7 @@ pub struct Limiter {
     sampler: OnceLock<Thread>,
     /// Held while every process is being killed.
     killing: Mutex<()>,
+    disk: Mutex<Option<Disk>>,
 }
 
 impl Limiter {
@@ -47,8 +49,8 @@ impl Limiter {
         let processors =
             limits.processors.map(|count| processor::confine(init, count)).transpose()?;
         limits.disk.map(|bytes| disk::bound_each_file(init, bytes)).transpose()?;
-        let (admission, reported, sampler, killing) = Default::default();
-        Ok(Self { limits, processors, admission, reported, sampler, killing })
+        let (admission, reported, sampler, killing, disk) = Default::default();
+        Ok(Self { limits, processors, admission, reported, sampler, killing, disk })
     }
 
     /// So that a command is not killed for what an earlier one did.
@@ -59,6 +61,34 @@ impl Limiter {
     /// A command has been queued.
     pub fn wake(&self) {
         self.sampler.get().inspect(|thread| thread.unpark());
+    }
+
+    /// Counts what the overlay holds before any command can add to it.
+    pub fn measure_disk(&self, sandbox: &Sandbox, store: PathBuf) {
+        *self.disk.lock() = self.limits.disk.map(|bytes| Disk::new(sandbox, store, bytes));
+    }
+
+    /// Once every guest is gone, since a short run may end between two samples.
+    pub fn sample_disk_at_last(&self, sandbox: &Sandbox) {
+        if self.disk.lock().as_mut().is_some_and(|disk| disk.is_exceeded_now(sandbox)) {
+            self.report(sandbox, Limit::Disk);
+        }
+    }
+
+    /// A write of the task's has met its limit on a file's size, which may be the sandbox's.
+    pub fn file_grew_too_large(&self, sandbox: &Sandbox, task: &Task) {
+        if self.limits.disk.is_some_and(|bytes| disk::is_bounded_by(task, bytes)) {
+            self.report(sandbox, Limit::Disk);
+        }
+    }
+
+    /// ENOSPC for more than the whole limit, which one call could take between two samples.
+    pub fn admit_allocation(&self, sandbox: &Sandbox, length: u64) -> nix::Result<()> {
+        if self.limits.disk.is_some_and(|bytes| length > bytes) {
+            self.report(sandbox, Limit::Disk);
+            return Err(nix::errno::Errno::ENOSPC);
+        }
+        Ok(())
     }
 
     pub fn needs_sampling(&self) -> bool {
@@ -96,10 +126,9 @@ fn kill_all(sandbox: &Sandbox) {
 }
 
 /// The sampling thread.
-pub fn run(sandbox: &'static Sandbox, store: PathBuf) {
+pub fn run(sandbox: &'static Sandbox) {
     let (limiter, started) = (&sandbox.limiter, Instant::now());
-    let Limits { memory, disk, processors, time, .. } = limiter.limits;
-    let mut disk = disk.map(|bytes| Disk::new(sandbox, store, bytes));
+    let Limits { memory, processors, time, .. } = limiter.limits;
     let mut throttle = processors.filter(|count| count.fract() > 0.0).map(Throttle::new);
     let mut terminated = false;
     limiter.sampler.get_or_init(thread::current);
@@ -111,7 +140,7 @@ pub fn run(sandbox: &'static Sandbox, store: PathBuf) {
             limiter.report(sandbox, Limit::Memory);
             memory::kill_and_await(&victim);
         }
-        if disk.as_mut().is_some_and(|disk| disk.is_exceeded(sandbox)) {
+        if limiter.disk.lock().as_mut().is_some_and(|disk| disk.is_exceeded(sandbox)) {
             limiter.report(sandbox, Limit::Disk);
             kill_all(sandbox);
         }

@@ -65,6 +65,10 @@ fn open_resolving(
     resolve: Resolve,
 ) -> Result<Reply> {
     let location = call.location_of(dir, call.memory().read_path(path)?, resolve)?;
+    if flags.intersects(OFlag::O_CREAT | OFlag::O_TRUNC) && call.task.has_no_free_descriptor() {
+        // Handing the file over would fail only after the file has been changed.
+        return Err(Errno::EMFILE);
+    }
     let mode = mode & 0o7777 & !call.task.fs().umask;
     files::hand_over(call, call.vfs().open(&call.caller(), &location.at(), flags, mode)?, flags)
 }

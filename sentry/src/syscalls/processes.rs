@@ -80,16 +80,27 @@ pub fn personality(_: &Call, persona: i32) -> Result<Reply> {
     if matches!(persona, -1 | 0) { Ok(Reply::Value(0)) } else { Err(Errno::EINVAL) }
 }
 
+fn exchange_limit(task: &Task, resource: u32, new: Option<[u64; 2]>) -> Result<[u64; 2]> {
+    if resource != libc::RLIMIT_CORE {
+        return task.while_alive(|tid| host::exchange_limit(tid, resource, new));
+    }
+    let mut recorded = task.process.core_limit.lock();
+    // Until the guest sets one, it has the user's, which the sentry has kept.
+    let old = recorded.map_or_else(|| host::exchange_limit(Pid::this(), resource, None), Ok)?;
+    match new {
+        Some([soft, hard]) if soft > hard => return Err(Errno::EINVAL),
+        Some([_, hard]) if hard > old[1] => return Err(Errno::EPERM),
+        _ => *recorded = new.or(*recorded),
+    }
+    Ok(old)
+}
+
 pub fn getrlimit(call: &Call, resource: u32, out: Pointer<[u64; 2]>) -> Result<Reply> {
-    call.memory()
-        .write(out, &call.task.while_alive(|tid| host::exchange_limit(tid, resource, None))?)?;
-    Ok(Reply::OK)
+    call.memory().write(out, &exchange_limit(call.task, resource, None)?).map(|()| Reply::OK)
 }
 
 pub fn setrlimit(call: &Call, resource: u32, new: Pointer<[u64; 2]>) -> Result<Reply> {
-    let new = call.memory().read(new)?;
-    call.task.while_alive(|tid| host::exchange_limit(tid, resource, Some(new)))?;
-    Ok(Reply::OK)
+    exchange_limit(call.task, resource, Some(call.memory().read(new)?)).map(|_| Reply::OK)
 }
 
 pub fn prlimit(
@@ -100,9 +111,7 @@ pub fn prlimit(
     old: Pointer<[u64; 2]>,
 ) -> Result<Reply> {
     let (new, task) = (call.memory().read_optional(new)?, changeable(call, &target(call, pid)?)?);
-    call.memory()
-        .write_optional(old, &task.while_alive(|tid| host::exchange_limit(tid, resource, new))?)?;
-    Ok(Reply::OK)
+    call.memory().write_optional(old, &exchange_limit(&task, resource, new)?).map(|()| Reply::OK)
 }
 
 pub fn times(call: &Call, out: Pointer<[i64; 4]>) -> Result<Reply> {

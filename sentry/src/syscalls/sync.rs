@@ -1,4 +1,4 @@
-//! Durability, and the hints about caching.
+//! Durability, reserving space, and the hints about caching.
 
 use nix::Result;
 use nix::errno::Errno;
@@ -57,4 +57,12 @@ pub fn sync_file_range(call: &Call, fd: Fd, offset: i64, length: i64, flags: u32
         Some(Kind::File | Kind::Directory) => Ok(Reply::OK),
         _ => Err(Errno::ESPIPE),
     }
+}
+
+/// Only its registers are looked at, and on any descriptor the call is as harmless as a write.
+pub fn fallocate_past_end(call: &Call, _: Fd, mode: i32, _: i64, length: i64) -> Result<Reply> {
+    if mode & libc::FALLOC_FL_PUNCH_HOLE == 0 {
+        call.sandbox.limiter.admit_allocation(call.sandbox, length.try_into().unwrap_or(0))?;
+    }
+    Ok(Reply::Continue)
 }

@@ -47,7 +47,12 @@ fn descriptors(table: &mut Builder) {
     table.pass(&[pread64, pwrite64, preadv, pwritev, lseek, copy_file_range]);
 
     table.because("Needs a descriptor open for writing, which is never one of a host file");
-    table.pass(&[ftruncate, fallocate]);
+    table.pass(&[ftruncate]);
+
+    table.because("Likewise; space past a file's end escapes its size limit, and is checked");
+    table
+        .check(fallocate, sync::fallocate_past_end)
+        .pass_when([Test::clear(1, libc::FALLOC_FL_KEEP_SIZE.cast_unsigned().into())]);
 
     table.because("Changes only the caller's descriptor table");
     table.pass(&[close, close_range, dup, dup2, dup3, pipe2, signalfd4]);
@@ -230,7 +235,10 @@ fn tasks(table: &mut Builder) {
     table.serve(times, processes::times).repeatable();
 
     table.because("Names a task, which must be the sandbox's");
-    table.serve(prlimit64, processes::prlimit).pass_when([Test::int(0, 0)]);
+    let row = table.serve(prlimit64, processes::prlimit).gaps("No limit brings core files");
+    for resource in [libc::RLIMIT_STACK, libc::RLIMIT_NOFILE] {
+        row.pass_when([Test::int(0, 0), Test::int(1, resource)]);
+    }
     table.serve(getpgid, processes::getpgid).repeatable();
     table.serve(getpgrp, processes::getpgrp).repeatable();
     table.serve(getsid, processes::getsid).repeatable();

@@ -14,6 +14,7 @@ use vfs::Stat;
 use super::Task;
 use crate::call::Fd;
 use crate::files::{read_host_file, stat_of};
+use crate::host;
 
 /// The fields of `/proc/ID/stat`.
 pub struct TaskStat(Vec<u8>);
@@ -136,6 +137,15 @@ impl Task {
             );
         }
         Ok(numbers)
+    }
+
+    pub fn has_no_free_descriptor(&self) -> bool {
+        let limit = self.while_alive(|tid| host::exchange_limit(tid, libc::RLIMIT_NOFILE, None));
+        let Some(limit) = limit.ok().and_then(|[soft, _]| i32::try_from(soft).ok()) else {
+            return false;
+        };
+        // From the top, where a free number is nearly always found at once.
+        (0..limit).rev().all(|number| self.stat_descriptor(Fd(number)).is_ok())
     }
 
     /// Whether `signal` would have been dropped when it was sent, had the task not been traced.

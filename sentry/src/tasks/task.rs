@@ -42,6 +42,9 @@ pub struct Process {
     address_space: AtomicU64,
     /// Recorded and never applied: an unprivileged sentry could not read the process otherwise.
     pub dumpable: AtomicBool,
+    /// Likewise. The real limit stays 1, the only value that also keeps a crash from a pipe handler
+    /// such as apport, which would write to the host.
+    pub core_limit: Mutex<Option<[u64; 2]>>,
     /// Its descriptors of host files that have since been copied up.
     pub replacements: Mutex<Vec<Replacement>>,
 }
@@ -95,7 +98,8 @@ impl Process {
     pub fn new(pid: Pid, role: Role, image: Arc<Image>) -> Arc<Self> {
         let (image, dumpable) = (Mutex::new(image), AtomicBool::new(true));
         let (address_space, replacements) = (new_address_space().into(), Mutex::default());
-        Arc::new(Self { pid, role, image, address_space, dumpable, replacements })
+        let core_limit = Mutex::default();
+        Arc::new(Self { pid, role, image, address_space, dumpable, core_limit, replacements })
     }
 
     /// Equal for processes that share their memory, as after a vfork.
@@ -150,6 +154,7 @@ impl Task {
             process = Process::new(tid, role, self.process.image());
             let dumpable = self.process.dumpable.load(Ordering::Relaxed);
             process.dumpable.store(dumpable, Ordering::Relaxed);
+            *process.core_limit.lock() = *self.process.core_limit.lock();
             if flags & libc::CLONE_VM != 0 {
                 process.address_space.store(self.process.address_space(), Ordering::Relaxed);
             }

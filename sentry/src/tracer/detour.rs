@@ -15,7 +15,6 @@ use crate::call::{Diversion, Outcome, encode};
 use crate::files::directory_reads;
 use crate::host::Syscall;
 use crate::host::ptrace::{self, Registers, Stopped};
-use crate::protocol::Strace;
 use crate::sandbox::Sandbox;
 use crate::tasks::Task;
 
@@ -88,12 +87,12 @@ impl Tracee {
         stale.then(|| self.task.process.image().call_site).flatten()
     }
 
-    pub fn at_interrupt(&mut self, stopped: Stopped, strace: Strace) {
+    pub fn at_interrupt(&mut self, stopped: Stopped, sandbox: &Sandbox) {
         self.job_stopped = false;
         match self.state {
             State::Own => match self.refresh_site() {
                 Some(site) => self.refresh(&stopped, site),
-                None => _ = self.repair(&stopped, None, strace),
+                None => _ = self.repair(&stopped, None, sandbox),
             },
             _ => self.advance(&stopped),
         }
@@ -106,17 +105,23 @@ impl Tracee {
         stopped.listen();
     }
 
-    pub fn at_signal(&mut self, stopped: Stopped, mut signal: i32, strace: Strace) {
+    pub fn at_signal(&mut self, stopped: Stopped, mut signal: i32, sandbox: &Sandbox) {
         match std::mem::take(&mut self.state) {
             // A signal that cannot be held back: it stops or kills, and runs no handler.
             State::Diverted(diverted) if diverted.mask.is_some() => {
                 self.state = State::Diverted(diverted);
             }
-            State::Diverted(diverted) => self.restore(&stopped, &diverted.saved, None),
+            State::Diverted(diverted) => {
+                self.restore(&stopped, &diverted.saved, None);
+                // It may have been the repair for another signal that was ignored, as this may be.
+                if self.repair(&stopped, Some(signal), sandbox) {
+                    signal = 0;
+                }
+            }
             State::Parked(saved) => self.restore(&stopped, &saved, None),
             // The call restarts by itself, and asks again.
             State::Requested(_) => {}
-            State::Own if self.repair(&stopped, Some(signal), strace) => signal = 0,
+            State::Own if self.repair(&stopped, Some(signal), sandbox) => signal = 0,
             State::Own => {}
         }
         restarts::forget_call_if_handled(&self.task, signal);
@@ -195,6 +200,7 @@ impl Tracee {
         diversion: Diversion,
         site: u64,
     ) {
+        let saved = diversion.so_far.map_or(saved, |result| saved.with_result(result));
         if diversion.shielded && mask.is_none() {
             mask = stopped.blocked_signals().ok();
             stopped.set_blocked_signals(u64::MAX);
@@ -252,9 +258,9 @@ impl Tracee {
     }
 
     /// Undoes what being traced did to the task's call. Returns whether that takes a diversion.
-    fn repair(&mut self, stopped: &Stopped, signal: Option<i32>, strace: Strace) -> bool {
+    fn repair(&mut self, stopped: &Stopped, signal: Option<i32>, sandbox: &Sandbox) -> bool {
         let Ok(own) = stopped.registers() else { return false };
-        match restarts::diagnose(&self.task, &own, signal, strace) {
+        match restarts::diagnose(&self.task, &own, signal, sandbox) {
             None => {}
             Some(Repair::Result(result)) => stopped.set_registers(&own.with_result(result)),
             Some(Repair::Finish(rest)) => self.divert(stopped, own, None, rest, own.call_site()),

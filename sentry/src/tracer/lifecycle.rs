@@ -161,6 +161,7 @@ impl Tracer {
                 Err(_) => break,
             }
         }
+        self.sandbox.limiter.sample_disk_at_last(self.sandbox);
         audit::finish(self.sandbox);
         let flushed = self.sandbox.vfs.flush();
         self.sandbox.network.drain();

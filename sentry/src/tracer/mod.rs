@@ -128,8 +128,13 @@ impl Tracer {
             Stop::Clone => self.cloned(tid, stopped),
             Stop::Exec => self.executed(tid, stopped),
             Stop::Syscall => tracee.at_syscall(stopped, sandbox),
-            Stop::Interrupt => tracee.at_interrupt(stopped, sandbox.strace),
-            Stop::Signal(signal) => tracee.at_signal(stopped, signal, sandbox.strace),
+            Stop::Interrupt => tracee.at_interrupt(stopped, sandbox),
+            Stop::Signal(signal) => {
+                if signal == libc::SIGXFSZ {
+                    sandbox.limiter.file_grew_too_large(sandbox, &tracee.task);
+                }
+                tracee.at_signal(stopped, signal, sandbox);
+            }
             Stop::Group(signal) => {
                 if !tracee.job_stopped && tracee.task.is_leader() {
                     sandbox.commands.stopped(sandbox, tracee.task.process.role, signal);

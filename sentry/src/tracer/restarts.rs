@@ -6,6 +6,7 @@
 
 use std::time::{Duration, Instant};
 
+use netstack::{Kind, SocketId};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use syscalls::Sysno;
@@ -16,12 +17,15 @@ use crate::host::Syscall;
 use crate::host::ptrace::Registers;
 use crate::numbers::{low_i32, to_usize};
 use crate::protocol::Strace;
+use crate::sandbox::Sandbox;
 use crate::table;
 use crate::tasks::Task;
 
 /// The most that Linux moves in one call.
 const MAX_TRANSFER: u64 = 0x7fff_f000;
 const MAX_VECTORS: u64 = 1024;
+/// Of these, only the first may be set in a receive that is to be finished.
+const WAITING_FLAGS: i32 = libc::MSG_WAITALL | libc::MSG_PEEK | libc::MSG_DONTWAIT;
 
 pub enum Repair {
     /// Give the call this result instead.
@@ -35,18 +39,19 @@ pub fn diagnose(
     task: &Task,
     own: &Registers,
     signal: Option<i32>,
-    strace: Strace,
+    sandbox: &Sandbox,
 ) -> Option<Repair> {
     let (call, result) = (own.syscall()?, own.result());
     let unwanted = || signal.is_none_or(|signal| task.ignores(signal));
     if result == -ERESTARTSYS {
-        never_interrupted(task, call, strace).then_some(Repair::Result(-ERESTARTNOINTR))
+        never_interrupted(task, call, sandbox.strace).then_some(Repair::Result(-ERESTARTNOINTR))
     } else if result == encode(Err(Errno::EINTR)) {
         unwanted().then(|| wait_again(task, call))
     } else if result > 0 && !matches!(signal, Some(libc::SIGPIPE | libc::SIGXFSZ)) {
         // Those two signals come from the write itself, and would come again.
-        let rest = unwritten(task, call, result.cast_unsigned())?;
-        unwanted().then(|| Repair::Finish(write_rest(call, result, rest)))
+        let rest = unmoved(task, call, result.cast_unsigned())?;
+        let may_go_on = || call.number != Sysno::recvfrom.id() || is_stream(sandbox, task, call);
+        (unwanted() && may_go_on()).then(|| Repair::Finish(move_rest(call, result, rest)))
     } else {
         None
     }
@@ -100,16 +105,26 @@ fn wait_again(task: &Task, call: Syscall) -> Repair {
     Repair::Finish(rest)
 }
 
-/// The first stretch of a write's data that follows its first `written` bytes.
-fn unwritten(task: &Task, call: Syscall, written: u64) -> Option<[u64; 2]> {
+/// Elsewhere a short receive is a whole message.
+fn is_stream(sandbox: &Sandbox, task: &Task, call: Syscall) -> bool {
+    let id = task.stat_descriptor(Fd(low_i32(call.args[0]))).map(|stat| SocketId(stat.ino));
+    let description = id.and_then(|id| sandbox.network.lock()?.describe(id));
+    description.is_ok_and(|description| description.kind == Kind::Stream)
+}
+
+/// The first stretch of a transfer's data that follows its first `moved` bytes.
+fn unmoved(task: &Task, call: Syscall, moved: u64) -> Option<[u64; 2]> {
     let [_, data, length, ..] = call.args;
     let vectors = |first: u64, count: u64| {
         let count = to_usize(count.min(MAX_VECTORS));
         task.memory().read_array::<[u64; 2]>(Address(first).cast(), count).ok()
     };
     let stretches = match Sysno::new(usize::try_from(call.number).ok()?)? {
-        _ if written >= MAX_TRANSFER => return None,
+        _ if moved >= MAX_TRANSFER => return None,
         Sysno::write | Sysno::sendto => vec![[data, length]],
+        Sysno::recvfrom if low_i32(call.args[3]) & WAITING_FLAGS == libc::MSG_WAITALL => {
+            vec![[data, length]]
+        }
         Sysno::writev => vectors(data, length)?,
         Sysno::sendmsg => {
             let [_, _, first, count] = task.memory().read::<[u64; 4]>(Address(data).cast()).ok()?;
@@ -117,7 +132,7 @@ fn unwritten(task: &Task, call: Syscall, written: u64) -> Option<[u64; 2]> {
         }
         _ => return None,
     };
-    let mut skip = written;
+    let mut skip = moved;
     stretches.into_iter().find_map(|[start, length]| {
         let done = skip.min(length);
         skip -= done;
@@ -125,23 +140,26 @@ fn unwritten(task: &Task, call: Syscall, written: u64) -> Option<[u64; 2]> {
     })
 }
 
-fn write_rest(call: Syscall, written: i64, [start, length]: [u64; 2]) -> Diversion {
+fn move_rest(call: Syscall, moved: i64, [start, length]: [u64; 2]) -> Diversion {
     let fd = call.args[0];
     let rest = match call.number {
         number if number == Sysno::sendto.id() => {
             Diversion::blocking(Sysno::sendto, [fd, start, length, call.args[3]])
+        }
+        number if number == Sysno::recvfrom.id() => {
+            Diversion::blocking(Sysno::recvfrom, [fd, start, length, call.args[3]])
         }
         number if number == Sysno::sendmsg.id() => {
             Diversion::blocking(Sysno::sendto, [fd, start, length, call.args[2]])
         }
         _ => Diversion::blocking(Sysno::write, [fd, start, length]),
     };
-    // A short or failed write ends the call. If a signal caused that, its stop comes next.
-    rest.then(move |task, result| {
-        let (whole, written) = (result == Ok(length.cast_signed()), written + result.unwrap_or(0));
-        match whole.then(|| unwritten(task, call, written.cast_unsigned())).flatten() {
-            Some(next) => Outcome::Divert(write_rest(call, written, next)),
-            None => Outcome::Return(Ok(written)),
+    // A short or failed transfer ends the call. If a signal caused that, its stop comes next.
+    Diversion { so_far: Some(moved), ..rest }.then(move |task, result| {
+        let (whole, moved) = (result == Ok(length.cast_signed()), moved + result.unwrap_or(0));
+        match whole.then(|| unmoved(task, call, moved.cast_unsigned())).flatten() {
+            Some(next) => Outcome::Divert(move_rest(call, moved, next)),
+            None => Outcome::Return(Ok(moved)),
         }
     })
 }

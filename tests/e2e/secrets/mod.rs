@@ -81,6 +81,8 @@ u.urlopen(u.Request(sys.argv[1], headers={"Authorization": os.environ["API_KEY"]
             node -e 'fetch(process.argv[1], {headers: {authorization: process.env.API_KEY}})
                 .then(reply => reply.text())' $url/node
         done
+        grep -q API_KEY@api.test $USRUN_SANDBOX
+        wget -qO- --header "Authorization: $API_KEY" $API/wget
         get -d $API_KEY $API/$API_KEY
         curl -sS -u me:$API_KEY $API/basic"#;
     mock.command(SECRET, script).run().ok();
@@ -96,6 +98,7 @@ u.urlopen(u.Request(sys.argv[1], headers={"Authorization": os.environ["API_KEY"]
             "GET other.test/again Bearer PLACEHOLDER",
             "GET other.test/python PLACEHOLDER",
             "GET other.test/node PLACEHOLDER",
+            "GET api.test/wget KEY",
             "POST api.test/PLACEHOLDER Bearer KEY PLACEHOLDER",
             &format!("GET api.test/basic Basic {basic}"),
         ]
@@ -136,7 +139,10 @@ fn the_key_is_nowhere_inside(host: &Host) {
                   cat reply variables /run/usrun*.pem; echo finished; read || true";
     let options = [SECRET, &["--keep", "--pcap", "../packets", "--strace=all"]].concat();
     let mut command = mock.command(&options, script);
-    command.env("COPY", format!("key {KEY}")).env("USRUN_LOG", "trace");
+    command
+        .arg(format!("expanded by mistake: {KEY}"))
+        .env("COPY", format!("key {KEY}"))
+        .env("USRUN_LOG", "trace");
     let mut run = command.stdin(Stdio::piped()).start();
     run.wait_for("finished\n");
     assert!(memory_holds(run.pid(), KEY), "the search finds the key where it is");
@@ -167,9 +173,12 @@ stream.flush()
 assert "Connection: upgrade\n" in list(iter(stream.readline, "\n"))
 stream.write("frame\n")
 stream.flush()
-print(stream.readline(), end="")
+print(stream.readline(), stream.readline(), sep="", end="")
 END"#;
-    assert_eq!(mock.command(SECRET, script).run().ok(), "first\nok\nok\nFRAME\n");
+    assert_eq!(
+        mock.command(SECRET, script).run().ok(),
+        format!("first\nok\nok\nFRAME\n{}\n", "*".repeat(KEY.len()))
+    );
     assert_eq!(mock.heard().last().unwrap(), "GET api.test/socket KEY");
 }
 
@@ -200,6 +209,7 @@ fn rules_limit_methods_and_paths(host: &Host) {
             code -H 'X-HTTP-Method-Override: DELETE' $API/v1/a; code -X DELETE $OTHER/admin";
         let output = mock.command(&["--allow-http", "GET api.test/v1/*"], script).run();
         let offer = format!("--allow-http 'DELETE api.test:{}/v1/a'", mock.port);
+        let output = output.says("/v1/../admin, whose method or path no --allow-http rule");
         assert_eq!(output.says(&offer).ok(), "200 403 403 403 403 200 ");
         assert_eq!(mock.heard(), ["GET api.test/v1/a?b", "DELETE other.test/admin"]);
     }

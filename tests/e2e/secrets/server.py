@@ -19,7 +19,7 @@ class Handler(BaseHTTPRequestHandler):
             print(f"{self.command} {host}{self.path} {key} {body}".strip(), file=log)
         if self.path == "/socket":
             self.wfile.write(b"HTTP/1.1 101 OK\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n")
-            self.wfile.write(self.rfile.readline().upper())
+            self.wfile.write(self.rfile.readline().upper() + f"{key}\n".encode())
             self.close_connection = True
             return
         self.send_response(200)

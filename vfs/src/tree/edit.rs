@@ -114,9 +114,9 @@ impl Vfs {
     /// An edit that goes ahead even if the journal cannot be written, as on a full disk.
     pub(super) fn edit_to_free_space(&self) -> Edit<'_> {
         self.deliver_real_events();
-        let clock = host::file_clock();
+        let clock = host::next_file_stamp();
         let mut ledger = self.ledger.lock();
-        // The kernel's clock is coarse. Stamps follow it, so that they compare rightly with
+        // The kernel's clock may be coarse. Stamps follow it, so that they compare rightly with
         // those of content files, but a change never hides behind a stamp that has been seen.
         let last = ledger.last_stamp;
         let is_same_tick = clock <= last && last.seconds == clock.seconds;

@@ -123,7 +123,7 @@ fn serve(stream: &UnixStream, Inside { control, welcome }: &Inside) -> io::Resul
     };
     let (id, mut events) = control.add_command().map_err(io::Error::other)?;
     let borrowed: Vec<_> = stdio.iter().map(AsFd::as_fd).collect();
-    control.send(&Request::Spawn(id, command), &borrowed).map_err(io::Error::other)?;
+    control.spawn(id, command, &borrowed).map_err(io::Error::other)?;
     drop(stdio);
 
     let send_signal = |signal, group| {
