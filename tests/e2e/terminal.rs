@@ -12,6 +12,8 @@ scenarios!(
     the_users_terminal_never_reaches_the_guest,
     typing_and_resizing,
     control_c_interrupts,
+    control_c_ends_the_script_around_it,
+    a_piped_command_can_ask_on_the_terminal,
     control_z_and_fg,
     a_background_job_leaves_the_keyboard_alone,
     the_terminal_is_restored_after_any_exit,
@@ -65,6 +67,26 @@ fn control_c_interrupts(host: &Host) {
         pty.prompt();
         assert_eq!(pty.run("echo $?"), "130\r\n");
     }
+}
+
+fn control_c_ends_the_script_around_it(host: &Host) {
+    let mut pty = Pty::shell(host);
+    for redirection in ["", "</dev/null"] {
+        let run = format!("usrun -q -- sh -c 'echo ready; exec sleep 100' {redirection}");
+        host.write("script", format!("{run}\necho went on"));
+        pty.enter("bash script");
+        pty.expect("ready");
+        pty.press("\x03");
+        assert!(!pty.prompt().contains("went on"));
+    }
+}
+
+fn a_piped_command_can_ask_on_the_terminal(host: &Host) {
+    let mut pty = Pty::shell(host);
+    pty.enter("echo 'echo ready; read word </dev/tty; echo got $word' | usrun -q -- sh");
+    pty.expect("ready");
+    pty.press("yes\r");
+    assert!(pty.prompt().contains("got yes"));
 }
 
 fn control_z_and_fg(host: &Host) {

@@ -9,6 +9,7 @@ pub(crate) mod diagnostics;
 mod diff;
 mod doctor;
 mod exec;
+mod interrupt;
 mod layered;
 mod log;
 mod output;
@@ -42,6 +43,7 @@ const EXIT_TIMED_OUT: u8 = 124;
 const EXIT_FAILED: u8 = 125;
 const EXIT_NOT_EXECUTABLE: u8 = 126;
 const EXIT_NOT_FOUND: u8 = 127;
+const EXIT_INTERRUPTED: u8 = 130;
 /// As if killed by SIGPIPE, when the reader of a listing has left.
 const EXIT_BROKEN_PIPE: u8 = 141;
 
@@ -64,7 +66,11 @@ pub fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() { EXIT_FAILED } else { 0 });
         }
     };
-    ExitCode::from(dispatch(arguments, &matches).unwrap_or_else(|error| report(&error)))
+    let status = dispatch(arguments, &matches).unwrap_or_else(|error| report(&error));
+    if status == EXIT_INTERRUPTED {
+        interrupt::pass_on();
+    }
+    ExitCode::from(status)
 }
 
 fn dispatch(arguments: Arguments, mut matches: &ArgMatches) -> Result<u8> {

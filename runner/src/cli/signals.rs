@@ -9,6 +9,7 @@ use nix::unistd::getpgrp;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::interrupt::{self, Interrupt};
 use super::streams::Terminal;
 use crate::error::{Context, Result};
 use crate::host;
@@ -79,7 +80,10 @@ impl Forwarder {
         loop {
             tokio::select! {
                 event = process.next_event() => match event? {
-                    ProcessEvent::Exited(exit) => return Ok(exit),
+                    ProcessEvent::Exited(exit) => {
+                        interrupt::note_exit(exit);
+                        return Ok(exit);
+                    }
                     // Without a terminal, a stop from inside is for the inside to undo.
                     ProcessEvent::Stopped if terminal.is_none() && !was_told_to_stop => {}
                     ProcessEvent::Stopped => {
@@ -126,6 +130,9 @@ impl Drop for Forwarder {
 
 fn forward(signal: &siginfo, process: &Process, terminal: Option<&Terminal>) -> Result<()> {
     tracing::debug!(signal = signal.ssi_signo, "forwarding");
+    if (signal.ssi_signo.cast_signed(), signal.ssi_code) == (libc::SIGINT, libc::SI_KERNEL) {
+        Interrupt::Signalled.note();
+    }
     match (signal.ssi_signo.cast_signed(), terminal) {
         (libc::SIGWINCH, Some(terminal)) => {
             terminal.resize();

@@ -29,6 +29,7 @@ use rustix::termios::{
 pub(in crate::cli) use self::takeover::Screen;
 use super::modes::Modes;
 use super::relay::write_all;
+use crate::cli::interrupt::Interrupt;
 use crate::{host, threads};
 
 /// How often to look again at what sends no event: a return to the foreground, another program
@@ -262,11 +263,9 @@ impl Relay {
             return Wait::Time;
         }
         if self.typed.is_empty() {
-            if !self.is_stdin && BORROWED.lock().is_none() {
-                return Wait::Nothing;
-            } else if !is_readable(&self.devices.input) {
+            if !is_readable(&self.devices.input) {
                 return Wait::Keys;
-            } else if !self.may_read() {
+            } else if !self.wants_keys() || !self.may_read() {
                 return Wait::Time;
             }
             self.read_keys();
@@ -317,6 +316,19 @@ impl Relay {
         let _ = tcsetattr(input, OptionalActions::Now, &settings);
     }
 
+    /// Otherwise keys are for another program of the pipeline.
+    fn wants_keys(&self) -> bool {
+        // A read of nothing has to wait its turn only if someone is blocked in a read.
+        let is_being_read = |master: &Arc<OwnedFd>| {
+            let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+            pty::ioctl_tiocgptpeer(master, flags).is_ok_and(|own| {
+                rustix::io::ioctl_fionbio(&own, true).is_ok()
+                    && read(&own, &mut []) == Err(Errno::EAGAIN)
+            })
+        };
+        self.is_stdin || BORROWED.lock().is_some() || self.master.iter().any(is_being_read)
+    }
+
     /// Whether what was typed is meant for the guest, and the guest ready for it.
     fn may_read(&self) -> bool {
         let Devices { input, slave, .. } = &*self.devices;
@@ -336,7 +348,13 @@ impl Relay {
             Ok(0) if is_canonical(&self.devices.input) => {
                 self.typed.push(self.initial.special_codes[SpecialCodeIndex::VEOF]);
             }
-            Ok(count @ 1..) => self.typed.extend(&buffer[..count]),
+            Ok(count @ 1..) => {
+                let interrupt = self.initial.special_codes[SpecialCodeIndex::VINTR];
+                if self.is_exclusive && buffer[..count].contains(&interrupt) {
+                    Interrupt::Typed.note();
+                }
+                self.typed.extend(&buffer[..count]);
+            }
             Err(Errno::EAGAIN | Errno::EINTR) => {}
             Err(Errno::EIO) if !is_foreground(&self.devices.input) => self.is_active = false,
             Ok(0) | Err(_) => self.master = None,
