@@ -24,7 +24,7 @@ fn markers(state: &State) -> PathBuf {
 pub(crate) struct Copier {
     /// Closing it ends the thread.
     running: mpsc::Sender<()>,
-    thread: JoinHandle<()>,
+    thread: JoinHandle<Persister>,
 }
 
 impl Copier {
@@ -45,6 +45,7 @@ impl Copier {
                     tracing::debug!(%error, "cannot persist yet");
                 }
             }
+            persister
         });
         Ok(Some(Copier { running, thread: thread.to("start a thread")? }))
     }
@@ -52,17 +53,17 @@ impl Copier {
     /// Makes the last copy, once the sandbox has stopped.
     pub(crate) fn finish(self, overlay: &mut LockedOverlay) -> Result<()> {
         drop(self.running);
-        let _ = self.thread.join();
-        copy_out(overlay).map(drop)
+        copy_out(overlay, self.thread.join().ok()).map(drop)
     }
 }
 
-fn copy_out(overlay: &mut LockedOverlay) -> Result<Vec<PathBuf>> {
+/// `persister` is the run's own, which knows what it has copied already.
+fn copy_out(overlay: &mut LockedOverlay, persister: Option<Persister>) -> Result<Vec<PathBuf>> {
     let paths: Vec<PathBuf> =
         overlay.metadata().persisted.iter().map(|path| (&path.0).into()).collect();
     let marker = markers(overlay.state()).join(overlay.name());
     let written = if overlay.store().exists() {
-        Persister::new(&overlay.store(), &paths).sync()
+        persister.unwrap_or_else(|| Persister::new(&overlay.store(), &paths)).finish()
     } else {
         Ok(Vec::new())
     };
@@ -78,9 +79,8 @@ pub(crate) fn recover(state: &State) -> Result<Vec<PathBuf>> {
     for name in state::names_in(&markers(state))? {
         match state.overlay(&name) {
             Ok(overlay) if overlay.is_busy() => {}
-            Ok(overlay) => {
-                written.extend(overlay.lock().map_or(Ok(Vec::new()), |mut o| copy_out(&mut o))?)
-            }
+            Ok(overlay) => written
+                .extend(overlay.lock().map_or(Ok(Vec::new()), |mut o| copy_out(&mut o, None))?),
             Err(_) => drop(std::fs::remove_file(markers(state).join(name))),
         }
     }

@@ -114,7 +114,8 @@ fn prepare(config: &Config) -> Result<(Parts, Pid), BootError> {
     // Under Yama, only an ancestor may read a process, so orphans must stay descendants.
     nix::sys::prctl::set_child_subreaper(true).map_err(doing("become a subreaper"))?;
     let tracer = TracerHandle::for_this_thread().map_err(doing("set up signals"))?;
-    let vfs = Vfs::load(Path::new(&config.store), config.view.clone())?;
+    let vfs =
+        Vfs::load(Path::new(&config.store), config.view.clone())?.with_persisted(&config.persisted);
     let files = OpenFiles::new().map_err(doing("open /proc, which must be mounted"))?;
     let stub = Stub::new().map_err(BootError::Stub)?;
     let rows = if config.strace == Strace::All { &[] } else { table::rows() };

@@ -24,6 +24,8 @@ pub struct Config {
     pub store: OsString,
     /// What the guest sees of the host.
     pub view: vfs::View,
+    /// The paths that the runner copies to the host during the run.
+    pub persisted: Vec<OsString>,
     /// The guest's network.
     pub net: netstack::Config,
     /// The text that the guest finds at [`NOTICE_PATH`].

@@ -17,6 +17,10 @@ scenarios!(
     undo_finds_a_free_name,
     persisted_files_reach_the_host_as_they_change,
     persisted_files_survive_a_crash,
+    a_resumed_run_sees_a_rotated_token,
+    a_persisted_file_comes_back_from_its_backup,
+    moving_to_tmp_takes_no_later_work_along,
+    a_local_clone_outlives_the_hosts_gc,
 );
 
 const WORK: &[&str] = &["--name", "work"];
@@ -168,4 +172,46 @@ fn persisted_files_survive_a_crash(host: &Host) {
     eventually("the sentry is gone", || !host.usrun(&["list"]).ok().contains("running"));
     host.usrun(&["list"]).ok();
     assert_eq!(host.read(&login).unwrap(), "new\n");
+}
+
+fn a_resumed_run_sees_a_rotated_token(host: &Host) {
+    let token = host.write(host.home.join("token"), "A\n");
+    let options = ["--name", "work", "--persist", "~/token"];
+    host.sandboxed(&options, "echo B > ~/token; touch file").ok();
+    host.write(&token, "C\n");
+    host.sandboxed(&options, "echo more >> ~/token").ok();
+    assert_eq!(host.read(&token).unwrap(), "C\nmore\n");
+}
+
+fn a_persisted_file_comes_back_from_its_backup(host: &Host) {
+    let token = host.write("token", "A\n");
+    let script = "mv token backup; echo B > token; read; mv backup token";
+    let mut command = host.sandboxed_command(&["--discard", "--persist", "token"], script);
+    let mut running = command.stdin(std::process::Stdio::piped()).start();
+    eventually("the file is copied out", || host.read(&token).unwrap() == "B\n");
+    std::io::Write::write_all(&mut running.take_stdin(), b"\n").unwrap();
+    running.finish().ok();
+    assert_eq!(host.read(&token).unwrap(), "A\n");
+}
+
+fn moving_to_tmp_takes_no_later_work_along(host: &Host) {
+    host.native("mkdir d calm; seq 20 | tee f g d/x d/y calm/x").ok();
+    let script = "mv d calm g /tmp; mv f /tmp/f.orig; sed s/^1$/guest/ /tmp/f.orig > f";
+    host.sandboxed(WORK, script).ok();
+    host.native("sleep 0.03; sed -i s/^20$/user/ f; echo user | tee -a d/x d/new g").ok();
+    host.usrun(&["commit"]).exits(1).says("3 conflicts").says("d/new").says("d/x").says("g: ");
+    host.usrun(&["commit", "--", "f", "calm"]).ok();
+    assert_eq!(host.native("grep '[a-z]' f; ls").ok(), "guest\nuser\nd\nf\ng\n");
+    host.usrun(&["commit"]).exits(1).says("3 conflicts");
+}
+
+fn a_local_clone_outlives_the_hosts_gc(host: &Host) {
+    let commit = "git -c user.name=Test -c user.email=a@b.test commit -qam";
+    host.native(&format!("git init -q; echo one > f; git add f; {commit} first")).ok();
+    host.sandboxed(WORK, &format!("git clone -q . sub; cd sub; echo two > f; {commit} second"))
+        .ok();
+    host.native("git gc -q").ok();
+    host.usrun(&["commit"]).ok();
+    let log = host.native("git fsck && cd sub && git fsck && git log --format=%s");
+    assert_eq!(log.ok(), "second\nfirst\n");
 }

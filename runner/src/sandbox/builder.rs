@@ -239,6 +239,7 @@ impl Builder {
             notice: notice::text(&view, &shown, &self.network, questions.is_some()),
             store: overlay.store().into(),
             view,
+            persisted: persisted.iter().map(Into::into).collect(),
             net,
             root,
             strace: strace.unwrap_or_default(),

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::compare::{Difference, descendants, position};
 use super::guard::Inspector;
 use super::guest_file::{Data, SETID_BITS};
+use super::moved::followed;
 use super::{Guard, Hold, Mark, Overlay};
 use crate::bytes_path::as_path;
 use crate::store::record::Identity;
@@ -161,6 +162,7 @@ impl Overlay {
             && let Some(base) = self.snapshot.bases.get(&before.path)
             && let Some(saved) = base.saved.filter(|_| before.conflict.is_some())
             && old.kind == Kind::File
+            && difference.new.as_ref().and_then(followed) != Some(&before.path)
             && base.identity != Identity::of(&host.stat)
         {
             (old.size, old_data) = (base.identity.size, Some(Data::Stored(saved)));

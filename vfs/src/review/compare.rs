@@ -12,15 +12,16 @@ use nix::errno::Errno;
 use rustc_hash::FxHashSet;
 
 use super::guest_file::{Data, GuestFile, access_differs};
+use super::moved::{followed, weigh_times};
 use super::{ConflictReason, Hold, Overlay, Result, git};
 use crate::bytes_path::{as_bytes, as_path, below, is_git_index, join, split, tree_order};
 use crate::host::{self, FOLDER_HANDLE, FOLDER_READ, PATH_MAX, if_present};
 use crate::lower::HostFolder;
 use crate::store::Doing;
-use crate::store::record::{Identity, Own};
-use crate::store::snapshot::Base;
+use crate::store::record::{Identity, Number, Own};
+use crate::store::snapshot::{Base, SavedEntry, SavedNode};
 use crate::view::sight::{Appearance, Scope};
-use crate::{Kind, Stat};
+use crate::{Kind, Stat, Time};
 
 /// The host's file at a path.
 #[derive(Clone, Debug)]
@@ -36,6 +37,10 @@ pub struct Difference {
     pub new: Option<GuestFile>,
     pub content_changed: bool,
     pub conflict: Option<ConflictReason>,
+    /// The conflict shows only in the host file's times: nothing records what it was before.
+    pub lacks_base: bool,
+    /// The guest has put something new in the file's place, so the file is at most a backup.
+    pub is_superseded: bool,
     /// Why no commit can apply it.
     pub barred: Option<Hold>,
     /// It lies in a private folder, and matters only to the overlay that a commit leaves.
@@ -68,6 +73,8 @@ pub struct Comparison {
     pub differences: Vec<Difference>,
     /// Host files that the guest replaced by equal ones, and that therefore stay.
     pub kept_equal: FxHashSet<Box<[u8]>>,
+    /// Files of the project that the guest moved, and whose content went when the host removed them.
+    pub lost: Vec<Box<[u8]>>,
 }
 
 pub fn position(differences: &[Difference], path: &[u8]) -> Option<usize> {
@@ -91,6 +98,10 @@ struct Visit {
     carried: bool,
     /// The guest has put something other than a folder here or above.
     replaced: bool,
+    /// When the guest moved or removed the host's folder, or one above it.
+    vacated_at: Option<Time>,
+    /// The guest has made a folder of its own in the place of that one.
+    refilled: bool,
     barred: Option<Hold>,
 }
 
@@ -113,6 +124,8 @@ struct Walk<'a> {
     seen_folders: FxHashSet<u64>,
     /// Host folders that hold something that the guest never saw, and whether that is hidden.
     occupied: Vec<(Vec<u8>, bool)>,
+    /// Moved files that the host has under their new names too.
+    arrived: Vec<Box<[u8]>>,
     pending: Vec<Visit>,
     result: Comparison,
 }
@@ -126,6 +139,7 @@ impl Overlay {
             linked_inodes: FxHashSet::default(),
             seen_folders: FxHashSet::default(),
             occupied: Vec::new(),
+            arrived: Vec::new(),
             pending: Vec::new(),
             result: Comparison::default(),
         };
@@ -140,6 +154,8 @@ impl Overlay {
             host_has_folder: true,
             carried: true,
             replaced: false,
+            vacated_at: None,
+            refilled: false,
             barred: None,
         });
         while let Some(visit) = walk.pending.pop() {
@@ -210,12 +226,12 @@ impl Walk<'_> {
             if !self.is_in_focus(&path) {
                 continue;
             }
-            let new = match (entries.and_then(|entries| entries.get(name)), &sides.lower) {
-                (Some(entry), _) => {
-                    match entry.node.map(|n| overlay.recorded_file(n)).transpose()? {
-                        // Its content is gone from the host or the store, so it says nothing.
-                        Some(None) => continue,
-                        file => file.flatten(),
+            let new = match (node.zip(entries.and_then(|all| all.get(name))), &sides.lower) {
+                (Some((_, SavedEntry { node: None, .. })), _) => None,
+                (Some((folder, &SavedEntry { node: Some(number), .. })), _) => {
+                    match self.recorded(folder, number, &path)? {
+                        None => continue,
+                        file => file,
                     }
                 }
                 (None, Some(lower)) => overlay.showing_through(lower, name)?,
@@ -224,6 +240,26 @@ impl Walk<'_> {
             self.name(&sides, path, new)?;
         }
         Ok(())
+    }
+
+    /// Returns `None` if the entry says nothing, because what it stood for is gone.
+    fn recorded(
+        &mut self,
+        folder: &SavedNode,
+        number: Number,
+        path: &[u8],
+    ) -> Result<Option<GuestFile>> {
+        let overlay = self.overlay;
+        let file = overlay.recorded_file(number)?;
+        let has_lost_content = file
+            .as_ref()
+            .is_none_or(|file| file.kind() == Kind::Directory && file.origin.is_none());
+        if has_lost_content && below(path, as_bytes(&overlay.view.project)).is_some() {
+            self.result.lost.extend(overlay.lost_origin(folder, number, path));
+        }
+        Ok(file.filter(|file| {
+            file.origin.is_some() || overlay.counts_reverts || !overlay.is_mere_copy(file, path)
+        }))
     }
 
     fn searches(&self, folder: &[u8]) -> bool {
@@ -265,7 +301,14 @@ impl Walk<'_> {
         self.queue_folder(above, &difference, is_accounted);
         if self.differs(&mut difference, base) {
             difference.conflict = self.conflict(&difference, base, is_accounted);
+            difference.is_superseded = difference.new.is_some();
+            weigh_times(&mut difference, base, above.vacated_at, above.refilled);
             self.result.differences.push(difference);
+        } else if let Some(origin) = difference.new.as_ref().and_then(followed)
+            && *origin != *difference.path
+            && !difference.private
+        {
+            self.arrived.push(origin.into());
         }
         Ok(())
     }
@@ -310,12 +353,17 @@ impl Walk<'_> {
         {
             return;
         }
-        let has_base = self.overlay.snapshot.bases.contains_key(path);
+        let base = self.overlay.snapshot.bases.get(path);
+        let is_vacated = host_has_folder && guest.and_then(GuestFile::origin_path) != Some(path);
+        let vacated_at = above.vacated_at.or(base.map(|base| base.identity.ctime));
+        let is_moved = is_vacated && self.origins.contains(path);
         self.pending.push(Visit {
             path: path.to_vec(),
             guest: guest.cloned(),
             host_has_folder,
-            carried: self.origins.contains(path) || (is_accounted && !has_base),
+            carried: self.origins.contains(path) || (is_accounted && base.is_none()),
+            vacated_at: vacated_at.filter(|_| is_vacated),
+            refilled: above.refilled || (is_moved && guest.is_some_and(|new| new.origin.is_none())),
             replaced: above.replaced || (difference.new.is_some() && guest.is_none()),
             barred: difference.barred,
         });
@@ -347,7 +395,8 @@ impl Walk<'_> {
             // The guest replaced the file and left its mode, so a new mode on the host stands.
             new.stat.mode = old.stat.mode;
         }
-        let saved = base.and_then(|base| base.saved).map(Data::Stored);
+        let saved =
+            base.and_then(|base| base.saved).filter(|_| !overlay.counts_reverts).map(Data::Stored);
         difference.content_changed = match &new.data {
             None => old.target != new.target,
             Some(data) => {
@@ -402,18 +451,17 @@ impl Walk<'_> {
     }
 
     fn finish(self) -> Comparison {
-        let Walk { mut result, occupied, .. } = self;
+        let Walk { mut result, occupied, arrived, .. } = self;
         let differences = &mut result.differences;
         differences.sort_unstable_by(|one, other| tree_order(&one.path, &other.path));
 
-        // The host's edit goes along with a file that the guest has only moved.
-        let moved: Vec<usize> = (differences.iter().filter_map(|each| each.new.as_ref()))
-            .filter_map(|new| match &new.data {
-                Some(Data::Host(origin)) => position(differences, origin),
-                _ => None,
-            })
-            .collect();
-        moved.into_iter().for_each(|index| differences[index].conflict = None);
+        for origin in arrived {
+            if let Some(index) = position(differences, &origin)
+                && !differences[index].is_superseded
+            {
+                (differences[index].conflict, differences[index].lacks_base) = (None, false);
+            }
+        }
 
         let mut stays = vec![false; differences.len()];
         for (folder, is_hidden) in &occupied {

@@ -128,7 +128,8 @@ impl Overlay {
     /// Whether a content file still holds what was copied into it from `path`.
     fn is_untouched(&self, number: Number, content: &Stat, path: &[u8], now: &Stat) -> bool {
         let Some(base) = self.snapshot.bases.get(path) else { return false };
-        content.size == base.identity.size
+        !self.counts_reverts
+            && content.size == base.identity.size
             && match self.base_data(base, path, now) {
                 Some(original) => self.same_bytes(&Data::Stored(number), &original),
                 None => content.mtime == base.identity.mtime,

@@ -13,6 +13,7 @@ mod files;
 mod git;
 mod guard;
 mod guest_file;
+mod moved;
 mod persist;
 mod upkeep;
 
@@ -93,6 +94,8 @@ pub struct Overlay {
     lower: Lower,
     /// The changed host files that have several names, by inode number and time of birth.
     linked: FxHashMap<(u64, Option<Time>), Number>,
+    /// Whether a file that the guest wrote back to its first text still counts as the guest's.
+    counts_reverts: bool,
 }
 
 impl Overlay {
@@ -111,7 +114,7 @@ impl Overlay {
         let linked = (snapshot.nodes.iter().filter(|(_, node)| node.owns(Own::LINKS)))
             .map(|(&number, node)| ((node.attributes.stat.ino, node.attributes.stat.btime), number))
             .collect();
-        Ok(Overlay { view, snapshot, contents, lower, linked })
+        Ok(Overlay { view, snapshot, contents, lower, linked, counts_reverts: false })
     }
 
     /// The view of the overlay's latest run.

@@ -151,4 +151,11 @@ impl Identity {
         let Stat { mode, ino, size, mtime, ctime, .. } = *stat;
         Identity { mode, ino, size, mtime, ctime }
     }
+
+    /// The identity to record now. A folder's has the present time as its ctime: what the host
+    /// writes in it later is the host's change, also where a file has no base of its own.
+    pub fn as_base(self) -> Identity {
+        let is_folder = Kind::of_mode(self.mode) == Some(Kind::Directory);
+        Identity { ctime: if is_folder { Time::now() } else { self.ctime }, ..self }
+    }
 }

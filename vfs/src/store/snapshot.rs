@@ -154,8 +154,14 @@ impl Snapshot {
                 }
             }
             Record::Base { path, identity } => {
-                if self.bases.get(path).is_none_or(|base| base.identity != identity) {
-                    self.bases.insert(path.into(), Base { identity, saved: None });
+                let is_folder = |it: &Identity| Kind::of_mode(it.mode) == Some(Kind::Directory);
+                match self.bases.get_mut(path).map(|base| &mut base.identity) {
+                    Some(known) if *known == identity => {}
+                    // A move renews only the time: the mode may be the guest's by then.
+                    Some(known) if is_folder(known) && is_folder(&identity) => {
+                        known.ctime = identity.ctime;
+                    }
+                    _ => _ = self.bases.insert(path.into(), Base { identity, saved: None }),
                 }
             }
             Record::Saved { path, identity, content } => {

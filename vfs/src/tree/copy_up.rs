@@ -9,9 +9,9 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
 use super::edit::Slot;
-use super::node::Content;
+use super::node::{Content, Cover};
 use super::{Node, Vfs, permission};
-use crate::bytes_path::{below, is_git_index};
+use crate::bytes_path::{below, is_git_index, names, split};
 use crate::store::record::{Identity, MAX_GIT_INDEX_SIZE, MAX_MERGE_SIZE, Number, Own, Record};
 use crate::{Caller, Kind, Result, Stat, host};
 
@@ -39,6 +39,22 @@ impl Vfs {
             return Ok(());
         }
         self.store_content(caller.before_slow_work, node, u64::MAX)
+    }
+
+    /// Copies a file up if there is anything to copy: the host's may be unreadable, or gone.
+    pub(super) fn keep_content(&self, caller: &Caller, node: &Node) -> Result<()> {
+        match self.copy_up(caller, node) {
+            Err(Errno::EACCES | Errno::ESTALE) => Ok(()),
+            other => other,
+        }
+    }
+
+    /// A persisted file that moves cannot follow the host's, which its successor will overwrite.
+    pub(super) fn keep_if_persisted(&self, caller: &Caller, node: &Node) -> Result<()> {
+        let is_from = |top: &Vec<u8>| {
+            node.read().origin.as_ref().is_some_and(|origin| below(&origin.path(), top).is_some())
+        };
+        if self.persisted.iter().any(is_from) { self.keep_content(caller, node) } else { Ok(()) }
     }
 
     /// Readies a regular file to be written, keeping at most its first `keep` bytes.
@@ -100,10 +116,12 @@ impl Vfs {
             let state = node.read();
             (*state.stat(), state.origin.as_ref().ok_or(Errno::ENOENT)?.path())
         };
+        // The base at that path belongs to the file that has the name now.
+        let keeps_base = self.is_superseded(node, &origin);
         let mut saved = None;
         if let Some((file, stat)) = &source {
             host::copy_content(file, stat, copy, stat.size.min(keep))?;
-            saved = self.save_base(&origin, file, stat);
+            saved = (!keeps_base).then(|| self.save_base(&origin, file, stat)).flatten();
         }
         if keep > 0 {
             host::copy_times(copy, &times)?;
@@ -111,7 +129,7 @@ impl Vfs {
 
         let mut edit = self.edit()?;
         edit.record(node);
-        if let Some((_, stat)) = source.filter(|_| node.read().recorded) {
+        if let Some((_, stat)) = source.filter(|_| node.read().recorded && !keeps_base) {
             edit.log(&Record::Base { path: &origin, identity: Identity::of(&stat) });
             saved.iter().for_each(|saved| edit.log(&saved.record()));
         }
@@ -120,6 +138,20 @@ impl Vfs {
             state.content = Some(Content::new(&self.contents));
         });
         Ok(())
+    }
+
+    /// Whether the guest has put another file over the host's at `origin`, where `node` came from.
+    fn is_superseded(&self, node: &Node, origin: &[u8]) -> bool {
+        let (above, name) = split(origin);
+        let child =
+            |folder: Node, name| folder.read().folder().ok()?.entries.get(name)?.node.clone();
+        let Some(folder) = names(above).try_fold(self.root.clone(), child) else { return false };
+        folder.read().folder().is_ok_and(|folder| {
+            folder.lower.as_ref().is_some_and(|lower| *lower.path == *above)
+                && folder.entries.get(name).is_some_and(|entry| {
+                    entry.cover != Cover::Nothing && entry.node.as_ref().is_some_and(|n| n != node)
+                })
+        })
     }
 
     /// Saves the host's text under a name that `replacement` is about to take. Waiting until

@@ -86,7 +86,11 @@ impl Vfs {
                 return Err(Errno::EXDEV);
             }
             self.check_create(caller, folder)?;
-            if node.is_folder() { Err(Errno::EPERM) } else { Ok(node.clone()) }
+            if node.is_folder() {
+                return Err(Errno::EPERM);
+            }
+            // The new name must keep the data if the host removes the old one.
+            self.keep_content(caller, node).map(|()| node.clone())
         })
         .map(drop)
     }

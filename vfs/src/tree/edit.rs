@@ -262,6 +262,7 @@ impl Edit<'_> {
             (Some(entry), ..) if entry.cover == Cover::Unsaved => cover,
             (Some(entry), ..) => entry.cover,
             (None, Some(identity), Some(lower)) => {
+                let identity = identity.as_base();
                 self.log(&Record::Base { path: &join(&lower.path, name), identity });
                 cover
             }
@@ -277,6 +278,18 @@ impl Edit<'_> {
         folder.cache.remove(name);
         folder.entries_changed();
         self.log(&Record::Entry { folder: folder_number, name, node: number, covers });
+    }
+
+    /// Notes the time, if the slot holds a host folder that is about to leave its own place.
+    pub fn before_move(&mut self, slot: &Slot) {
+        let Some(node) = slot.node.as_ref().filter(|node| node.is_folder()) else { return };
+        let lower = slot.folder.read().folder().ok().and_then(|folder| folder.lower.clone());
+        let state = node.read();
+        if let Some(path) = lower.map(|lower| join(&lower.path, &slot.name))
+            && state.origin.as_ref().is_some_and(|origin| origin.path() == path)
+        {
+            self.log(&Record::Base { path: &path, identity: Identity::of(state.stat()).as_base() });
+        }
     }
 
     /// Prepares for a node to lose a name. One that will be gone for good needs no record.

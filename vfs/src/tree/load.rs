@@ -65,6 +65,7 @@ impl Vfs {
         let vfs = Vfs {
             root,
             project: as_bytes(&view.project).into(),
+            persisted: Vec::new(),
             lower,
             contents,
             caches,

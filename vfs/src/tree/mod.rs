@@ -56,6 +56,7 @@ use crate::{Caller, Credentials, Follow, NodePath, Resolve, Result};
 pub struct Vfs {
     root: Node,
     project: Box<[u8]>,
+    persisted: Vec<Vec<u8>>,
     lower: Lower,
     contents: Arc<Contents>,
     caches: Caches,
@@ -76,6 +77,12 @@ pub struct Vfs {
 }
 
 impl Vfs {
+    /// Names the paths whose files are copied to the host while the guest runs.
+    pub fn with_persisted(mut self, paths: &[std::ffi::OsString]) -> Vfs {
+        self.persisted = paths.iter().map(|path| path.as_encoded_bytes().to_vec()).collect();
+        self
+    }
+
     /// The guest's `/`.
     pub fn root(&self) -> Node {
         self.root.clone()

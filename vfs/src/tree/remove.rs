@@ -96,8 +96,10 @@ impl Vfs {
             self.check_rename_rights(caller, &old, &node, &new, how)?;
             let replaced = new.node.clone().filter(|_| how != Rename::Exchange);
             let host_entries = replaced.as_ref().map(|node| self.host_entries(node)).transpose()?;
+            self.keep_if_persisted(caller, &node)?;
             self.save_base_under(&mut new, &node);
             if let (Some(other), Rename::Exchange) = (new.node.clone(), how) {
+                self.keep_if_persisted(caller, &other)?;
                 self.save_base_under(&mut old, &other);
             }
 
@@ -189,6 +191,8 @@ fn move_names(edit: &mut Edit, old: &Slot, node: &Node, new: &Slot, how: Rename)
             return Err(Errno::ENOENT);
         }
     }
+    edit.before_move(old);
+    swapped.iter().for_each(|_| edit.before_move(new));
     new.node.iter().for_each(|replaced| edit.before_unlink(replaced));
     // The new name is set first, so that a reader never finds it missing.
     edit.set_entry(new, Some(node));

@@ -60,6 +60,11 @@ pub fn as_each_user(test: impl Fn()) {
     User::all().into_iter().for_each(|user| user.act(&test));
 }
 
+/// Waits until files get later times than anything so far.
+pub fn next_tick() {
+    std::thread::sleep(std::time::Duration::from_millis(25));
+}
+
 pub struct Scratch {
     folder: TempDir,
     pub top: PathBuf,
@@ -186,6 +191,10 @@ impl Guest {
 
     pub fn symlink(&self, target: &str, path: &str) {
         self.vfs.symlink(&self.caller(), target.as_bytes(), &self.at(path)).unwrap();
+    }
+
+    pub fn link(&self, from: &str, to: &str) {
+        self.vfs.link(&self.caller(), &self.node(from).unwrap(), &self.at(to)).unwrap();
     }
 
     pub fn rename(&self, from: &str, to: &str) {

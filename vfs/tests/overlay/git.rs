@@ -8,7 +8,7 @@ use std::process::Command;
 use usrun_vfs::View;
 use usrun_vfs::review::{CommitOptions, Error};
 
-use crate::fixture::Scratch;
+use crate::fixture::{Scratch, next_tick};
 use crate::picture::Picture;
 
 fn shell(folder: &Path, script: &str) -> String {
@@ -146,4 +146,55 @@ fn an_index_that_would_track_a_hidden_file_is_never_committed() {
     assert_eq!(scratch.status(), ["M .git/index (hidden)"]);
     let all = CommitOptions { all: true, force: true, ..CommitOptions::default() };
     assert!(scratch.commit_with("all", &all).unwrap().applied.is_empty());
+}
+
+#[test]
+fn undo_leaves_the_objects_that_the_user_has_come_to_need() {
+    let push =
+        "git init -q --bare ../remote; git remote add origin ../remote; git push -q origin main";
+    for user in ["", "git tag kept", "git branch kept", push] {
+        let scratch = repository();
+        as_guest(&scratch, "echo two >file; git commit -qam second");
+        let before = Picture::of_host(&scratch.project);
+        next_tick();
+        scratch.commit().unwrap();
+        shell(&scratch.project, user);
+        scratch.undo("last").unwrap();
+        if user.is_empty() {
+            Picture::of_host(&scratch.project).assert_is(&before, "the host");
+        }
+        assert_eq!(shell(&scratch.project, "git fsck; git log --format=%s"), "first\n", "{user}");
+        scratch.commit().unwrap();
+        assert_eq!(shell(&scratch.project, "git fsck; git log --format=%s"), "second\nfirst\n");
+    }
+}
+
+#[test]
+fn objects_are_pruned_only_in_a_repository_that_the_user_left_alone() {
+    for is_tagged in [false, true] {
+        let scratch = repository();
+        let dangling = shell(&scratch.project, "git commit-tree -m old HEAD^{tree}");
+        as_guest(&scratch, "git gc -q --prune=now; touch other");
+        next_tick();
+        if is_tagged {
+            shell(&scratch.project, &format!("git tag kept {dangling}"));
+        }
+        let paths = vec![scratch.project.join("other")];
+        scratch.commit_with("part", &CommitOptions { paths, ..Default::default() }).unwrap();
+        scratch.commit().unwrap();
+        let objects =
+            shell(&scratch.project, "git fsck; git cat-file --batch-all-objects --batch-check");
+        assert_eq!(objects.contains(dangling.trim()), is_tagged);
+    }
+}
+
+#[test]
+fn removing_a_repository_that_the_user_has_worked_in_is_a_conflict() {
+    let scratch = repository();
+    scratch.guest().remove(".git");
+    next_tick();
+    shell(&scratch.project, "git tag kept");
+    assert!(matches!(scratch.commit(), Err(Error::Conflicts(_))));
+    scratch.commit_with("forced", &CommitOptions { force: true, ..Default::default() }).unwrap();
+    assert_eq!(shell(&scratch.project, "git fsck; git log --format=%s kept"), "first\n");
 }

@@ -11,6 +11,8 @@ mod guard;
 mod hiding;
 mod like_linux;
 mod live_tree;
+mod moves;
+mod persist;
 mod picture;
 mod upkeep;
 mod watching;

@@ -1,13 +1,12 @@
-//! Forking, compaction and `--persist`.
+//! Forking and compaction.
 
 use std::fs;
-use std::time::{Duration, SystemTime};
 
 use nix::fcntl::OFlag;
 use usrun_vfs::View;
-use usrun_vfs::review::{self, Persister};
+use usrun_vfs::review;
 
-use crate::fixture::{Guest, Scratch, as_each_user};
+use crate::fixture::{Guest, Scratch};
 use crate::picture::Picture;
 
 #[test]
@@ -44,33 +43,4 @@ fn compaction_keeps_the_tree_and_lets_go_of_what_is_unchanged() {
     fs::remove_dir_all(scratch.project.join("visited")).unwrap();
     assert_eq!(scratch.guest().read("opened").unwrap(), "the user");
     assert_eq!(scratch.guest().names("."), ["kept", "opened"]);
-}
-
-#[test]
-fn persisted_paths_reach_the_host_while_the_guest_runs() {
-    as_each_user(|| {
-        let scratch = Scratch::with(&[("token", "old")]);
-        let paths = ["token", "state/inner"].map(|path| scratch.project.join(path));
-        let mut persister = Persister::new(&scratch.store, &paths);
-        assert!(persister.sync().unwrap().is_empty());
-        let guest = scratch.guest();
-        let mut sync = || {
-            guest.vfs.flush().unwrap();
-            persister.sync().unwrap().len()
-        };
-        ["token", "state/inner/file", "state/other"].iter().for_each(|path| guest.write(path, "1"));
-        assert_eq!([sync(), sync()], [2, 0]);
-        assert_eq!(scratch.read("state/inner/file").unwrap(), "1");
-        assert_eq!(scratch.read("state/other"), None);
-
-        guest.write("draft", "22");
-        guest.rename("draft", "token");
-        assert_eq!((sync(), scratch.read("token").unwrap()), (1, "22".into()));
-
-        guest.write("token", "333");
-        scratch.write("token", "newer");
-        let file = fs::File::open(scratch.project.join("token")).unwrap();
-        file.set_modified(SystemTime::now() + Duration::from_secs(5)).unwrap();
-        assert_eq!((sync(), scratch.read("token").unwrap()), (0, "newer".into()));
-    });
 }

@@ -57,7 +57,7 @@ impl Phase {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Plan {
     pub store: Vec<u8>,
-    /// Makes this commit's temporary names its own.
+    /// Makes this commit's temporary names its own, and says when it was planned.
     pub token: String,
     /// Whether syncing each file is cheaper than syncing whole filesystems.
     pub is_small: bool,
@@ -279,6 +279,23 @@ pub enum Beside {
 }
 
 impl Plan {
+    pub fn token_at(time: Time) -> String {
+        format!("{:x}{:08x}", time.seconds, time.nanos)
+    }
+
+    /// A time before that of any file written since the plan was made.
+    pub fn made_after(&self) -> Option<Time> {
+        /// Files are stamped by a clock that lags by up to this.
+        const TICK_NANOS: u32 = 10_000_000;
+        let (seconds, nanos) = self.token.split_at_checked(self.token.len().checked_sub(8)?)?;
+        let seconds = i64::from_str_radix(seconds, 16).ok()?;
+        let nanos = u32::from_str_radix(nanos, 16).ok()?;
+        Some(match nanos.checked_sub(TICK_NANOS) {
+            Some(nanos) => Time { seconds, nanos },
+            None => Time { seconds: seconds - 1, nanos: nanos + (1_000_000_000 - TICK_NANOS) },
+        })
+    }
+
     pub fn beside(&self, step: usize, what: Beside) -> Vec<u8> {
         let token = &self.token;
         let name = match what {

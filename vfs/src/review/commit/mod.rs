@@ -94,7 +94,7 @@ pub fn commit(
     let overlay = Overlay::open(store)?;
     let comparison = overlay.compare(None)?;
     let changes = overlay.describe(&comparison.differences, &options.guard);
-    let selection = select::select(&overlay, &comparison.differences, &changes, options)?;
+    let selection = select::select(&overlay, &comparison, &changes, options)?;
     let (applied, mut remaining): (Vec<_>, Vec<_>) =
         changes.into_iter().partition(|change| selection.takes(change.difference));
     remaining.retain(|change| selection.leaves(change.difference));

@@ -49,8 +49,7 @@ pub fn plan<'a>(
     comparison: &'a Comparison,
     selection: &'a Selection,
 ) -> Result<(Plan, Vec<Build<'a>>)> {
-    let now = Time::now();
-    let token = format!("{:x}{:08x}", now.seconds, now.nanos);
+    let token = Plan::token_at(Time::now());
     let mut plan = Plan { store: as_bytes(store).to_vec(), token, ..Plan::default() };
     let mut builds = Vec::new();
     let differences = &comparison.differences;

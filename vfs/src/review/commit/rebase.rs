@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::select::Selection;
 use crate::bytes_path::{below, split};
 use crate::review::compare::{Difference, position};
+use crate::review::git::objects::is_repository;
 use crate::review::guest_file::{Data, GuestFile};
 use crate::review::{ConflictReason, Hold, Overlay, Result, upkeep};
 use crate::store::Doing;
@@ -82,7 +83,12 @@ impl<'a> Rebase<'a> {
             .as_ref()
             .filter(|_| difference.conflict != Some(ConflictReason::Created));
         let implied = seen.map(|old| Base { identity: Identity::of(&old.stat), saved: None });
-        if let Some(base) = self.overlay.snapshot.bases.get(&difference.path).copied().or(implied) {
+        let mut base = self.overlay.snapshot.bases.get(&difference.path).copied().or(implied);
+        if let Some(base) = base.as_mut().filter(|_| difference.lacks_base) {
+            // No file has this size, so the conflict lasts.
+            *base = Base { identity: Identity { size: u64::MAX, ..base.identity }, saved: None };
+        }
+        if let Some(base) = base {
             self.snapshot.bases.insert(difference.path.clone(), base);
         }
     }
@@ -122,7 +128,10 @@ impl<'a> Rebase<'a> {
             self.snapshot.nodes.insert(number, node);
             self.folders.insert(path, number);
             if let (above, name @ [_, ..]) = split(path) {
-                let base = Base { identity: Identity::of(&stat), saved: None };
+                // A repository's time tells whether the guest's deletions of objects are safe.
+                let earlier = self.overlay.snapshot.bases.get(path).filter(|_| is_repository(path));
+                let base = Base { identity: Identity::of(&stat).as_base(), saved: None };
+                let base = earlier.copied().unwrap_or(base);
                 self.snapshot.bases.insert(path.into(), base);
                 self.set_entry(
                     self.folders[above],
@@ -183,7 +192,17 @@ impl<'a> Rebase<'a> {
         }
         match &file.data {
             Some(Data::Host(path)) if node.origin.as_deref() == Some(path) => {
-                own.remove(Own::CONTENT)
+                // An unchanged copy is what keeps a link whole if the host removes its origin.
+                match self
+                    .overlay
+                    .snapshot
+                    .bases
+                    .get(&**path)
+                    .filter(|_| own.contains(Own::CONTENT))
+                {
+                    Some(&base) => _ = self.snapshot.bases.entry((**path).into()).or_insert(base),
+                    None => own.remove(Own::CONTENT),
+                }
             }
             Some(data) => {
                 own.insert(Own::CONTENT);

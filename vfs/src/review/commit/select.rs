@@ -7,13 +7,15 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::CommitOptions;
 use crate::bytes_path::{as_bytes, as_path, below, join, names, split};
-use crate::review::compare::{Difference, descendants, position};
-use crate::review::git::refs;
+use crate::review::compare::{Comparison, Difference, descendants, position};
+use crate::review::git::{objects, refs};
 use crate::review::guard::Inspector;
 use crate::review::guest_file::Data;
-use crate::review::{Change, ChangeKind, Conflict, ConflictReason, Error, Hold, Overlay, Result};
+use crate::review::{
+    Change, ChangeKind, Conflict, ConflictReason, Error, Hold, Overlay, Result, moved,
+};
 use crate::store::record::MAX_MERGE_SIZE;
-use crate::{Kind, view};
+use crate::{Kind, Time, view};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fate {
@@ -55,10 +57,11 @@ struct Selector<'a> {
 
 pub fn select(
     overlay: &Overlay,
-    differences: &[Difference],
+    comparison: &Comparison,
     changes: &[Change],
     options: &CommitOptions,
 ) -> Result<Selection> {
+    let differences = &comparison.differences;
     let renames = changes.iter().filter_map(|each| Some((each.difference, each.renamed_from?)));
     let mut selector = Selector {
         overlay,
@@ -74,8 +77,20 @@ pub fn select(
     selector.take_asked(options)?;
     selector.take_needed();
     selector.leave_impossible();
-    let conflicts = selector.settle_conflicts(options.force);
+    let carried = moved::carried(differences, |index| selector.selection.takes(index));
+    let mut conflicts = selector.settle_conflicts(&carried, options.force);
+    conflicts.extend(selector.spare_objects(&carried, options.force));
+    // The overlay that remains cannot hold these, so they stop a commit of any part.
+    let lost = comparison.lost.iter().filter(|_| !options.force);
+    conflicts.extend(
+        lost.map(|path| Conflict {
+            path: as_path(path).to_owned(),
+            reason: ConflictReason::Removed,
+        }),
+    );
     if !conflicts.is_empty() {
+        conflicts.sort_by(|one, other| one.path.cmp(&other.path));
+        conflicts.dedup();
         return Err(Error::Conflicts(conflicts));
     }
     selector.leave_impossible();
@@ -216,16 +231,14 @@ impl Selector<'_> {
         }
     }
 
-    fn settle_conflicts(&mut self, force: bool) -> Vec<Conflict> {
+    fn settle_conflicts(&mut self, carried: &FxHashSet<usize>, force: bool) -> Vec<Conflict> {
         let mut conflicts = Vec::new();
         let mut forced_git_dirs = BTreeSet::new();
         for change in self.changes {
             for index in change.renamed_from.into_iter().chain([change.difference]) {
                 let difference = &self.differences[index];
-                let Some(reason) = difference.conflict.filter(|_| self.selection.takes(index))
-                else {
-                    continue;
-                };
+                let stands = self.selection.takes(index) && !carried.contains(&index);
+                let Some(reason) = difference.conflict.filter(|_| stands) else { continue };
                 let git = change.git_dir.as_deref().map(as_bytes);
                 let is_settled = match git
                     .and_then(|git| Some((git, below(&difference.path, git)?)))
@@ -254,6 +267,44 @@ impl Selector<'_> {
         conflicts
     }
 
+    /// Deletes no object of a repository that the user has worked in since the guest first did.
+    /// The removal of such a repository is a conflict.
+    fn spare_objects(&mut self, carried: &FxHashSet<usize>, force: bool) -> Vec<Conflict> {
+        let mut deletions: BTreeMap<&[u8], Vec<usize>> = BTreeMap::new();
+        for (index, difference) in self.differences.iter().enumerate() {
+            if difference.new.is_none()
+                && self.selection.takes(index)
+                && !carried.contains(&index)
+                && let Some(repository) = objects::repository_storing(&difference.path)
+            {
+                deletions.entry(repository).or_default().push(index);
+            }
+        }
+        let mut conflicts = Vec::new();
+        for (repository, deleted) in deletions {
+            // One without a base went with a folder above it, and is judged as any moved file.
+            let base = self.overlay.snapshot.bases.get(repository);
+            let is_used = |time: Time| objects::is_used_since(repository, time, |_, _| false);
+            if !base.is_some_and(|base| is_used(base.identity.ctime)) {
+                continue;
+            }
+            if !self.is_removed(repository) {
+                deleted.into_iter().for_each(|index| self.selection.fates[index] = Fate::Dropped);
+            } else if force {
+                self.rescue_commits(repository);
+            } else {
+                let path = as_path(repository).to_owned();
+                conflicts.push(Conflict { path, reason: ConflictReason::Changed });
+            }
+        }
+        conflicts
+    }
+
+    fn is_removed(&self, git_dir: &[u8]) -> bool {
+        let head = position(self.differences, &join(git_dir, b"HEAD"));
+        head.is_some_and(|head| self.differences[head].new.is_none())
+    }
+
     /// Merges the host's edits at `edited` into the new text at `target`, if that is clean.
     fn merge(&mut self, edited: usize, target: usize) -> bool {
         let (overlay, host) = (self.overlay, &self.differences[edited]);
@@ -261,7 +312,7 @@ impl Selector<'_> {
             overlay.read_data(data, MAX_MERGE_SIZE).ok()?.filter(|text| !text.contains(&0))
         };
         let merged = (|| {
-            (host.conflict == Some(ConflictReason::Changed)).then_some(())?;
+            (host.conflict == Some(ConflictReason::Changed) && !host.lacks_base).then_some(())?;
             let base = text(&Data::Stored(overlay.snapshot.bases.get(&host.path)?.saved?))?;
             let guests = text(self.differences[target].new.as_ref()?.data.as_ref()?)?;
             diffy::merge_bytes(&base, &text(&Data::Host(host.path.clone().into()))?, &guests).ok()
@@ -272,8 +323,7 @@ impl Selector<'_> {
     /// Makes sure that forcing a git folder loses no commit of the user's: no object is deleted,
     /// and whatever an overwritten ref or reflog named gets a ref of its own.
     fn rescue_commits(&mut self, git_dir: &[u8]) {
-        let head = position(self.differences, &join(git_dir, b"HEAD"));
-        let is_removed = head.is_some_and(|head| self.differences[head].new.is_none());
+        let is_removed = self.is_removed(git_dir);
         for (index, difference) in self.differences.iter().enumerate() {
             let relative = below(&difference.path, git_dir).filter(|_| self.selection.takes(index));
             let Some(relative) = relative else { continue };

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::log::{Beside, Fingerprint, FolderChange, FolderStatus, Phase, Placed, Step, UndoLog};
 use super::{Meter, Progress, Recovery};
@@ -15,6 +15,7 @@ use crate::Kind;
 use crate::bytes_path::{as_bytes, as_path, below, split};
 use crate::host::{self, if_present};
 use crate::review::files::{self, Copier, exists, remove_tree};
+use crate::review::git::objects;
 use crate::review::{Result, upkeep};
 use crate::store::Doing;
 
@@ -132,11 +133,29 @@ impl Transaction {
         self.log.enter(Phase::Done)
     }
 
+    /// The steps that an undo leaves standing: git objects added to a repository that has been
+    /// used since, where a tag, a push or a stash may have come to need them.
+    fn needed_objects(&self) -> FxHashSet<usize> {
+        let time = self.log.plan.made_after().unwrap_or_default();
+        let is_placed = |path: &[u8], found: &_| {
+            self.log.placed.get(path) == Some(&Fingerprint::of(path, path, found))
+        };
+        let mut is_used = FxHashMap::default();
+        let needed = self.steps().filter(|(_, step)| !step.has_old).filter(|(_, step)| {
+            objects::repository_storing(&step.path).is_some_and(|repository| {
+                *(is_used.entry(repository))
+                    .or_insert_with(|| objects::is_used_since(repository, time, is_placed))
+            })
+        });
+        needed.map(|(index, _)| index).collect()
+    }
+
     /// The paths at which an undo would overwrite later work.
     pub fn edited_since(&self) -> Result<Vec<PathBuf>> {
         let mut edited = Vec::new();
         let mut seen = FxHashSet::default();
-        for (_, step) in self.steps() {
+        let standing = self.needed_objects();
+        for (_, step) in self.steps().filter(|(index, _)| !standing.contains(index)) {
             match self.edits_in(step, &step.path, &mut seen) {
                 // Nothing can be put back where the folder is gone, or has become a symlink.
                 Ok(_)
@@ -232,9 +251,10 @@ impl Transaction {
         self.unlock_folders()?;
         if matches!(self.log.phase, Phase::Swapping | Phase::Reverting) {
             self.fetch_old_files()?;
+            let standing = self.needed_objects();
             for (index, step) in self.steps() {
                 let new = self.beside(index, Beside::New);
-                if step.has_new && !exists(&new)? {
+                if step.has_new && !standing.contains(&index) && !exists(&new)? {
                     if_present(files::rename(&step.path, &new))
                         .doing("take back", as_path(&step.path))?;
                 }

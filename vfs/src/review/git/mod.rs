@@ -2,6 +2,7 @@
 
 mod config;
 pub mod index;
+pub mod objects;
 pub mod refs;
 
 use std::path::{Path, PathBuf};

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::objects::is_repository;
 use crate::bytes_path::{as_path, below, join, split};
 use crate::review::Overlay;
 
@@ -21,9 +22,7 @@ pub fn is_object(relative: &[u8]) -> bool {
 /// and the file's path in it.
 pub fn repository_of<'a>(path: &'a [u8], git_dir: &'a [u8]) -> (&'a [u8], &'a [u8]) {
     let above = std::iter::successors(Some(split(path).0), |at| Some(split(at).0));
-    let is_repository =
-        |at: &&[u8]| ["objects", "refs"].iter().all(|part| as_path(at).join(part).is_dir());
-    let found = above.take_while(|at| at.len() > git_dir.len()).find(is_repository);
+    let found = above.take_while(|at| at.len() > git_dir.len()).find(|at| is_repository(at));
     let repository = found.unwrap_or(git_dir);
     (repository, below(path, repository).unwrap_or_default())
 }
