@@ -11,6 +11,7 @@ scenarios!(
     outside_changes_need_naming,
     clean_edits_merge_and_others_conflict,
     hidden_files_survive,
+    the_project_is_not_replaced_by_a_symlink_unasked,
     a_new_symlink_on_the_host_redirects_nothing,
     a_linked_worktree_commits_into_its_repository,
     undo_walks_back_and_spares_later_edits,
@@ -77,6 +78,11 @@ fn clean_edits_merge_and_others_conflict(host: &Host) {
     assert_eq!(host.read("merged").unwrap(), "guest\n2\n3\n4\n5\n6\n7\n8\nhost\n");
     host.usrun(&["commit", "--force"]).ok();
     assert!(host.read("fought").unwrap().starts_with("guest\n"));
+}
+
+fn the_project_is_not_replaced_by_a_symlink_unasked(host: &Host) {
+    host.sandboxed(&["--commit"], "top=$PWD; cd /; rmdir $top; ln -s ~ $top").exits(125);
+    assert!(!host.project.is_symlink());
 }
 
 fn hidden_files_survive(host: &Host) {

@@ -8,6 +8,7 @@ use crate::harness::{Execute, FileServer, Host, User, eventually};
 
 scenarios!(
     a_guest_sees_nothing_of_the_server_or_of_others,
+    a_project_cannot_be_made_to_lead_elsewhere,
     a_tenant_narrows_the_policy_and_cannot_widen_it,
     questions_are_listed_and_answered,
     a_runaway_stops_at_its_quota,
@@ -41,6 +42,28 @@ fn a_guest_sees_nothing_of_the_server_or_of_others(host: &Host) {
     assert!(!String::from_utf8_lossy(&worker).contains(OPERATORS_SECRET));
     let said = server.process.wait_for("/audit");
     assert!(TENANTS.iter().all(|name| !said.contains(&token_of(name))), "{said}");
+}
+
+fn a_project_cannot_be_made_to_lead_elsewhere(host: &Host) {
+    let server = Server::start(host, "");
+    let (ada, bob) = (server.with_sandbox(), server.client("bob"));
+    ada.shell("box", "echo private > file");
+    ada.ask("POST", "commit").is(200);
+    let theirs = ada.get(BOX).is(200)["workdir"].take();
+    bob.post("/v1/sandboxes", json!({ "name": "box", "project": "own" })).is(201);
+    for replace in [format!("ln -s {theirs} $p"), "touch $p".to_owned(), "true".to_owned()] {
+        bob.shell("box", &format!("p=$PWD; cd /; rmdir $p; {replace}"));
+        bob.ask("POST", "commit").fails(409, "the project's own folder");
+        bob.ask("POST", "discard").is(204);
+    }
+    assert_eq!(bob.shell("box", "ls -A"), "");
+
+    bob.shell("box", "git init -q ../elsewhere; touch unreadable; chmod 0 unreadable");
+    bob.ask("POST", "commit").fails(409, "cannot read");
+    bob.shell("box", "chmod 600 unreadable");
+    let committed = bob.post(&format!("{BOX}/commit"), json!({ "held": true })).is(200);
+    assert_eq!(committed["applied"][0]["path"], "unreadable");
+    assert_eq!(bob.shell("box", "ls .."), "elsewhere\nown\n");
 }
 
 /// Whoever is not root checks instead that the server makes no use of other uids.

@@ -153,9 +153,12 @@ impl<'a> Inspector<'a> {
             .into_iter()
             .chain([&*change.path])
             .any(|each| self.in_project(as_bytes(each)).is_none());
+        // A symlink in place of the project would make another folder the project of later runs.
+        let replaces_top = self.project.contains(&change.path)
+            && change.new.as_ref().is_some_and(|new| new.kind != Kind::Directory);
         change.hold = (change.hold)
             .or_else(|| git::exposes_hidden_file(self.overlay, change).then_some(Hold::Hidden))
-            .or(crosses.then_some(Hold::OutsideProject))
+            .or((crosses || replaces_top).then_some(Hold::OutsideProject))
             .or_else(|| self.hold(change))
             .or_else(|| self.hold_by_path(as_bytes(from?)).filter(|&hold| hold == Hold::Policy));
         change.mark = self.mark(change);

@@ -111,7 +111,12 @@ impl Tenant {
     async fn start(&self, slot: &Slot, _: &Turn<'_>, place: OwnedSemaphorePermit) -> Outcome<()> {
         let wishes = &slot.record.wishes;
         let mut builder = self.charter.builder(wishes)?.state(self.state.clone()).name(&slot.name);
-        builder = builder.working_folder(self.project_path(slot));
+        let project = self.project_path(slot);
+        // No commit can cause this. A symlink here would make any folder of the host the project.
+        if !project.symlink_metadata().is_ok_and(|found| found.is_dir()) {
+            return Err(Problem::conflict("its project is no longer a folder; delete the project"));
+        }
+        builder = builder.working_folder(project);
         if wishes.ask && self.charter.grant.ask {
             let questions = Arc::clone(&slot.questions);
             builder = builder.ask(move |question| questions.add(question));
@@ -229,10 +234,11 @@ impl Tenant {
             self.is_storage_stale.store(true, Relaxed);
             self.refresh_storage().await?;
             self.check_storage().await?;
-            // The copy's turn is second, which is safe since nobody else knows of it yet.
-            let (_turn, mut copys_turn) = (self.quieten(&slot).await?, copy.take_turn().await?);
+            // Turns are taken from the newer sandbox to the older, so they form no cycle.
+            let mut copys_turn = copy.take_turn().await?;
             self.enrol(&copy)?;
             let made = async {
+                let _turn = self.quieten(&slot).await?;
                 self.records.write(&copy.name, &copy.record)?;
                 let (overlay, name) = (self.overlay(&slot)?, copy.name.clone());
                 let fork = move |overlay: Overlay| overlay.lock()?.fork(&name);

@@ -99,18 +99,25 @@ fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Refuses a commit that would write outside `project`, or hide files from the storage quota.
+/// Refuses a commit that would write or lead outside `project`, or put files out of reach.
 ///
 /// On the command line the user may release such changes. A tenant may not.
 pub(super) fn check_committable(project: &Path, changes: &[Change]) -> Outcome<()> {
-    for change in changes.iter().filter(|change| change.in_project || change.git_dir.is_some()) {
+    for change in changes.iter().filter(|change| change.in_project || *change.path == *project) {
         let mut paths = renamed_from(change).into_iter().chain([&*change.path]);
+        let is_folder = change.new.as_ref().is_some_and(|new| new.kind == Kind::Directory);
         let problem = match &change.new {
+            _ if *change.path == *project && !is_folder => {
+                "is the project's own folder, which must stay one; make it again, or discard"
+            }
             _ if !paths.all(|path| path.starts_with(project)) => {
                 "reaches outside the project; copy such a file rather than move it"
             }
             Some(new) if new.kind == Kind::Directory && new.mode & 0o500 != 0o500 => {
                 "is a folder that its owner cannot list; run chmod u+rx on it"
+            }
+            Some(new) if new.kind == Kind::File && new.mode & 0o400 == 0 => {
+                "is a file that its owner cannot read; run chmod u+r on it"
             }
             _ => continue,
         };

@@ -19,10 +19,11 @@ pub(super) async fn run(tenant: Arc<Tenant>) {
         outcome
             .unwrap_or_else(|problem| tracing::warn!(tenant = tenant.charter.tenant, "{problem}"))
     };
-    let (mut measure_at, mut sweep_at) = (Instant::now(), Instant::now());
+    let started = Instant::now();
+    let (mut measure_at, mut sweep_at) = (started, started);
     loop {
         for slot in tenant.slots() {
-            report(expire(&tenant, &slot).await);
+            report(expire(&tenant, &slot, started).await);
         }
         let now = Instant::now();
         if now >= sweep_at {
@@ -42,7 +43,7 @@ pub(super) async fn run(tenant: Arc<Tenant>) {
     }
 }
 
-async fn expire(tenant: &Arc<Tenant>, slot: &Arc<Slot>) -> Outcome<()> {
+async fn expire(tenant: &Arc<Tenant>, slot: &Arc<Slot>, started: Instant) -> Outcome<()> {
     // Whoever has the turn is using it.
     let Some(mut turn) = slot.turn.try_lock().ok().filter(|is_removed| !**is_removed) else {
         return Ok(());
@@ -52,7 +53,8 @@ async fn expire(tenant: &Arc<Tenant>, slot: &Arc<Slot>) -> Outcome<()> {
     match slot.uptime() {
         Some(uptime) if charter.grant.timeout.is_some_and(|most| uptime >= most) => {}
         Some(_) if is_idle || slot.has_failed() => {}
-        None if charter.keep.is_some_and(|keep| unused >= keep) => {
+        // A worker that was killed had no chance to record its sandboxes' last use.
+        None if charter.keep.is_some_and(|keep| unused.min(started.elapsed()) >= keep) => {
             return tenant.remove(slot, &mut turn).await;
         }
         _ => return Ok(()),
