@@ -20,7 +20,7 @@ const LOAD: &str = r#"
             sleep 9 & kill -STOP $!; kill -CONT $!; kill -KILL $!; kill -USR1 $$
             while kill -0 $! 2> /dev/null; do wait $! 2> /dev/null || true; done
         done
-        curl -sSf "127.0.0.1:8000/main.c?[1-30]" "localhost:$PORT/page?[1-30]" > /dev/null
+        curl -sSf "127.0.0.1:8000/main.c?[1-30]" "localhost:$PORT/page#[1-30]" > /dev/null
         flock Makefile ls -R /usr/include/linux > /dev/null
         echo "round $round."
     done
