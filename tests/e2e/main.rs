@@ -26,6 +26,7 @@ mod patches;
 mod policy;
 mod profiles;
 mod programs;
+mod readme;
 mod reference;
 mod review;
 mod rootfs;
