@@ -146,8 +146,8 @@ fn commit_fork_and_discard(host: &Host) {
 
 fn a_commit_stays_in_the_project(host: &Host) {
     let shared =
-        host.write("../shared/file", "operator's").parent().unwrap().canonicalize().unwrap();
-    host.native("chmod -R a+rwX ../shared");
+        host.write("../offered/file", "operator's").parent().unwrap().canonicalize().unwrap();
+    host.native("chmod -R a+rwX ../offered");
     let shared = shared.to_str().unwrap();
     let server = Server::with_policy(host, &format!("files.show = ['{shared}']"));
     let ada = server.with_sandbox();
@@ -160,7 +160,7 @@ fn a_commit_stays_in_the_project(host: &Host) {
     commit().fails(409, "cannot list");
     ada.shell("box", &format!("rmdir closed; mv {shared}/file stolen"));
     commit().fails(409, "outside the project");
-    assert_eq!(host.native("ls ../shared; find ../served -name up").ok(), "file\n");
+    assert_eq!(host.native("ls ../offered; find ../served -name up").ok(), "file\n");
 }
 
 fn a_hidden_file_stays_out_of_the_changes(host: &Host) {
