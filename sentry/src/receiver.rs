@@ -4,9 +4,10 @@
 //! more while several tasks call at once, and a stand-in for each that is busy with slow work.
 
 use std::cell::Cell;
+use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicUsize, Ordering::Relaxed};
 
 use nix::Result;
 use nix::errno::Errno;
@@ -25,6 +26,10 @@ use crate::{audit, files, strace};
 const MAX_THREADS: usize = 128;
 /// How many calls are watched before the number of receivers is reconsidered.
 const WINDOW: u32 = 256;
+const PATIENT_WINDOWS: u32 = 8;
+const REMEMBERED_CALLERS: usize = 32;
+/// Fewer also happen when nested shells return one after the other.
+const RETURNS_OF_A_ROTATION: u32 = 4;
 
 #[derive(Default)]
 pub struct Receivers {
@@ -37,6 +42,10 @@ pub struct Receivers {
     last_caller: AtomicI32,
     calls: AtomicU32,
     switches: AtomicU32,
+    turns: Mutex<Turns>,
+    /// Windows since callers last took turns.
+    quiet_windows: AtomicU32,
+    is_retired: AtomicBool,
 }
 
 #[derive(Default)]
@@ -82,22 +91,64 @@ impl Receivers {
         }
     }
 
-    /// Callers that keep taking turns are running at once, and can be served at once.
+    /// Callers that keep taking turns want to run at once. A single receiver would draw them all
+    /// onto its own processor.
     fn adapt(&self, sandbox: &'static Sandbox, caller: Pid) {
         if self.last_caller.swap(caller.as_raw(), Relaxed) != caller.as_raw() {
             self.switches.fetch_add(1, Relaxed);
+            if self.turns.try_lock().is_some_and(|mut turns| turns.is_rotation(caller)) {
+                self.quiet_windows.store(0, Relaxed);
+                if self.is_alone() {
+                    self.add_extra(sandbox);
+                }
+            }
         }
         if self.calls.fetch_add(1, Relaxed) % WINDOW != WINDOW - 1 {
             return;
         }
-        let (switches, extra) = (self.switches.swap(0, Relaxed), self.extra.load(Relaxed));
-        if switches > WINDOW / 2 && extra + 1 < usable_cores() {
-            self.extra.fetch_add(usize::from(self.summon(sandbox)), Relaxed);
+        let switches = self.switches.swap(0, Relaxed);
+        // The first extra receiver stays through a lull, and the others only while it is busy.
+        let kept = usize::from(self.quiet_windows.fetch_add(1, Relaxed) < PATIENT_WINDOWS);
+        let one_fewer = |count: usize| count.checked_sub(1).filter(|&fewer| fewer >= kept);
+        if switches > WINDOW / 2 {
+            self.add_extra(sandbox);
         } else if switches < WINDOW / 16
-            && self.extra.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_ok()
+            && self.extra.fetch_update(Relaxed, Relaxed, one_fewer).is_ok()
         {
             self.surplus.fetch_add(1, Relaxed);
         }
+    }
+
+    fn add_extra(&self, sandbox: &'static Sandbox) {
+        if self.extra.load(Relaxed) + 1 < usable_cores() {
+            self.extra.fetch_add(usize::from(self.summon(sandbox)), Relaxed);
+        }
+    }
+
+    /// Every guest is being killed.
+    pub fn retire(&self) {
+        self.is_retired.store(true, Relaxed);
+    }
+}
+
+/// Who has called lately, to tell tasks that run side by side from those that run in turn.
+#[derive(Default)]
+struct Turns {
+    recent: VecDeque<Pid>,
+    returns_in_a_row: u32,
+}
+
+impl Turns {
+    /// A shell returns between its children, but they never do.
+    fn is_rotation(&mut self, next: Pid) -> bool {
+        if self.recent.contains(&next) {
+            self.returns_in_a_row = self.returns_in_a_row.saturating_add(1);
+        } else {
+            self.returns_in_a_row = 0;
+            self.recent.truncate(REMEMBERED_CALLERS - 1);
+            self.recent.push_front(next);
+        }
+        self.returns_in_a_row >= RETURNS_OF_A_ROTATION
     }
 }
 
@@ -111,6 +162,8 @@ pub fn run(sandbox: &'static Sandbox) {
     loop {
         let notification = match sandbox.listener.receive() {
             Ok(notification) => notification,
+            // With no guest left the call fails at once, and a loop would keep the tracer waiting.
+            Err(Errno::ENOENT) if receivers.is_retired.load(Relaxed) => return,
             Err(Errno::ENOENT | Errno::EINTR) => continue,
             Err(errno) => sandbox.fail(format!("cannot receive the guest's calls: {errno}")),
         };

@@ -7,7 +7,7 @@ use nix::Result;
 use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, open, openat};
-use nix::sys::stat::{Mode, fstatat};
+use nix::sys::stat::{Mode, fstat, fstatat};
 use nix::unistd::Pid;
 use vfs::Stat;
 
@@ -144,6 +144,11 @@ impl Task {
         let Some(limit) = limit.ok().and_then(|[soft, _]| i32::try_from(soft).ok()) else {
             return false;
         };
+        // Since Linux 6.2 the folder's size is the number of descriptors.
+        let count = self.descriptor_folder().and_then(fstat).map_or(0, |folder| folder.st_size);
+        if (1..limit.into()).contains(&count) {
+            return false;
+        }
         // From the top, where a free number is nearly always found at once.
         (0..limit).rev().all(|number| self.stat_descriptor(Fd(number)).is_ok())
     }

@@ -144,6 +144,7 @@ impl Tracer {
 
     /// Kills every guest, waits for them all, and ends the sentry.
     pub(super) fn shut_down(&mut self) -> ! {
+        self.sandbox.receivers.retire();
         for &tid in self.tracees.keys().chain(self.unclaimed.keys()) {
             kill(tid);
         }

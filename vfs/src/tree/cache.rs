@@ -156,6 +156,16 @@ impl Vfs {
         let stat = self.lower.stat(&lower, &name)?;
         let is_withheld =
             stat.is_none() && self.lower.appearance(&lower, &name) == Appearance::Absent;
+        if is_withheld && known.is_none() {
+            // The host was not asked, and remembering each random name in /tmp would fill the cache.
+            let entry = folder.read().folder()?.entries.get(&name).map(|entry| entry.node.clone());
+            let is_absent = entry.is_none();
+            return Ok(Found {
+                node: entry.flatten(),
+                from_host: is_absent,
+                is_withheld: is_absent,
+            });
+        }
         if let Some(stat) = stat {
             let origin = Origin { folder: lower, name: Arc::clone(&name) };
             node = match known.clone().filter(|known| known.follow(&stat, expires)) {
