@@ -128,7 +128,7 @@ fn prepare(config: &Config) -> Result<(Parts, Pid), BootError> {
         host::start_first_child(stub.as_fd(), &filter, ruleset.as_ref().map(AsFd::as_fd))
             .map_err(BootError::FirstChild)?;
 
-    if features.sync_wake_up && listener.wake_synchronously().is_err() {
+    if features.sync_wake_up && listener.wake_synchronously(true).is_err() {
         tracing::debug!("no synchronous wake-up before Linux 6.6: served calls are slower");
     }
     // Raised after the fork, so that the guest keeps the user's limit.

@@ -26,7 +26,8 @@ use crate::{audit, files, strace};
 const MAX_THREADS: usize = 128;
 /// How many calls are watched before the number of receivers is reconsidered.
 const WINDOW: u32 = 256;
-const PATIENT_WINDOWS: u32 = 8;
+/// How long processes count as running side by side after they last took turns.
+const SPREAD_WINDOWS: u32 = 3;
 const REMEMBERED_CALLERS: usize = 32;
 /// Fewer also happen when nested shells return one after the other.
 const RETURNS_OF_A_ROTATION: u32 = 4;
@@ -43,8 +44,8 @@ pub struct Receivers {
     calls: AtomicU32,
     switches: AtomicU32,
     turns: Mutex<Turns>,
-    /// Windows since callers last took turns.
-    quiet_windows: AtomicU32,
+    /// For so many more windows, processes count as running side by side.
+    spread_for: AtomicU32,
     is_retired: AtomicBool,
 }
 
@@ -56,7 +57,7 @@ struct Pool {
 }
 
 impl Receivers {
-    /// Whether one thread takes all calls, apart from stand-ins.
+    /// Whether calls come from one task at a time.
     pub fn is_alone(&self) -> bool {
         self.extra.load(Relaxed) == 0
     }
@@ -91,27 +92,29 @@ impl Receivers {
         }
     }
 
-    /// Callers that keep taking turns want to run at once. A single receiver would draw them all
-    /// onto its own processor.
-    fn adapt(&self, sandbox: &'static Sandbox, caller: Pid) {
-        if self.last_caller.swap(caller.as_raw(), Relaxed) != caller.as_raw() {
+    /// Callers that keep taking turns want to run at once, and can be served at once.
+    fn adapt(&self, sandbox: &'static Sandbox, caller: &Task) {
+        if self.last_caller.swap(caller.tid.as_raw(), Relaxed) != caller.tid.as_raw() {
             self.switches.fetch_add(1, Relaxed);
-            if self.turns.try_lock().is_some_and(|mut turns| turns.is_rotation(caller)) {
-                self.quiet_windows.store(0, Relaxed);
-                if self.is_alone() {
-                    self.add_extra(sandbox);
-                }
+            let process = caller.process.pid;
+            if self.turns.try_lock().is_some_and(|mut turns| turns.is_rotation(process))
+                && self.spread_for.swap(SPREAD_WINDOWS, Relaxed) == 0
+            {
+                self.choose_wake_up(sandbox);
+                self.add_extra(sandbox, 1);
             }
         }
         if self.calls.fetch_add(1, Relaxed) % WINDOW != WINDOW - 1 {
             return;
         }
+        if self.spread_for.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) == Ok(1) {
+            self.choose_wake_up(sandbox);
+        }
         let switches = self.switches.swap(0, Relaxed);
-        // The first extra receiver stays through a lull, and the others only while it is busy.
-        let kept = usize::from(self.quiet_windows.fetch_add(1, Relaxed) < PATIENT_WINDOWS);
-        let one_fewer = |count: usize| count.checked_sub(1).filter(|&fewer| fewer >= kept);
+        let fewest = usize::from(self.spread_for.load(Relaxed) > 0);
+        let one_fewer = |count: usize| count.checked_sub(1).filter(|&fewer| fewer >= fewest);
         if switches > WINDOW / 2 {
-            self.add_extra(sandbox);
+            self.add_extra(sandbox, usize::MAX);
         } else if switches < WINDOW / 16
             && self.extra.fetch_update(Relaxed, Relaxed, one_fewer).is_ok()
         {
@@ -119,10 +122,18 @@ impl Receivers {
         }
     }
 
-    fn add_extra(&self, sandbox: &'static Sandbox) {
-        if self.extra.load(Relaxed) + 1 < usable_cores() {
+    fn add_extra(&self, sandbox: &'static Sandbox, most: usize) {
+        if self.extra.load(Relaxed) < most.min(usable_cores() - 1) {
             self.extra.fetch_add(usize::from(self.summon(sandbox)), Relaxed);
         }
+    }
+
+    /// Synchronous wake-up would draw processes that run side by side onto one processor, and leave
+    /// the others idle. Threads that take turns do little between calls, and are better off so.
+    fn choose_wake_up(&self, sandbox: &Sandbox) {
+        let _in_order = self.pool.lock();
+        let is_wanted = sandbox.features.sync_wake_up && self.spread_for.load(Relaxed) == 0;
+        _ = sandbox.listener.wake_synchronously(is_wanted);
     }
 
     /// Every guest is being killed.
@@ -131,9 +142,10 @@ impl Receivers {
     }
 }
 
-/// Who has called lately, to tell tasks that run side by side from those that run in turn.
+/// Who has called lately, to tell processes that run side by side from those that run in turn.
 #[derive(Default)]
 struct Turns {
+    last: Option<Pid>,
     recent: VecDeque<Pid>,
     returns_in_a_row: u32,
 }
@@ -141,7 +153,9 @@ struct Turns {
 impl Turns {
     /// A shell returns between its children, but they never do.
     fn is_rotation(&mut self, next: Pid) -> bool {
-        if self.recent.contains(&next) {
+        if std::mem::replace(&mut self.last, Some(next)) == Some(next) {
+            return false;
+        } else if self.recent.contains(&next) {
             self.returns_in_a_row = self.returns_in_a_row.saturating_add(1);
         } else {
             self.returns_in_a_row = 0;
@@ -171,12 +185,14 @@ pub fn run(sandbox: &'static Sandbox) {
         let step_aside = || replaced.set(replaced.get() || receivers.summon(sandbox));
         sandbox.tether.before_call(caller, notification.syscall.number);
         match sandbox.tasks.get(caller) {
-            Some(task) => serve(sandbox, &task, notification, &step_aside),
+            Some(task) => {
+                serve(sandbox, &task, notification, &step_aside);
+                receivers.adapt(sandbox, &task);
+            }
             // The tracer lists a task before it first runs, so this one has just died.
             None => sandbox.listener.answer(notification, encode(Err(Errno::ESRCH))),
         }
         sandbox.housekeeping.note_activity();
-        receivers.adapt(sandbox, caller);
         if replaced.get() {
             receivers.surplus.fetch_add(1, Relaxed);
         }
@@ -244,5 +260,21 @@ fn dispatch(call: &Call, row: &Row) -> Result<Reply> {
             }
             reply => Ok(reply),
         },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rotates(callers: &[i32]) -> bool {
+        let mut turns = Turns::default();
+        callers.iter().any(|&pid| turns.is_rotation(Pid::from_raw(pid)))
+    }
+
+    #[test]
+    fn only_processes_that_run_side_by_side_rotate() {
+        assert!(rotates(&[1, 2, 1, 2, 1, 2]) && rotates(&[1, 2, 3, 1, 2, 3, 1]));
+        assert!(!rotates(&[1, 2, 1, 3, 1, 4, 1, 5, 1]) && !rotates(&[1; 9]));
     }
 }

@@ -11,7 +11,7 @@ const SEND: libc::Ioctl = libc::_IOWR::<libc::seccomp_notif_resp>(b'!' as u32, 1
 const ADD_DESCRIPTOR: libc::Ioctl = libc::_IOW::<libc::seccomp_notif_addfd>(b'!' as u32, 3);
 const SET_FLAGS: libc::Ioctl = libc::_IOW::<u64>(b'!' as u32, 4);
 /// The requests that are made of the listener while it serves.
-pub const LISTENER_REQUESTS: [libc::Ioctl; 3] = [RECEIVE, SEND, ADD_DESCRIPTOR];
+pub const LISTENER_REQUESTS: [libc::Ioctl; 4] = [RECEIVE, SEND, ADD_DESCRIPTOR, SET_FLAGS];
 const SYNC_WAKE_UP: u64 = 1;
 const CONTINUE: u32 = 1;
 const AT_GIVEN_NUMBER: u32 = 1;
@@ -43,9 +43,10 @@ pub struct Listener(pub(super) OwnedFd);
 
 impl Listener {
     /// Makes caller and sentry hand one core back and forth. Linux 6.6 added it.
-    pub fn wake_synchronously(&self) -> Result<()> {
+    pub fn wake_synchronously(&self, is_on: bool) -> Result<()> {
+        let flags = if is_on { SYNC_WAKE_UP } else { 0 };
         // SAFETY: this request takes an integer.
-        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), SET_FLAGS, SYNC_WAKE_UP) }).map(drop)
+        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), SET_FLAGS, flags) }).map(drop)
     }
 
     /// Waits for a call. ENOENT means that a signal took it back first.
