@@ -102,10 +102,11 @@ fn read(count: u64, block: usize, stride: usize) -> io::Result<Duration> {
     time(count, || file.read_exact_at(&mut buffer, offset()))
 }
 
+/// Every sample writes over the same file. With a new one, a virtual machine's cost of fresh pages
+/// would be all that is measured.
 fn write(count: u64, block: usize, stride: usize) -> io::Result<Duration> {
-    let (file, buffer) = (File::create_new("written")?, vec![1; block]);
-    fs::remove_file("written")?;
-    let mut offset = offsets(block, stride);
+    let file = File::options().write(true).open(LARGE_FILE)?;
+    let (buffer, mut offset) = (vec![1; block], offsets(block, stride));
     time(count, || file.write_all_at(&buffer, offset()))
 }
 
