@@ -153,7 +153,7 @@ struct Turns {
 impl Turns {
     /// A shell returns between its children, but they never do.
     fn is_rotation(&mut self, next: Pid) -> bool {
-        if std::mem::replace(&mut self.last, Some(next)) == Some(next) {
+        if self.last.replace(next) == Some(next) {
             return false;
         } else if self.recent.contains(&next) {
             self.returns_in_a_row = self.returns_in_a_row.saturating_add(1);
