@@ -34,5 +34,6 @@ fn the_tables_commands_run(host: &Host) {
     host.write("Makefile", "all:\n");
     host.write("package.json", r#"{"scripts": {"test": "true"}}"#);
     let rows = README.lines().filter_map(|row| row.strip_suffix("` |")?.split_once("| `"));
-    assert_eq!(rows.map(|(_, line)| run(host, line).ok()).count(), 5);
+    let outputs: Vec<String> = rows.map(|(_, line)| run(host, line).ok()).collect();
+    assert_eq!(outputs.len(), 5);
 }
