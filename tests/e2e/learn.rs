@@ -1,6 +1,6 @@
 //! `usrun policy learn`.
 
-use crate::harness::{FileServer, Host};
+use crate::harness::{Execute, FileServer, Host};
 
 scenarios!(
     a_refused_run_passes_under_what_was_learned,
@@ -26,6 +26,7 @@ fn a_refused_run_passes_under_what_was_learned(host: &Host) {
     host.write(host.home.join("notes/needed"), "needed\n");
     host.write(host.home.join("notes/other"), "other\n");
     host.write(host.home.join(".ssh/id_rsa"), "dummy\n");
+    let elsewhere = host.write(host.home.join("elsewhere/file"), "").with_file_name("");
     let (server, other) = (FileServer::start(&host.project), FileServer::start(&host.project));
     let port = server.port;
     let script = format!(
@@ -34,7 +35,7 @@ fn a_refused_run_passes_under_what_was_learned(host: &Host) {
          exit ${{failed-0}}"
     );
     let hosts = ["--add-host=site.test:127.0.0.1", "--add-host=other.test:127.0.0.1"];
-    host.sandboxed(&hosts, &script).exits(1);
+    host.sandboxed_command(&hosts, &script).env("OLDPWD", elsewhere).run().exits(1);
     assert!(learn(host).contains(".ssh/id_rsa, a credential"));
     assert_eq!(
         rules(host),

@@ -216,6 +216,9 @@ impl Builder {
         let persisted: Vec<PathBuf> =
             self.persisted.iter().map(|path| resolve(&expand(path, &folder))).collect();
         let (mut view, users_rules) = self.view(&state, &folder, &environment, &persisted)?;
+        // Shells look for it as they start, which the log would take for a need to see that folder.
+        let is_elsewhere = |folder: &OsString| !Path::new(folder).starts_with(&view.project);
+        environment.variables.retain(|name, value| name != "OLDPWD" || !is_elsewhere(value));
         let copy = self.log_copy.as_ref().map(|path| Recorder::open_copy(&expand(path, &folder)));
         let copy = copy.transpose()?;
         if let Some((path, _)) = copy.as_ref().filter(|(path, _)| path.is_file()) {

@@ -66,15 +66,14 @@ const TOKEN_PREFIXES: &[&str] = &[
 ];
 const SHORTEST_TOKEN: usize = 20;
 
-/// Variables that lead to a service or place of the host. None is reachable from inside, and
-/// programs do better to find the variable unset than the service gone.
+/// Variables that lead to a service of the host. None is reachable from inside, and programs do
+/// better to find the variable unset than the service gone.
 const HOST_SERVICES: &[&str] = &[
     "DBUS_SESSION_BUS_ADDRESS",
     "DISPLAY",
     "GPG_AGENT_INFO",
     "GPG_TTY",
     "NOTIFY_SOCKET",
-    "OLDPWD",
     "SSH_AGENT_PID",
     "SSH_AUTH_SOCK",
     "SSH_TTY",
@@ -234,8 +233,8 @@ mod tests {
     }
 
     #[test]
-    fn the_hosts_proxies_and_last_folder_are_dropped() {
-        for name in ["https_proxy", "PIP_PROXY", "npm_config_https_proxy", "OLDPWD"] {
+    fn the_hosts_proxies_are_dropped() {
+        for name in ["https_proxy", "PIP_PROXY", "npm_config_https_proxy"] {
             assert!(!passes(name, "value"), "{name}");
         }
         assert!(passes("GOPROXY", "direct"));
