@@ -66,6 +66,9 @@ static void call(long number) {
         args[0] = number == SYS_ioprio_set;
         args[1] = own_or_no_process();
         break;
+    case SYS_fallocate:
+        args[3] %= 65536; /* More could fill the disk that other tests are using. */
+        break;
     case SYS_fcntl:
         if (args[1] == F_SETOWN) args[2] = own_or_no_process();
         break;
