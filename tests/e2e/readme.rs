@@ -33,7 +33,8 @@ fn the_tables_commands_run(host: &Host) {
     host.write_program(host.home.join("bin/claude"), "#!/bin/sh\n");
     host.write("Makefile", "all:\n");
     host.write("package.json", r#"{"scripts": {"test": "true"}}"#);
-    let rows = README.lines().filter_map(|row| row.strip_suffix("` |")?.split_once("| `"));
+    let table = README.split("| To | Run |").nth(1).unwrap().split("\n\n").next().unwrap();
+    let rows = table.lines().filter_map(|row| row.strip_suffix("` |")?.split_once("| `"));
     let outputs: Vec<String> = rows.map(|(_, line)| run(host, line).ok()).collect();
     assert_eq!(outputs.len(), 5);
 }
