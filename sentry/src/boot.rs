@@ -8,6 +8,7 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
+use seccompiler::BpfProgram;
 use vfs::Vfs;
 
 use crate::exec::{Image, PendingExec, Stub};
@@ -77,10 +78,11 @@ pub fn main() -> ! {
         std::process::exit(FAILED)
     };
     let control = Channel::new(socket.into());
+    let groundwork = Groundwork::lay();
     let Ok(Some((Request::Configure(config), _held))) = control.receive() else {
         std::process::exit(FAILED)
     };
-    let (parts, init) = match prepare(&config) {
+    let (parts, init) = match groundwork.and_then(|groundwork| prepare(groundwork, &config)) {
         Ok(prepared) => prepared,
         Err(error) => {
             _ = control.send(&Event::Failed(error.to_string()), &[]);
@@ -107,36 +109,60 @@ struct Parts {
     landlock: bool,
 }
 
-fn prepare(config: &Config) -> Result<(Parts, Pid), BootError> {
-    let features = Features::detect();
-    // Signals from the user's terminal are the runner's to pass on.
-    _ = nix::unistd::setsid();
-    // Under Yama, only an ancestor may read a process, so orphans must stay descendants.
-    nix::sys::prctl::set_child_subreaper(true).map_err(doing("become a subreaper"))?;
-    let tracer = TracerHandle::for_this_thread().map_err(doing("set up signals"))?;
+/// What needs no settings, and so is done while the runner works them out.
+struct Groundwork {
+    features: Features,
+    tracer: TracerHandle,
+    files: OpenFiles,
+    stub: Stub,
+    guest_filter: BpfProgram,
+    own_filters: [BpfProgram; 2],
+}
+
+impl Groundwork {
+    fn lay() -> Result<Self, BootError> {
+        let features = Features::detect();
+        // Signals from the user's terminal are the runner's to pass on.
+        _ = nix::unistd::setsid();
+        // Under Yama, only an ancestor may read a process, so orphans must stay descendants.
+        nix::sys::prctl::set_child_subreaper(true).map_err(doing("become a subreaper"))?;
+        Ok(Self {
+            tracer: TracerHandle::for_this_thread().map_err(doing("set up signals"))?,
+            files: OpenFiles::new(&features).map_err(doing("open /proc, which must be mounted"))?,
+            stub: Stub::new().map_err(BootError::Stub)?,
+            guest_filter: table::filter::compile(table::rows())?,
+            own_filters: confine::filter::programs()?,
+            features,
+        })
+    }
+}
+
+fn prepare(groundwork: Groundwork, config: &Config) -> Result<(Parts, Pid), BootError> {
+    let Groundwork { features, tracer, files, stub, mut guest_filter, own_filters } = groundwork;
+    if config.strace == Strace::All {
+        guest_filter = table::filter::compile(&[])?;
+    }
     let vfs =
         Vfs::load(Path::new(&config.store), config.view.clone())?.with_persisted(&config.persisted);
-    let files = OpenFiles::new().map_err(doing("open /proc, which must be mounted"))?;
-    let stub = Stub::new().map_err(BootError::Stub)?;
-    let rows = if config.strace == Strace::All { &[] } else { table::rows() };
-    let filter = table::filter::compile(rows)?;
 
     confine::drop_privileges().map_err(doing("drop the sentry's privileges"))?;
     let landlock = features.landlock && confine::restrict_sentry(&config.view, &config.store)?;
     let ruleset = if landlock { confine::guest_ruleset()? } else { None };
-    let (init, listener) =
-        host::start_first_child(stub.as_fd(), &filter, ruleset.as_ref().map(AsFd::as_fd))
+    let child =
+        host::start_first_child(stub.as_fd(), &guest_filter, ruleset.as_ref().map(AsFd::as_fd))
             .map_err(BootError::FirstChild)?;
+    let init = child.pid;
 
-    if features.sync_wake_up && listener.wake_synchronously(true).is_err() {
-        tracing::debug!("no synchronous wake-up before Linux 6.6: served calls are slower");
-    }
     // Raised after the fork, so that the guest keeps the user's limit.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).map_err(doing("read the limits"))?;
     _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
     let limiter = Limiter::new(config.limits, init).map_err(doing("apply the limits"))?;
-    for program in confine::filter::programs()? {
-        seccompiler::apply_filter(&program)?;
+    let filtered = own_filters.iter().try_for_each(|program| seccompiler::apply_filter(program));
+    // Where both fail, the child's error says more.
+    let listener = child.into_listener().map_err(BootError::FirstChild)?;
+    filtered?;
+    if features.sync_wake_up && listener.wake_synchronously(true).is_err() {
+        tracing::debug!("no synchronous wake-up before Linux 6.6: served calls are slower");
     }
     Ok((Parts { vfs, files, stub, listener, tracer, features, limiter, landlock }, init))
 }

@@ -1,5 +1,5 @@
-//! The thread that does what no call waits for: it sends audit notes, writes out the journal, and
-//! forgets what the guest has closed. It sleeps while the guest is idle.
+//! The thread that does what no call waits for: it sends audit notes, writes out the journal,
+//! makes files ahead, and forgets what the guest has closed. It sleeps while the guest is idle.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -40,6 +40,8 @@ pub fn run(sandbox: &'static Sandbox) {
     let (mut flush_at, mut sweep_at, mut untie_at) = (None, None, None);
     let (mut sweep_delay, mut sweeps_owed) = (SWEEP_DELAY, 0);
     loop {
+        sandbox.vfs.make_spares();
+        sandbox.files.make_blanks();
         let now = Instant::now();
         if untie_at.take_if(|at| *at <= now).is_some() {
             sandbox.tether.expire();

@@ -8,25 +8,21 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use crate::Channel;
-use crate::protocol::{Event, Request};
-
 const SENTRY_NAME: &str = "usrun-sentry";
 /// All that the sentry keeps of the environment: settings for its diagnostics.
 const KEPT_VARIABLES: [&str; 3] = ["USRUN_LOG", "USRUN_WITHOUT", "RUST_BACKTRACE"];
 
-/// Starts `program`, which must call [`main_if_sentry`] first in its `main`, as a sentry.
-pub fn launch(program: &Path) -> io::Result<(Child, Channel<Request, Event>)> {
-    let (ours, theirs) = UnixStream::pair()?;
+/// Starts `program`, which must call [`main_if_sentry`] first in its `main`, as a sentry. It speaks
+/// [`crate::protocol`] over `control`.
+pub fn launch(program: &Path, control: UnixStream) -> io::Result<Child> {
     let kept = KEPT_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
-    let child = Command::new(program)
+    Command::new(program)
         .arg0(SENTRY_NAME)
         .env_clear()
         .envs(kept)
-        .stdin(OwnedFd::from(theirs))
+        .stdin(OwnedFd::from(control))
         .stdout(Stdio::null())
-        .spawn()?;
-    Ok((child, Channel::new(ours)))
+        .spawn()
 }
 
 /// Runs the sentry and never returns, if [`launch`] started this process. No thread may exist yet.

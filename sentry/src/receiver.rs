@@ -38,6 +38,8 @@ pub struct Receivers {
     extra: AtomicUsize,
     /// How many more than that are on duty.
     surplus: AtomicUsize,
+    /// How many have a stand-in.
+    aside: AtomicUsize,
     pool: Mutex<Pool>,
     summoned: Condvar,
     last_caller: AtomicI32,
@@ -60,6 +62,11 @@ impl Receivers {
     /// Whether calls come from one task at a time.
     pub fn is_alone(&self) -> bool {
         self.extra.load(Relaxed) == 0
+    }
+
+    /// Whether no other thread takes calls.
+    pub fn is_one(&self) -> bool {
+        [&self.extra, &self.aside, &self.surplus].iter().all(|count| count.load(Relaxed) == 0)
     }
 
     /// Puts one more thread on duty.
@@ -182,7 +189,13 @@ pub fn run(sandbox: &'static Sandbox) {
             Err(errno) => sandbox.fail(format!("cannot receive the guest's calls: {errno}")),
         };
         let (caller, replaced) = (notification.tid, Cell::new(false));
-        let step_aside = || replaced.set(replaced.get() || receivers.summon(sandbox));
+        let step_aside = || {
+            if !replaced.get() {
+                receivers.aside.fetch_add(1, Relaxed);
+                replaced.set(receivers.summon(sandbox));
+                receivers.aside.fetch_sub(usize::from(!replaced.get()), Relaxed);
+            }
+        };
         sandbox.tether.before_call(caller, notification.syscall.number);
         match sandbox.tasks.get(caller) {
             Some(task) => {
@@ -195,6 +208,7 @@ pub fn run(sandbox: &'static Sandbox) {
         sandbox.housekeeping.note_activity();
         if replaced.get() {
             receivers.surplus.fetch_add(1, Relaxed);
+            receivers.aside.fetch_sub(1, Relaxed);
         }
         receivers.rest_if_surplus();
     }
@@ -224,6 +238,7 @@ fn serve(
     match reply {
         Err(errno) => listener.answer(notification, encode(Err(errno))),
         Ok(Reply::Value(value)) => listener.answer(notification, value),
+        Ok(Reply::Returned(_)) => {}
         Ok(Reply::Continue) => {
             if row.is_some_and(|row| row.blocks) {
                 task.note_may_sleep(notification.syscall);

@@ -164,6 +164,11 @@ pub fn copy_times(file: impl AsFd, like: &Stat) -> Result<()> {
     nix::sys::stat::futimens(file, &timespec(atime), &timespec(mtime))
 }
 
+/// Stamps an open file as the kernel stamps a new one.
+pub fn touch(file: impl AsFd) -> Result<()> {
+    nix::sys::stat::futimens(file, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW)
+}
+
 fn timespec(time: SetTime) -> TimeSpec {
     match time {
         SetTime::Keep => TimeSpec::UTIME_OMIT,
@@ -183,10 +188,7 @@ pub fn file_clock() -> Time {
 pub fn next_file_stamp() -> Time {
     static PROBE: LazyLock<Result<OwnedFd>> =
         LazyLock::new(|| memfd_create(c"usrun-clock", MFdFlags::MFD_CLOEXEC));
-    let stamp = |probe: &OwnedFd| {
-        nix::sys::stat::futimens(probe, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW)?;
-        stat(probe).map(|stat| stat.mtime)
-    };
+    let stamp = |probe: &OwnedFd| touch(probe).and_then(|()| stat(probe)).map(|stat| stat.mtime);
     PROBE.as_ref().ok().and_then(|probe| stamp(probe).ok()).unwrap_or_else(file_clock)
 }
 

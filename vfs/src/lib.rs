@@ -12,11 +12,13 @@ mod host;
 mod lower;
 pub mod review;
 mod ring;
+mod stock;
 mod store;
 mod tree;
 mod types;
 pub mod view;
 
+pub use stock::Stock;
 pub use store::StoreError;
 pub use tree::{At, Foreign, Node, Opened, Vfs, Watcher, Withheld, WriteDenial};
 pub use types::*;

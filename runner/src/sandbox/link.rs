@@ -165,12 +165,16 @@ impl Control {
         if received.is_err() {
             self.hang_up();
         }
-        let outcome = match sentry.wait() {
+        match sentry.wait() {
             Ok(status) if !status.success() => received
                 .and(Err(format!("the sentry died ({status}), and every guest process with it"))),
             // The wait fails only where SIGCHLD is ignored, and then after the sentry's end.
             _ => received,
-        };
+        }
+    }
+
+    /// Tells all who wait that no more events will come.
+    fn end(&self, outcome: Result<(), String>) -> Result<(), String> {
         let ending = outcome.clone().err().unwrap_or_else(|| STOPPED.to_owned());
         *self.routes.lock() = Routes { ending: Some(ending), ..Routes::default() };
         outcome
@@ -194,14 +198,20 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn launch(program: &Path, observers: Observers) -> Result<Link> {
-        let (sentry, channel) = sentry::launch(program).at("start the sentry from", program)?;
+        let (ours, theirs) = UnixStream::pair().to("make the sentry's control socket")?;
+        let (channel, program) = (sentry::Channel::new(ours), program.to_owned());
         let (report_ready, ready) = oneshot::channel();
         let (report_end, ended) = oneshot::channel();
         let control =
             Control::new(channel, Routes { ready: Some(report_ready), ..Routes::default() });
         let shared = Arc::clone(&control);
-        threads::spawn("sentry events", move || report_end.send(shared.serve(sentry, observers)))
-            .to("start a thread")?;
+        // Starting a program waits for its exec, and the caller has better things to do.
+        threads::spawn("sentry events", move || {
+            let sentry = sentry::launch(&program, theirs).at("start the sentry from", &program);
+            let outcome = sentry.map_err(|error| error.to_string());
+            report_end.send(shared.end(outcome.and_then(|sentry| shared.serve(sentry, observers))))
+        })
+        .to("start a thread")?;
         Ok(Link { control, ready, ended })
     }
 

@@ -1,17 +1,15 @@
 //! What one of the guest's descriptors stands for.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use nix::unistd::Pid;
-use parking_lot::Mutex;
-use vfs::{DirEntry, FileId, Kind, Node, Stat};
+use parking_lot::RwLock;
+use vfs::{FileId, Kind, Node, Stat};
 
-use super::{id_of, outside};
+use super::{Token, id_of, outside};
 use crate::call::Fd;
 use crate::sandbox::Sandbox;
 use crate::tasks::Task;
@@ -22,27 +20,17 @@ pub enum OpenFile {
         node: Node,
         /// How often the host's own file was opened since the last copy-up was followed.
         host_opens: AtomicU32,
+        /// Read-locked while such a descriptor is on its way to a task.
+        handing_over: RwLock<()>,
     },
     Token(Token),
     /// The guest's end of an inotify instance.
     Watcher(vfs::Watcher),
 }
 
-/// Stands in for a directory or an O_PATH handle: an empty memory file that permits no I/O.
-pub struct Token {
-    pub node: Node,
-    pub flags: OFlag,
-    /// Shares the guest's offset, which is the position in `listing`. None for O_PATH.
-    pub position: Option<OwnedFd>,
-    /// Taken anew at position 0, so that changes during a listing skip and repeat nothing.
-    pub listing: Mutex<Option<Arc<[DirEntry]>>>,
-    /// Set while the guest may still take it for a file: see [`super::directory_reads`].
-    pub unused_since_opened_by: Mutex<Option<Pid>>,
-}
-
 impl OpenFile {
     pub fn of(node: Node) -> Self {
-        Self::File { node, host_opens: AtomicU32::new(0) }
+        Self::File { node, host_opens: AtomicU32::new(0), handing_over: RwLock::new(()) }
     }
 
     pub fn node(&self) -> Option<&Node> {

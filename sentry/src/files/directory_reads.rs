@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use nix::fcntl::OFlag;
+use nix::unistd::Pid;
 use syscalls::Sysno;
 
 use super::Token;
@@ -29,19 +30,25 @@ const OTHER_USES: [Sysno; 8] = [
     Sysno::flock, Sysno::execve,
 ];
 
+/// With one of these, a thread tells another that it has done its part.
+const HANDOVERS: [Sysno; 2] = [Sysno::futex, Sysno::write];
+
 pub fn may_be_read(flags: OFlag) -> bool {
     !flags.intersects(OFlag::O_DIRECTORY | OFlag::O_PATH)
 }
 
 /// The caller is about to get a token that it may take for a file.
 pub fn watch_opener(call: &Call) {
+    call.task.flow().may_have_handed_on = false;
     watch(call.sandbox, std::slice::from_ref(call.task));
 }
 
-/// The caller asks for a token's status. If another task opened it, any thread may do the reading,
-/// as in a thread pool.
+/// The caller asks for a token's status. If another task opened it, or may have been told of it,
+/// any thread may do the reading, as in a thread pool.
 pub fn watch_after_stat(call: &Call, token: &Token) {
-    if token.unused_since_opened_by.lock().take_if(|opener| *opener != call.task.tid).is_some() {
+    let is_handed_on = call.task.flow().may_have_handed_on;
+    let is_shared = |opener: &mut Pid| is_handed_on || *opener != call.task.tid;
+    if token.unused_since_opened_by.lock().take_if(is_shared).is_some() {
         let threads = call.sandbox.tasks.threads_of(call.task.process.pid);
         watch(call.sandbox, &threads[..threads.len().min(MAX_WATCHED_THREADS)]);
     }
@@ -59,6 +66,7 @@ pub fn corrected(sandbox: &Sandbox, task: &Task, call: Syscall, result: i64) -> 
     let moved_on = at_entry && is_among(&OTHER_USES) && fd != Fd::CWD;
     let mut flow = task.flow();
     flow.watched_stops = if moved_on { 0 } else { flow.watched_stops.saturating_sub(1) };
+    flow.may_have_handed_on |= is_among(&HANDOVERS);
     drop(flow);
     let failed = result == -i64::from(libc::EBADF) && is_among(&READS);
     let descriptor = failed.then(|| sandbox.files.identify(task, fd).ok())??;

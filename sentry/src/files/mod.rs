@@ -15,6 +15,7 @@ mod outside;
 mod special;
 mod table;
 mod tags;
+mod token;
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -25,12 +26,13 @@ use nix::sys::stat::{FileStat, Mode};
 use vfs::{FileId, Stat, Time};
 
 pub use copy_up::{Replacement, follow_copy_up, replace_descriptors};
-pub use descriptor::{Descriptor, OpenFile, Token};
+pub use descriptor::{Descriptor, OpenFile};
 pub use lock_ranges::{Access, Range};
 pub use locks::{Family, Locks, Request as LockRequest, Wait as LockWait};
 pub use open::{hand_over, open_to_execute};
 pub use special::{Body, Folder, Special};
 pub use table::{OpenFiles, SWEEPS_TO_FORGET, scan};
+pub use token::Token;
 
 use crate::numbers::low_u32;
 

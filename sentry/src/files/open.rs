@@ -9,9 +9,10 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use vfs::{FileId, Node, Opened};
 
+use super::token::Blank;
 use super::{OpenFile, Special, Token, copy_up, directory_reads, fifo, id_of, stat_file, tags};
 use crate::call::{Call, Fd, Reply};
-use crate::{audit, devfs, host, tether};
+use crate::{audit, devfs, tether};
 
 pub fn hand_over(call: &Call, opened: Opened, flags: OFlag) -> Result<Reply> {
     match opened {
@@ -20,10 +21,8 @@ pub fn hand_over(call: &Call, opened: Opened, flags: OFlag) -> Result<Reply> {
         Opened::Fifo(_) | Opened::Foreign(_) => call.sandbox.tether.release(),
     }
     match opened {
-        Opened::File { node, fd, id, stored } => {
-            file(call, node, fd, id, stored, flags).map(Reply::from)
-        }
-        Opened::Handle(node) => token(call, node, flags).map(Reply::from),
+        Opened::File { node, fd, id, stored } => file(call, node, fd, id, stored, flags),
+        Opened::Handle(node) => token(call, node, flags),
         Opened::Fifo(node) => fifo::open(call, node, flags),
         Opened::Foreign(node) => special(call, node, flags),
     }
@@ -36,21 +35,31 @@ fn file(
     id: FileId,
     stored: bool,
     flags: OFlag,
-) -> Result<Fd> {
+) -> Result<Reply> {
     audit::opened(call, &node, flags);
     call.sandbox.locks.before_open(call, &node);
     if stored {
         tags::mark(&file, flags);
         copy_up::follow_copy_up(call, &node);
     }
-    let entry = call.sandbox.files.register(call.sandbox, id, OpenFile::of(node.clone()));
-    let fd = call.add_descriptor(file, flags.contains(OFlag::O_CLOEXEC))?;
-    if let (false, OpenFile::File { host_opens, .. }) = (stored, &*entry) {
-        host_opens.fetch_add(1, Relaxed);
-        // Another task may have copied it up, and looked for readers, just before.
-        copy_up::follow_copy_up(call, &node);
+    if call.vfs().wants_spares() {
+        call.sandbox.housekeeping.wake();
     }
-    Ok(fd)
+    let entry = call.sandbox.files.register(call.sandbox, id, OpenFile::of(node.clone()));
+    let close_on_exec = flags.contains(OFlag::O_CLOEXEC);
+    let (false, OpenFile::File { host_opens, handing_over, .. }) = (stored, &*entry) else {
+        return call.return_descriptor(file, close_on_exec);
+    };
+    let on_its_way = handing_over.read();
+    host_opens.fetch_add(1, Relaxed);
+    if !node.is_stored() {
+        return call.return_descriptor(file, close_on_exec);
+    }
+    // Another task has copied it up just now, and may have looked for readers already.
+    let fd = call.add_descriptor(file, close_on_exec)?;
+    drop(on_its_way);
+    copy_up::follow_copy_up(call, &node);
+    Ok(fd.into())
 }
 
 /// Hands over a real descriptor that stands for `node`.
@@ -63,22 +72,21 @@ fn register(call: &Call, real: &OwnedFd, file: OpenFile) -> Result<Arc<OpenFile>
     Ok(call.sandbox.files.register(call.sandbox, id_of(&stat_file(real)?), file))
 }
 
-fn token(call: &Call, node: Node, flags: OFlag) -> Result<Fd> {
-    // With both access bits set, Linux allows neither reading nor writing.
-    let file = call.sandbox.files.reopen(host::memfd(c"usrun-token", 0)?, OFlag::O_ACCMODE)?;
-    let (id, close_on_exec) = (id_of(&stat_file(&file)?), flags.contains(OFlag::O_CLOEXEC));
+fn token(call: &Call, node: Node, flags: OFlag) -> Result<Reply> {
+    let Blank { file, real } = call.sandbox.files.take_blank(call.sandbox)?;
+    let close_on_exec = flags.contains(OFlag::O_CLOEXEC);
     let (position, lent) =
         if flags.contains(OFlag::O_PATH) { (None, Some(file)) } else { (Some(file), None) };
     let opener = directory_reads::may_be_read(flags).then_some(call.task.tid);
     opener.inspect(|_| directory_reads::watch_opener(call));
     let (flags, listing, unused_since_opened_by) =
         (flags - OFlag::O_CLOEXEC, Default::default(), opener.into());
-    let token = Token { node, flags, position, listing, unused_since_opened_by };
-    let entry = call.sandbox.files.register(call.sandbox, id, OpenFile::Token(token));
+    let token = Token { node, flags, real, position, listing, unused_since_opened_by };
+    let entry = call.sandbox.files.register(call.sandbox, id_of(&real), OpenFile::Token(token));
     match (&*entry, lent) {
-        (_, Some(file)) => call.add_descriptor(file, close_on_exec),
+        (_, Some(file)) => call.return_descriptor(file, close_on_exec),
         (OpenFile::Token(Token { position: Some(file), .. }), _) => {
-            call.add_descriptor(file, close_on_exec)
+            call.return_descriptor(file, close_on_exec)
         }
         _ => Err(Errno::EIO),
     }

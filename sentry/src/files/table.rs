@@ -13,13 +13,16 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
+use nix::unistd::{Pid, getpid};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
-use vfs::{FileId, Stat};
+use vfs::{FileId, Stat, Stock};
 
 use super::outside::Inherited;
+use super::token::Blank;
 use super::{Descriptor, OpenFile, id_of, open_host_file};
 use crate::call::Fd;
+use crate::features::Features;
 use crate::sandbox::Sandbox;
 use crate::tasks::{Task, Tasks};
 
@@ -41,6 +44,9 @@ pub struct OpenFiles {
     pub(super) modes: Mutex<FxHashMap<FileId, u32>>,
     pub(super) real_user: u32,
     own_descriptors: OwnedFd,
+    blanks: Stock<Blank>,
+    /// The sentry itself, if it may ask `kcmp`.
+    comparer: Option<Pid>,
 }
 
 struct Entry {
@@ -50,7 +56,7 @@ struct Entry {
 }
 
 impl OpenFiles {
-    pub fn new() -> Result<Self> {
+    pub fn new(features: &Features) -> Result<Self> {
         Ok(Self {
             entries: RwLock::default(),
             added: AtomicUsize::new(0),
@@ -60,6 +66,8 @@ impl OpenFiles {
             modes: Mutex::default(),
             real_user: nix::unistd::geteuid().as_raw(),
             own_descriptors: open_host_file("/proc/self/fd", OFlag::O_PATH | OFlag::O_DIRECTORY)?,
+            blanks: Stock::default(),
+            comparer: features.kcmp.then(getpid),
         })
     }
 
@@ -68,8 +76,33 @@ impl OpenFiles {
     }
 
     pub fn identify(&self, task: &Task, fd: Fd) -> Result<Descriptor> {
+        if let Some(known) = self.recognise(task, fd) {
+            return Ok(known);
+        }
         let real = task.stat_descriptor(fd)?;
-        Ok(Descriptor { fd, real, file: self.get(id_of(&real)) })
+        let descriptor = Descriptor { fd, real, file: self.get(id_of(&real)) };
+        *task.last_token(fd) = descriptor.token().map(|_| descriptor.id());
+        Ok(descriptor)
+    }
+
+    /// A number mostly stands for the same folder as last time, which is quicker to confirm.
+    fn recognise(&self, task: &Task, fd: Fd) -> Option<Descriptor> {
+        let (sentry, id) = (self.comparer?, (*task.last_token(fd))?);
+        let file = self.get(id)?;
+        let OpenFile::Token(token) = &*file else { return None };
+        let real = token.is_held_as(sentry, task, fd).then_some(token.real)?;
+        Some(Descriptor { fd, real, file: Some(file) })
+    }
+
+    pub(super) fn take_blank(&self, sandbox: &Sandbox) -> Result<Blank> {
+        if self.blanks.is_low() {
+            sandbox.housekeeping.wake();
+        }
+        self.blanks.take().map_or_else(|| Blank::new(self), Ok)
+    }
+
+    pub fn make_blanks(&self) {
+        self.blanks.refill(|| Blank::new(self).ok());
     }
 
     /// Notes what the real file `id` stands for. Hold the result until the guest has its descriptor.

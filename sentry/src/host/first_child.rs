@@ -5,7 +5,7 @@
 //! breakpoint. Its exec of the stub ends the sharing.
 
 use std::arch::asm;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
@@ -27,13 +27,20 @@ pub enum FirstChildError {
 const CONFINE_STEP: u64 = 1;
 const FILTER_STEP: u64 = 2;
 
-/// Starts the stub under `filter` and the Landlock `ruleset`. The calling thread is its tracer,
-/// and must be the process's only thread.
+/// The first process while it confines itself. Its filter takes a while to install.
+pub struct FirstChild {
+    pub pid: Pid,
+    /// The child reads its gate from the shared table, so both ends stay open until it reports.
+    _gate: (OwnedFd, OwnedFd),
+}
+
+/// Starts the stub under `filter` and the Landlock `ruleset`, which must stay open until the
+/// listener is taken. The calling thread is its tracer, and must be the process's only thread.
 pub fn start_first_child(
     stub: BorrowedFd<'_>,
     filter: &[sock_filter],
     ruleset: Option<BorrowedFd<'_>>,
-) -> Result<(Pid, Listener), FirstChildError> {
+) -> Result<FirstChild, FirstChildError> {
     let sentry = getpid();
     let (gate, opener) = pipe().map_err(FirstChildError::Fork)?;
     let flags = libc::c_long::from(libc::CLONE_FILES | libc::SIGCHLD);
@@ -43,14 +50,17 @@ pub fn start_first_child(
         0 => run_child(sentry, gate.as_raw_fd(), stub, filter, ruleset),
         pid => Pid::from_raw(crate::numbers::low_i32(pid.cast_unsigned())),
     };
-    let listener = ptrace::seize(child)
-        .and_then(|()| write(&opener, b"!"))
-        .map_err(FirstChildError::Trace)
-        .and_then(|_| take_listener(child));
-    if listener.is_err() {
+    ptrace::seize(child).and_then(|()| write(&opener, b"!")).map_err(|errno| {
         _ = kill(child, Signal::SIGKILL);
+        FirstChildError::Trace(errno)
+    })?;
+    Ok(FirstChild { pid: child, _gate: (gate, opener) })
+}
+
+impl FirstChild {
+    pub fn into_listener(self) -> Result<Listener, FirstChildError> {
+        take_listener(self.pid).inspect_err(|_| _ = kill(self.pid, Signal::SIGKILL))
     }
-    Ok((child, listener?))
 }
 
 fn take_listener(child: Pid) -> Result<Listener, FirstChildError> {

@@ -9,10 +9,11 @@ use std::time::Instant;
 use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::Pid;
-use parking_lot::{Mutex, MutexGuard, RwLock};
-use vfs::Node;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
+use vfs::{FileId, Node};
 
 use super::{Identity, Memory};
+use crate::call::Fd;
 use crate::exec::{Image, PendingExec};
 use crate::files::Replacement;
 use crate::host::{self, Syscall};
@@ -33,6 +34,7 @@ pub struct Task {
     named_by: Mutex<Vec<Weak<Task>>>,
     pub(super) descriptor_folder: OnceLock<OwnedFd>,
     pidfd: OnceLock<Option<OwnedFd>>,
+    last_tokens: Mutex<[Option<FileId>; 8]>,
 }
 
 pub struct Process {
@@ -86,6 +88,8 @@ pub struct Flow {
     pub stale: bool,
     /// How many more entries and exits of its calls the tracer is to look at.
     pub watched_stops: u8,
+    /// Among those was one by which threads tell each other things.
+    pub may_have_handed_on: bool,
     pub progress: Option<(Syscall, Box<dyn Any + Send>)>,
     pub exec: Option<PendingExec>,
     /// The place of the task that it is making.
@@ -144,6 +148,7 @@ impl Task {
             named_by: Mutex::default(),
             descriptor_folder: OnceLock::new(),
             pidfd: OnceLock::new(),
+            last_tokens: Mutex::default(),
         })
     }
 
@@ -189,6 +194,12 @@ impl Task {
 
     pub fn flow(&self) -> MutexGuard<'_, Flow> {
         self.flow.lock()
+    }
+
+    /// A guess at the token behind `fd`. Numbers share their places.
+    pub fn last_token(&self, fd: Fd) -> MappedMutexGuard<'_, Option<FileId>> {
+        let number = fd.0.unsigned_abs() as usize;
+        MutexGuard::map(self.last_tokens.lock(), |tokens| &mut tokens[number % tokens.len()])
     }
 
     pub fn identity(&self) -> Arc<Identity> {

@@ -162,6 +162,7 @@ impl Tracer {
                 Err(_) => break,
             }
         }
+        self.sandbox.vfs.remove_spares();
         self.sandbox.limiter.sample_disk_at_last(self.sandbox);
         audit::finish(self.sandbox);
         let flushed = self.sandbox.vfs.flush();

@@ -1,7 +1,7 @@
 //! The store's numbered files: file data, saved merge bases and the real FIFOs.
 //!
-//! It owns the folder's descriptor, the next free number and the files that wait to be removed.
-//! Its one lock is a leaf.
+//! It owns the folder's descriptor, the next free number, and the files that wait to be used or
+//! removed. Its locks are leaves.
 
 use std::fs::File;
 use std::io::Write;
@@ -19,7 +19,7 @@ use rustc_hash::FxHashSet;
 use super::record::Number;
 use super::{Doing, StoreError};
 use crate::bytes_path::as_bytes;
-use crate::{Result, Stat, host};
+use crate::{Result, Stat, Stock, host};
 
 pub const FOLDER_NAME: &str = "content";
 
@@ -38,6 +38,8 @@ pub struct Contents {
     next_number: AtomicU64,
     has_unsynced_names: AtomicBool,
     trash: Mutex<Trash>,
+    /// Empty files that no record names yet.
+    pub spares: Stock<Number>,
 }
 
 impl Contents {
@@ -49,6 +51,7 @@ impl Contents {
             next_number: AtomicU64::new(0),
             has_unsynced_names: AtomicBool::new(true),
             trash: Mutex::default(),
+            spares: Stock::default(),
         })
     }
 
@@ -87,6 +90,27 @@ impl Contents {
         let file = self.open_file(number, flags | OFlag::O_CREAT | OFlag::O_EXCL);
         self.has_unsynced_names.store(true, Ordering::Release);
         file
+    }
+
+    /// An empty file that is as new, and its number.
+    pub fn take_empty(&self, flags: OFlag) -> Result<(Number, File)> {
+        let spare = self.spares.take();
+        let number = spare.unwrap_or_else(|| self.new_number());
+        let file = match spare {
+            Some(_) => {
+                self.open_file(number, flags).and_then(|file| host::touch(&file).and(Ok(file)))
+            }
+            None => self.create(number, flags),
+        };
+        // O_DIRECT is refused only after the file has been made.
+        file.map(|file| (number, file)).inspect_err(|_| self.remove(number))
+    }
+
+    pub fn make_spares(&self) {
+        self.spares.refill(|| {
+            let number = self.new_number();
+            self.create(number, OFlag::O_WRONLY).ok().and(Some(number))
+        });
     }
 
     /// Stores `bytes` under a new number.

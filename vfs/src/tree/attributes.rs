@@ -1,7 +1,5 @@
 //! Reading and changing a node's status: `stat`, `access`, `chmod`, `chown`, times and size.
 
-use std::sync::atomic::Ordering;
-
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::inotify::AddWatchFlags;
@@ -20,7 +18,6 @@ impl Vfs {
     pub fn stat(&self, node: &Node) -> Result<Stat> {
         let stat = self.access_stat(node)?;
         let state = node.read();
-        self.note_clock_read(&state);
         if !state.is_stored() {
             return Ok(stat);
         }
@@ -35,7 +32,6 @@ impl Vfs {
             return foreign.stat().unwrap_or(*real);
         }
         let state = node.read();
-        self.note_clock_read(&state);
         let mut attributes = state.attributes;
         if state.is_stored() {
             return attributes.with_content(real);
@@ -59,12 +55,6 @@ impl Vfs {
         drop(state);
         self.refresh(node, now)?;
         Ok(*node.read().stat())
-    }
-
-    fn note_clock_read(&self, state: &State) {
-        if state.recorded && !self.clock_was_read.load(Ordering::Relaxed) {
-            self.clock_was_read.store(true, Ordering::Relaxed);
-        }
     }
 
     /// The status of the store's filesystem, which is where every write goes.

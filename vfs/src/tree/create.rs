@@ -167,10 +167,8 @@ impl Vfs {
         flags: OFlag,
     ) -> Result<(Node, File)> {
         let mut state = self.new_state(caller, folder, Kind::File, mode)?;
-        let file = self.contents.create(state.number, flags).inspect_err(|_| {
-            // O_DIRECT is refused only after the file has been made.
-            self.contents.remove(state.number);
-        })?;
+        let (number, file) = self.contents.take_empty(flags)?;
+        (state.number, state.attributes.stat.ino) = (number, FIRST_NEW_INO + number);
         state.attributes.own.insert(Own::CONTENT);
         state.content = Some(Content::new(&self.contents));
         Ok((Node::new(state), file))

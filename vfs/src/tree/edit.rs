@@ -116,13 +116,10 @@ impl Vfs {
         self.deliver_real_events();
         let clock = host::next_file_stamp();
         let mut ledger = self.ledger.lock();
-        // The kernel's clock may be coarse. Stamps follow it, so that they compare rightly with
-        // those of content files, but a change never hides behind a stamp that has been seen.
-        let last = ledger.last_stamp;
-        let is_same_tick = clock <= last && last.seconds == clock.seconds;
-        let was_read = self.clock_was_read.swap(false, Ordering::Relaxed);
-        let nanos = (last.nanos + u32::from(was_read)).min(999_999_999);
-        ledger.last_stamp = if is_same_tick { Time { nanos, ..last } } else { clock };
+        // Another thread may have read the clock later and got here first.
+        if clock > ledger.last_stamp || clock.seconds != ledger.last_stamp.seconds {
+            ledger.last_stamp = clock;
+        }
         Edit { vfs: self, now: ledger.last_stamp, ledger }
     }
 }

@@ -73,7 +73,6 @@ impl Vfs {
             journal: Mutex::new(journal),
             ledger: Mutex::new(ledger),
             journal_is_due: false.into(),
-            clock_was_read: false.into(),
             opened: Mutex::default(),
             mount_folders: Mutex::default(),
             hub: Default::default(),

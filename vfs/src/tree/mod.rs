@@ -65,8 +65,6 @@ pub struct Vfs {
     ledger: Mutex<Ledger>,
     /// Set when the journal's buffer should be written before anything is added to it.
     journal_is_due: AtomicBool,
-    /// Set when a guest may have seen the latest timestamp, so that the next must differ.
-    clock_was_read: AtomicBool,
     /// The stored files that have been used in this run, which the kernel may name by number.
     opened: Mutex<FxHashMap<Number, WeakNode>>,
     /// The folders that hold mounts, kept from eviction.
@@ -152,6 +150,21 @@ impl Vfs {
             self.opened.lock().insert(state.number, node.downgrade());
         }
         state.number
+    }
+
+    /// Whether files are being created so fast that [`Self::make_spares`] would help.
+    pub fn wants_spares(&self) -> bool {
+        self.contents.spares.is_low()
+    }
+
+    /// Makes content files ahead, for a thread that no call waits for.
+    pub fn make_spares(&self) {
+        self.contents.make_spares();
+    }
+
+    /// Removes those that were not used. Loading the store would, too.
+    pub fn remove_spares(&self) {
+        self.contents.spares.take_all().into_iter().for_each(|number| self.contents.remove(number));
     }
 
     /// Writes buffered records to the journal, and removes the content files that they free.
