@@ -20,7 +20,9 @@ use crate::protocol::{Config, Event, Request, Strace};
 use crate::sandbox::{FAILED, Sandbox};
 use crate::tasks::{FsState, Identity, Process, Role, Task};
 use crate::tracer::{Tracer, TracerHandle};
-use crate::{Channel, audit, confine, control, devfs, housekeeping, procfs, receiver, table};
+use crate::{
+    Channel, audit, confine, control, devfs, housekeeping, procfs, receiver, stand_ins, table,
+};
 
 #[derive(Debug, thiserror::Error)]
 enum BootError {
@@ -55,6 +57,9 @@ fn explain(error: &FirstChildError) -> String {
         FirstChildError::Filter(Errno::EBUSY) => "another seccomp listener already supervises \
             this process, and Linux allows only one. Run usrun outside that sandbox or container"
             .into(),
+        FirstChildError::Filter(Errno::EMFILE) => {
+            "too few descriptors are allowed to start a sandbox; raise `ulimit -n`".into()
+        }
         FirstChildError::Filter(errno) => format!(
             "this kernel refused usrun's seccomp listener ({errno}). usrun needs Linux 5.19 or \
              later, built with seccomp filters, and a container that allows the seccomp call"
@@ -187,6 +192,7 @@ fn assemble(parts: Parts, config: &Config, control: Channel<Event, Request>) -> 
         stub: parts.stub,
         listener: parts.listener,
         receivers: Default::default(),
+        stand_ins: Default::default(),
         tether: Default::default(),
         tracer: parts.tracer,
         housekeeping: Default::default(),
@@ -212,6 +218,7 @@ fn start(sandbox: &'static Sandbox, init: Pid, config: &Config) -> Result<(), Bo
         sandbox.limiter.measure_disk(sandbox, config.store.clone().into());
         spawn("limits", move || limits::run(sandbox))?;
     }
+    spawn("stand-ins", move || stand_ins::watch(sandbox))?;
     spawn("control", move || control::run(sandbox))?;
     spawn("housekeeping", move || housekeeping::run(sandbox))
 }

@@ -40,8 +40,6 @@ pub fn run(sandbox: &'static Sandbox) {
     let (mut flush_at, mut sweep_at, mut untie_at) = (None, None, None);
     let (mut sweep_delay, mut sweeps_owed) = (SWEEP_DELAY, 0);
     loop {
-        sandbox.vfs.make_spares();
-        sandbox.files.make_blanks();
         let now = Instant::now();
         if untie_at.take_if(|at| *at <= now).is_some() {
             sandbox.tether.expire();
@@ -62,6 +60,8 @@ pub fn run(sandbox: &'static Sandbox) {
         } else if sandbox.files.is_crowded() {
             sandbox.files.sweep(&sandbox.tasks);
         }
+        sandbox.vfs.make_spares();
+        sandbox.files.make_blanks();
         if state.active.load(Relaxed) {
             flush_at.get_or_insert(now + FLUSH_DELAY);
             sweeps_owed = crate::files::SWEEPS_TO_FORGET;

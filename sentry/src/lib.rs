@@ -31,6 +31,7 @@ mod procfs;
 pub mod protocol;
 mod receiver;
 mod sandbox;
+mod stand_ins;
 mod strace;
 mod syscalls;
 pub mod table;

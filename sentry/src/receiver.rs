@@ -1,9 +1,8 @@
 //! The threads that take calls from the listener. The one that receives a call answers it.
 //!
 //! Every call wakes all that wait in the listener, so there are as few as the load needs: one,
-//! more while several tasks call at once, and a stand-in for each that is busy with slow work.
+//! more while several tasks call at once, and a stand-in for each that is held up.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -38,8 +37,6 @@ pub struct Receivers {
     extra: AtomicUsize,
     /// How many more than that are on duty.
     surplus: AtomicUsize,
-    /// How many have a stand-in.
-    aside: AtomicUsize,
     pool: Mutex<Pool>,
     summoned: Condvar,
     last_caller: AtomicI32,
@@ -64,13 +61,8 @@ impl Receivers {
         self.extra.load(Relaxed) == 0
     }
 
-    /// Whether no other thread takes calls.
-    pub fn is_one(&self) -> bool {
-        [&self.extra, &self.aside, &self.surplus].iter().all(|count| count.load(Relaxed) == 0)
-    }
-
     /// Puts one more thread on duty.
-    fn summon(&self, sandbox: &'static Sandbox) -> bool {
+    pub fn summon(&self, sandbox: &'static Sandbox) -> bool {
         // A new thread would inherit the pin.
         sandbox.tether.release();
         if self.take_surplus() {
@@ -179,7 +171,7 @@ fn usable_cores() -> usize {
 }
 
 pub fn run(sandbox: &'static Sandbox) {
-    let receivers = &sandbox.receivers;
+    let (receivers, desk) = (&sandbox.receivers, sandbox.stand_ins.new_desk());
     loop {
         let notification = match sandbox.listener.receive() {
             Ok(notification) => notification,
@@ -188,27 +180,20 @@ pub fn run(sandbox: &'static Sandbox) {
             Err(Errno::ENOENT | Errno::EINTR) => continue,
             Err(errno) => sandbox.fail(format!("cannot receive the guest's calls: {errno}")),
         };
-        let (caller, replaced) = (notification.tid, Cell::new(false));
-        let step_aside = || {
-            if !replaced.get() {
-                receivers.aside.fetch_add(1, Relaxed);
-                replaced.set(receivers.summon(sandbox));
-                receivers.aside.fetch_sub(usize::from(!replaced.get()), Relaxed);
-            }
-        };
+        let caller = notification.tid;
+        sandbox.stand_ins.begin_call(&desk);
         sandbox.tether.before_call(caller, notification.syscall.number);
         match sandbox.tasks.get(caller) {
             Some(task) => {
-                serve(sandbox, &task, notification, &step_aside);
+                serve(sandbox, &task, notification, &|| desk.step_aside(sandbox));
                 receivers.adapt(sandbox, &task);
             }
             // The tracer lists a task before it first runs, so this one has just died.
             None => sandbox.listener.answer(notification, encode(Err(Errno::ESRCH))),
         }
         sandbox.housekeeping.note_activity();
-        if replaced.get() {
+        if desk.end_call() {
             receivers.surplus.fetch_add(1, Relaxed);
-            receivers.aside.fetch_sub(1, Relaxed);
         }
         receivers.rest_if_surplus();
     }
@@ -238,7 +223,6 @@ fn serve(
     match reply {
         Err(errno) => listener.answer(notification, encode(Err(errno))),
         Ok(Reply::Value(value)) => listener.answer(notification, value),
-        Ok(Reply::Returned(_)) => {}
         Ok(Reply::Continue) => {
             if row.is_some_and(|row| row.blocks) {
                 task.note_may_sleep(notification.syscall);

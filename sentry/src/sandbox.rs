@@ -17,6 +17,7 @@ use crate::ipc::Ipc;
 use crate::limits::Limiter;
 use crate::protocol::{Event, Request, Strace};
 use crate::receiver::Receivers;
+use crate::stand_ins::StandIns;
 use crate::tasks::Tasks;
 use crate::tether::Tether;
 use crate::tracer::TracerHandle;
@@ -37,6 +38,7 @@ pub struct Sandbox {
     pub stub: Stub,
     pub listener: Listener,
     pub receivers: Receivers,
+    pub stand_ins: StandIns,
     pub tether: Tether,
     pub tracer: TracerHandle,
     pub housekeeping: Housekeeping,

@@ -26,7 +26,6 @@ pub fn report(sandbox: &Sandbox, Opening(call, began): Opening, reply: &Result<R
     let micros = began.elapsed().as_secs_f64() * 1e6;
     let line = match reply {
         Ok(Reply::Value(value)) => format!("{call} = {value}"),
-        Ok(Reply::Returned(fd)) => format!("{call} = {}", fd.0),
         Err(errno) => format!("{call} = -1 {errno:?}"),
         Ok(Reply::Continue | Reply::ContinueOn(_)) => format!("{call} runs in the kernel"),
         Ok(Reply::Park { .. } | Reply::Later(_)) => format!("{call} waits"),

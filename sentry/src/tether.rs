@@ -115,10 +115,6 @@ impl Tether {
         }
     }
 
-    pub fn holds(&self, task: &Task) -> bool {
-        self.tied.load(Relaxed) == task.tid.as_raw()
-    }
-
     pub fn release(&self) {
         let mut tie = self.tie.lock();
         *tie = None;

@@ -33,6 +33,7 @@ mod rootfs;
 mod run;
 mod secrets;
 mod server;
+mod slow_disk;
 mod soak;
 mod syscall_page;
 mod terminal;

@@ -31,6 +31,20 @@ fn another_seccomp_listener() {
 }
 
 #[test]
+fn too_few_descriptors_are_named_as_the_cause() {
+    let host = Host::new(User::LockedDown);
+    let usrun = host.usrun_binary().display();
+    let errors = (12..48).map(|most| {
+        host.native(&format!("ulimit -n {most}; '{usrun}' --quiet --discard -- true")).stderr
+    });
+    let errors: Vec<String> = errors.filter(|error| !error.is_empty()).collect();
+    assert!(!errors.is_empty());
+    for error in errors {
+        assert!(!error.contains("not found") && !error.contains("5.19"), "{error}");
+    }
+}
+
+#[test]
 fn without_landlock_it_runs_and_says_so_even_when_quiet() {
     let host = Host::new(User::LockedDown);
     assert_eq!(run_on(&host, "--no-landlock").says("no Landlock").ok(), "ran\n");

@@ -210,11 +210,7 @@ impl Lower {
 
     /// Opens a file for reading, and returns it with its real status.
     pub fn open(&self, origin: &Origin, flags: OFlag) -> Result<(OwnedFd, Stat)> {
-        let flags = flags | OFlag::O_NOCTTY;
-        let file = match Self::held_handle(&origin.folder).filter(|_| self.image.is_none()) {
-            Some(folder) => host::open_at(folder, &origin.name, flags)?,
-            None => host::open(&self.locate_origin(origin), flags)?,
-        };
+        let file = host::open(&self.locate_origin(origin), flags | OFlag::O_NOCTTY)?;
         let stat = host::stat(&file)?;
         Ok((file, stat))
     }
@@ -257,16 +253,14 @@ impl Lower {
         host::open(&self.locate_if(&folder.path, || folder.scope), flags)
     }
 
-    fn held_handle(folder: &HostFolder) -> Option<Arc<OwnedFd>> {
-        let (handle, expires) = &*folder.handle.lock();
-        handle.upgrade().filter(|_| host::ticks() < *expires)
-    }
-
     fn handle(&self, folder: &HostFolder) -> Result<Arc<OwnedFd>> {
-        if let Some(handle) = Self::held_handle(folder) {
-            return Ok(handle);
-        }
         let now = host::ticks();
+        {
+            let (handle, expires) = &*folder.handle.lock();
+            if let Some(handle) = handle.upgrade().filter(|_| now < *expires) {
+                return Ok(handle);
+            }
+        }
         let handle = Arc::new(self.open_folder(folder, FOLDER_HANDLE)?);
         *folder.handle.lock() = (Arc::downgrade(&handle), now + FRESH_FOR);
         self.held.hold(Arc::clone(&handle));

@@ -13,7 +13,6 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use nix::Result;
-use nix::errno::Errno;
 use vfs::{Caller, Credentials, Vfs};
 
 pub use arguments::*;
@@ -87,24 +86,6 @@ impl<'a> Call<'a> {
     pub fn add_descriptor(&self, file: impl AsFd, close_on_exec: bool) -> Result<Fd> {
         let listener = &self.sandbox.listener;
         listener.add_descriptor(self.notification, file.as_fd(), None, close_on_exec).map(Fd)
-    }
-
-    /// Ends the call with `file` as its result. The task may run on before this returns.
-    ///
-    /// One request for both saves two switches of the processor, if the two threads share it. The
-    /// sentry's copy then outlives the call, so no other receiver may be there to notice.
-    pub fn return_descriptor(&self, file: impl AsFd, close_on_exec: bool) -> Result<Reply> {
-        let Sandbox { features, tether, receivers, listener, .. } = self.sandbox;
-        if !(features.reliable_answers && tether.holds(self.task) && receivers.is_one()) {
-            return self.add_descriptor(file, close_on_exec).map(Reply::from);
-        }
-        match listener.answer_with_descriptor(self.notification, file.as_fd(), close_on_exec) {
-            // If the sentry was stopped or frozen meanwhile, the kernel has answered with 0.
-            Err(errno @ (Errno::ENOENT | Errno::EINPROGRESS)) => {
-                self.task.while_alive(|tid| host::send_signal(tid, libc::SIGKILL)).and(Err(errno))
-            }
-            sent => sent.map(|number| Reply::Returned(Fd(number))),
-        }
     }
 
     /// Gives the caller `file` in place of whatever `fd` is.

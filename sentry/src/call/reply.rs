@@ -15,8 +15,6 @@ use crate::tasks::Task;
 pub enum Reply {
     /// The call returns this.
     Value(i64),
-    /// The call has returned this already: see [`super::Call::return_descriptor`].
-    Returned(Fd),
     /// The kernel runs the call. Only a checked row may say so, and only if that is safe with any
     /// bytes in guest memory and any descriptor that the guest could swap in.
     Continue,

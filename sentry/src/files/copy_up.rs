@@ -41,10 +41,7 @@ struct Reader {
 pub fn follow_copy_up(call: &Call, node: &Node) {
     let Some(old) = node.host_file().filter(|_| node.is_stored()) else { return };
     let opens = match call.sandbox.files.get(old).as_deref() {
-        Some(OpenFile::File { host_opens, handing_over, .. }) => {
-            let _all_have_arrived = handing_over.write();
-            host_opens.swap(0, Relaxed)
-        }
+        Some(OpenFile::File { host_opens, .. }) => host_opens.swap(0, Relaxed),
         _ => 0,
     };
     if opens == 0 {

@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicU32;
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use parking_lot::RwLock;
 use vfs::{FileId, Kind, Node, Stat};
 
 use super::{Token, id_of, outside};
@@ -20,8 +19,6 @@ pub enum OpenFile {
         node: Node,
         /// How often the host's own file was opened since the last copy-up was followed.
         host_opens: AtomicU32,
-        /// Read-locked while such a descriptor is on its way to a task.
-        handing_over: RwLock<()>,
     },
     Token(Token),
     /// The guest's end of an inotify instance.
@@ -30,7 +27,7 @@ pub enum OpenFile {
 
 impl OpenFile {
     pub fn of(node: Node) -> Self {
-        Self::File { node, host_opens: AtomicU32::new(0), handing_over: RwLock::new(()) }
+        Self::File { node, host_opens: AtomicU32::new(0) }
     }
 
     pub fn node(&self) -> Option<&Node> {

@@ -21,8 +21,10 @@ pub fn hand_over(call: &Call, opened: Opened, flags: OFlag) -> Result<Reply> {
         Opened::Fifo(_) | Opened::Foreign(_) => call.sandbox.tether.release(),
     }
     match opened {
-        Opened::File { node, fd, id, stored } => file(call, node, fd, id, stored, flags),
-        Opened::Handle(node) => token(call, node, flags),
+        Opened::File { node, fd, id, stored } => {
+            file(call, node, fd, id, stored, flags).map(Reply::from)
+        }
+        Opened::Handle(node) => token(call, node, flags).map(Reply::from),
         Opened::Fifo(node) => fifo::open(call, node, flags),
         Opened::Foreign(node) => special(call, node, flags),
     }
@@ -35,7 +37,7 @@ fn file(
     id: FileId,
     stored: bool,
     flags: OFlag,
-) -> Result<Reply> {
+) -> Result<Fd> {
     audit::opened(call, &node, flags);
     call.sandbox.locks.before_open(call, &node);
     if stored {
@@ -46,20 +48,13 @@ fn file(
         call.sandbox.housekeeping.wake();
     }
     let entry = call.sandbox.files.register(call.sandbox, id, OpenFile::of(node.clone()));
-    let close_on_exec = flags.contains(OFlag::O_CLOEXEC);
-    let (false, OpenFile::File { host_opens, handing_over, .. }) = (stored, &*entry) else {
-        return call.return_descriptor(file, close_on_exec);
-    };
-    let on_its_way = handing_over.read();
-    host_opens.fetch_add(1, Relaxed);
-    if !node.is_stored() {
-        return call.return_descriptor(file, close_on_exec);
+    let fd = call.add_descriptor(file, flags.contains(OFlag::O_CLOEXEC))?;
+    if let (false, OpenFile::File { host_opens, .. }) = (stored, &*entry) {
+        host_opens.fetch_add(1, Relaxed);
+        // Another task may have copied it up, and looked for readers, just before.
+        copy_up::follow_copy_up(call, &node);
     }
-    // Another task has copied it up just now, and may have looked for readers already.
-    let fd = call.add_descriptor(file, close_on_exec)?;
-    drop(on_its_way);
-    copy_up::follow_copy_up(call, &node);
-    Ok(fd.into())
+    Ok(fd)
 }
 
 /// Hands over a real descriptor that stands for `node`.
@@ -72,9 +67,9 @@ fn register(call: &Call, real: &OwnedFd, file: OpenFile) -> Result<Arc<OpenFile>
     Ok(call.sandbox.files.register(call.sandbox, id_of(&stat_file(real)?), file))
 }
 
-fn token(call: &Call, node: Node, flags: OFlag) -> Result<Reply> {
+fn token(call: &Call, node: Node, flags: OFlag) -> Result<Fd> {
     let Blank { file, real } = call.sandbox.files.take_blank(call.sandbox)?;
-    let close_on_exec = flags.contains(OFlag::O_CLOEXEC);
+    let (id, close_on_exec) = (id_of(&real), flags.contains(OFlag::O_CLOEXEC));
     let (position, lent) =
         if flags.contains(OFlag::O_PATH) { (None, Some(file)) } else { (Some(file), None) };
     let opener = directory_reads::may_be_read(flags).then_some(call.task.tid);
@@ -82,11 +77,11 @@ fn token(call: &Call, node: Node, flags: OFlag) -> Result<Reply> {
     let (flags, listing, unused_since_opened_by) =
         (flags - OFlag::O_CLOEXEC, Default::default(), opener.into());
     let token = Token { node, flags, real, position, listing, unused_since_opened_by };
-    let entry = call.sandbox.files.register(call.sandbox, id_of(&real), OpenFile::Token(token));
+    let entry = call.sandbox.files.register(call.sandbox, id, OpenFile::Token(token));
     match (&*entry, lent) {
-        (_, Some(file)) => call.return_descriptor(file, close_on_exec),
+        (_, Some(file)) => call.add_descriptor(file, close_on_exec),
         (OpenFile::Token(Token { position: Some(file), .. }), _) => {
-            call.return_descriptor(file, close_on_exec)
+            call.add_descriptor(file, close_on_exec)
         }
         _ => Err(Errno::EIO),
     }

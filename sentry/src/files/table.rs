@@ -26,8 +26,10 @@ use crate::features::Features;
 use crate::sandbox::Sandbox;
 use crate::tasks::{Task, Tasks};
 
-/// One sweep can miss a descriptor that is being moved.
+/// One sweep can miss a descriptor that passes to another process.
 pub const SWEEPS_TO_FORGET: u8 = 2;
+/// How often a sweep reads the descriptors of a process that keeps changing them.
+const MOST_READINGS: usize = 6;
 /// The fewest new entries that call for a sweep at once.
 const CROWD: usize = 256;
 /// How long a descriptor may travel through a socket and still be known when it arrives.
@@ -147,14 +149,15 @@ impl OpenFiles {
         let _one_at_a_time = self.sweeping.lock();
         self.added.store(0, Relaxed);
         let older_modes: FxHashSet<_> = self.modes.lock().keys().copied().collect();
-        let (mut open, mut count) = (FxHashSet::default(), 0);
-        let scanned = scan(tasks, |_, _, real| {
-            open.insert(id_of(real));
-            count += 1;
-        });
-        if scanned.is_err() {
-            return;
-        }
+        let mut open = FxHashSet::default();
+        let count_held = |leader: &Arc<Task>| {
+            read_until_steady(&mut open, || {
+                let mut reading = Vec::new();
+                scan_process(tasks, leader, |_, fd, real| reading.push((fd, real.map(id_of))))?;
+                Ok(reading)
+            })
+        };
+        let Ok(count) = tasks.leaders().iter().map(count_held).sum() else { return };
         self.crowd.store(CROWD.max(count), Relaxed);
         self.modes.lock().retain(|id, _| open.contains(id) || !older_modes.contains(id));
         let now = Instant::now();
@@ -172,32 +175,85 @@ impl OpenFiles {
 
 /// Visits every descriptor of every process. It fails if the sentry itself is out of something.
 pub fn scan(tasks: &Tasks, mut visit: impl FnMut(&Arc<Task>, Fd, &Stat)) -> Result<()> {
+    tasks.leaders().iter().try_for_each(|leader| {
+        scan_process(tasks, leader, |task, fd, real| _ = real.inspect(|real| visit(task, fd, real)))
+    })
+}
+
+/// `visit` gets no status for a descriptor that was listed and then closed.
+fn scan_process(
+    tasks: &Tasks,
+    leader: &Arc<Task>,
+    mut visit: impl FnMut(&Arc<Task>, Fd, Option<&Stat>),
+) -> Result<()> {
     let mut scan_task = |task: &Arc<Task>| {
         let mut found = false;
         for fd in unless_gone(task.descriptors())?.unwrap_or_default() {
-            if let Some(real) = unless_gone(task.stat_descriptor(fd))? {
-                found = true;
-                visit(task, fd, &real);
-            }
+            let real = unless_gone(task.stat_descriptor(fd))?;
+            found |= real.is_some();
+            visit(task, fd, real.as_ref());
         }
         Ok::<_, Errno>(found)
     };
-    for leader in tasks.leaders() {
-        // A first thread that has exited shows nothing, while the others go on.
-        if !scan_task(&leader)? {
-            for thread in tasks.threads_of(leader.tid).iter().filter(|task| !task.is_leader()) {
-                if scan_task(thread)? {
-                    break;
-                }
+    // A first thread that has exited shows nothing, while the others go on.
+    if !scan_task(leader)? {
+        for thread in tasks.threads_of(leader.tid).iter().filter(|task| !task.is_leader()) {
+            if scan_task(thread)? {
+                break;
             }
         }
     }
     Ok(())
 }
 
+/// Adds to `open` the files that a process holds, and counts its descriptors. One that it moves
+/// meanwhile can escape a reading, so this goes on until two are whole and agree.
+fn read_until_steady(
+    open: &mut FxHashSet<FileId>,
+    mut read: impl FnMut() -> Result<Vec<(Fd, Option<FileId>)>>,
+) -> Result<usize> {
+    let mut last = None;
+    for _ in 0..MOST_READINGS {
+        let reading = read()?;
+        open.extend(reading.iter().filter_map(|(_, id)| *id));
+        if last.as_ref() == Some(&reading) && reading.iter().all(|(_, id)| id.is_some()) {
+            break;
+        }
+        last = Some(reading);
+    }
+    Ok(last.map_or(0, |reading| reading.len()))
+}
+
 fn unless_gone<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(errno @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM)) => Err(errno),
         other => Ok(other.ok()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The files found, and the number of readings made.
+    fn found(readings: &[&[(i32, Option<u64>)]]) -> (Vec<u64>, usize) {
+        let (mut open, mut made) = (FxHashSet::default(), 0);
+        let read = || {
+            let reading = readings[made.min(readings.len() - 1)].iter();
+            made += 1;
+            Ok(reading.map(|&(fd, ino)| (Fd(fd), ino.map(|ino| FileId { dev: 0, ino }))).collect())
+        };
+        read_until_steady(&mut open, read).unwrap();
+        let mut files: Vec<u64> = open.iter().map(|id| id.ino).collect();
+        files.sort_unstable();
+        (files, made)
+    }
+
+    #[test]
+    fn a_descriptor_that_moves_during_a_reading_is_found_by_another() {
+        assert_eq!(found(&[&[(3, Some(1))]]), (vec![1], 2));
+        assert_eq!(found(&[&[(3, None)], &[(3, None)], &[(4, Some(1))]]), (vec![1], 4));
+        assert_eq!(found(&[&[(3, Some(2))], &[(4, Some(1))]]), (vec![1, 2], 3));
+        assert_eq!(found(&[&[(3, None)]]), (vec![], MOST_READINGS));
     }
 }

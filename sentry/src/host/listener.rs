@@ -15,7 +15,6 @@ pub const LISTENER_REQUESTS: [libc::Ioctl; 4] = [RECEIVE, SEND, ADD_DESCRIPTOR, 
 const SYNC_WAKE_UP: u64 = 1;
 const CONTINUE: u32 = 1;
 const AT_GIVEN_NUMBER: u32 = 1;
-const AS_ANSWER: u32 = 2;
 
 /// A syscall as its registers have it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +75,9 @@ impl Listener {
     }
 
     /// Gives the caller a copy of `file`, at `number` or else at its lowest free one.
+    ///
+    /// `SECCOMP_ADDFD_FLAG_SEND` would save the separate answer, but if the sentry is stopped or
+    /// frozen while it waits, the kernel ends the call with 0.
     pub fn add_descriptor(
         &self,
         call: &Notification,
@@ -83,33 +85,11 @@ impl Listener {
         number: Option<RawFd>,
         close_on_exec: bool,
     ) -> Result<RawFd> {
-        let flags = if number.is_some() { AT_GIVEN_NUMBER } else { 0 };
-        self.install(call, file, flags, number.unwrap_or(0), close_on_exec)
-    }
-
-    /// Gives the caller a copy of `file` and ends its call with the number, unless this fails.
-    pub fn answer_with_descriptor(
-        &self,
-        call: &Notification,
-        file: BorrowedFd<'_>,
-        close_on_exec: bool,
-    ) -> Result<RawFd> {
-        self.install(call, file, AS_ANSWER, 0, close_on_exec)
-    }
-
-    fn install(
-        &self,
-        call: &Notification,
-        file: BorrowedFd<'_>,
-        flags: u32,
-        number: RawFd,
-        close_on_exec: bool,
-    ) -> Result<RawFd> {
         let request = libc::seccomp_notif_addfd {
             id: call.id,
-            flags,
+            flags: if number.is_some() { AT_GIVEN_NUMBER } else { 0 },
             srcfd: file.as_raw_fd().cast_unsigned(),
-            newfd: number.cast_unsigned(),
+            newfd: number.unwrap_or(0).cast_unsigned(),
             newfd_flags: if close_on_exec { libc::O_CLOEXEC.cast_unsigned() } else { 0 },
         };
         // SAFETY: this request reads a `seccomp_notif_addfd`.

@@ -74,7 +74,9 @@ impl Vfs {
             return Err(Errno::EAGAIN);
         }
         if unnamed {
-            return self.open_unnamed(caller, &self.lookup(caller, at, follow)?, flags, mode);
+            let opened =
+                self.open_unnamed(caller, &self.lookup(caller, at, follow)?, flags, mode)?;
+            return self.finish_open(caller, opened, flags);
         }
         for _ in 0..RETRIES {
             let opened = if creates {
@@ -154,6 +156,8 @@ impl Vfs {
             return Err(Errno::EOPNOTSUPP);
         }
         let (node, file) = self.new_file(caller, folder, mode, flags & STATUS_FLAGS)?;
+        // What the making of the file caused is no event of the guest's.
+        self.deliver_real_events();
         {
             let mut state = node.write();
             let name = format!("#{}", state.stat().ino).into_bytes().into();
