@@ -17,8 +17,9 @@ use crate::numbers::low_i32;
 use crate::sandbox::Sandbox;
 use crate::tasks::Task;
 
-/// Two stops for each call.
-const WATCHED_STOPS: u8 = 24;
+/// What a watch may spend. Each call stops twice.
+const BUDGET: u8 = 240;
+const COST_OF_A_STOP: u8 = 10;
 const MAX_WATCHED_THREADS: usize = 64;
 
 const READS: [Sysno; 5] =
@@ -30,6 +31,13 @@ const OTHER_USES: [Sysno; 8] = [
     Sysno::flock, Sysno::execve,
 ];
 
+/// How many of these come between two steps of a program depends on timing, and on whether the
+/// host's clock can be read without a call. Their stops cost 1.
+#[rustfmt::skip]
+const INCIDENTAL: [Sysno; 9] = [
+    Sysno::clock_gettime, Sysno::gettimeofday, Sysno::futex, Sysno::sched_yield, Sysno::brk,
+    Sysno::mmap, Sysno::munmap, Sysno::mprotect, Sysno::madvise,
+];
 /// With one of these, a thread tells another that it has done its part.
 const HANDOVERS: [Sysno; 2] = [Sysno::futex, Sysno::write];
 
@@ -55,7 +63,7 @@ pub fn watch_after_stat(call: &Call, token: &Token) {
 }
 
 fn watch(sandbox: &Sandbox, tasks: &[Arc<Task>]) {
-    tasks.iter().for_each(|task| task.flow().watched_stops = WATCHED_STOPS);
+    tasks.iter().for_each(|task| task.flow().watch_budget = BUDGET);
     sandbox.tracer.interrupt(tasks.iter().map(|task| task.tid).collect());
 }
 
@@ -64,8 +72,9 @@ pub fn corrected(sandbox: &Sandbox, task: &Task, call: Syscall, result: i64) -> 
     let is_among = |calls: &[Sysno]| calls.iter().any(|known| known.id() == call.number);
     let (fd, at_entry) = (Fd(low_i32(call.args[0])), result == -i64::from(libc::ENOSYS));
     let moved_on = at_entry && is_among(&OTHER_USES) && fd != Fd::CWD;
+    let cost = if is_among(&INCIDENTAL) { 1 } else { COST_OF_A_STOP };
     let mut flow = task.flow();
-    flow.watched_stops = if moved_on { 0 } else { flow.watched_stops.saturating_sub(1) };
+    flow.watch_budget = if moved_on { 0 } else { flow.watch_budget.saturating_sub(cost) };
     flow.may_have_handed_on |= is_among(&HANDOVERS);
     drop(flow);
     let failed = result == -i64::from(libc::EBADF) && is_among(&READS);

@@ -76,8 +76,8 @@ impl Listener {
 
     /// Gives the caller a copy of `file`, at `number` or else at its lowest free one.
     ///
-    /// `SECCOMP_ADDFD_FLAG_SEND` would save the separate answer, but if the sentry is stopped or
-    /// frozen while it waits, the kernel ends the call with 0.
+    /// `SECCOMP_ADDFD_FLAG_SEND` would save the separate answer. But if the sentry is stopped or
+    /// frozen while it waits, all but recent kernels end the call with 0.
     pub fn add_descriptor(
         &self,
         call: &Notification,

@@ -86,8 +86,8 @@ pub struct Flow {
     pub naming: bool,
     /// It must not run on before it has looked at its process's `replacements`.
     pub stale: bool,
-    /// How many more entries and exits of its calls the tracer is to look at.
-    pub watched_stops: u8,
+    /// While some is left, the tracer looks at the entries and exits of its calls.
+    pub watch_budget: u8,
     /// Among those was one by which threads tell each other things.
     pub may_have_handed_on: bool,
     pub progress: Option<(Syscall, Box<dyn Any + Send>)>,

@@ -76,7 +76,7 @@ impl Tracee {
         }
         match self.state {
             State::Diverted(_) => stopped.run_to_syscall(signal),
-            State::Own if self.task.flow().watched_stops > 0 => stopped.run_to_syscall(signal),
+            State::Own if self.task.flow().watch_budget > 0 => stopped.run_to_syscall(signal),
             _ => stopped.run(signal),
         }
     }
