@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from pathlib import Path
 
 Place = tuple[str, int]
@@ -84,7 +85,7 @@ def serve(listener: socket.socket) -> None:
 
 def start_server() -> int:
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
-    threading.Thread(target=serve, args=(listener,), daemon=True).start()
+    threading.Thread(target=serve, args=(listener,), name="server", daemon=True).start()
     return int(listener.getsockname()[1])
 
 
@@ -141,6 +142,8 @@ def beside_stalled(place: Place) -> None:
         for _ in range(2000):
             assert sock.recv(2) == b"e"
             sock.sendall(b"e")
+        # Closing with it unread would reset the connection.
+        assert sock.recv(2) == b"e"
 
 
 CHECKS = [download, streams, beside_stalled, at_once, short]
@@ -184,11 +187,17 @@ def drive(usrun: str, way: str, port: int, folder: str) -> None:
     assert child.returncode == 0
 
 
+def thread_failed(failure: threading.ExceptHookArgs) -> None:
+    # A peer that goes away in the middle of a stream is part of the plan.
+    if not issubclass(failure.exc_type, OSError) or threading.current_thread().name == "server":
+        traceback.print_exception(failure.exc_value)
+        os._exit(1)
+
+
 def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # A peer that goes away in the middle of a stream is part of the plan.
-    threading.excepthook = lambda failure: None if issubclass(failure.exc_type, OSError) else os._exit(1)
+    threading.excepthook = thread_failed
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     if sys.argv[1] == "--guest":
