@@ -70,7 +70,10 @@ fn median(worker: &mut Worker, workload: &str, files: u64) -> Result<f64> {
 
 /// The sentry is this process's only child.
 fn sentrys_memory() -> Result<f64> {
-    let children = fs::read_to_string("/proc/thread-self/children")?;
+    let threads = fs::read_dir("/proc/self/task")?.flatten();
+    let children: String = threads
+        .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok())
+        .collect();
     let status = fs::read_to_string(format!("/proc/{}/status", children.trim()))?;
     let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).ok_or("no RssAnon")?;
     Ok(line.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0)
