@@ -237,7 +237,7 @@ fn search(init: &Call, command: &Command) -> Result<Vec<u8>> {
             Err(Errno::EACCES) if find(init, folder, Kind::Directory, Errno::ENOTDIR).is_ok() => {
                 failure = Errno::EACCES;
             }
-            Err(errno @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM)) => return Err(errno),
+            Err(errno) if crate::files::is_shortage(errno) => return Err(errno),
             Err(_) => {}
         }
     }

@@ -105,3 +105,8 @@ pub fn rights(flags: OFlag) -> (bool, bool) {
         mode == OFlag::O_WRONLY || mode == OFlag::O_RDWR,
     )
 }
+
+/// Whether the sentry itself ran out of something, which says nothing about the file in question.
+pub fn is_shortage(errno: Errno) -> bool {
+    matches!(errno, Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM)
+}

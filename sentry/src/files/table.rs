@@ -20,7 +20,7 @@ use vfs::{FileId, Stat, Stock};
 
 use super::outside::Inherited;
 use super::token::Blank;
-use super::{Descriptor, OpenFile, id_of, open_host_file};
+use super::{Descriptor, OpenFile, id_of, is_shortage, open_host_file};
 use crate::call::Fd;
 use crate::features::Features;
 use crate::sandbox::Sandbox;
@@ -226,7 +226,7 @@ fn read_until_steady(
 
 fn unless_gone<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
-        Err(errno @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM)) => Err(errno),
+        Err(errno) if is_shortage(errno) => Err(errno),
         other => Ok(other.ok()),
     }
 }

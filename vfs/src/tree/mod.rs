@@ -152,7 +152,7 @@ impl Vfs {
         state.number
     }
 
-    /// Whether files are being created so fast that [`Self::make_spares`] would help.
+    /// Whether enough files have been created since the last [`Self::make_spares`] to call it.
     pub fn wants_spares(&self) -> bool {
         self.contents.spares.is_low()
     }
