@@ -16,7 +16,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use vfs::review::{self, Committed, Progress, Recovery};
+use review::{Committed, Progress, Recovery};
 
 use crate::error::{Context, Error, Result};
 use crate::lock::Lock;

@@ -67,7 +67,7 @@ pub enum Error {
     Sandbox(String),
 
     #[error("{}", escape(.0.to_string().as_bytes()))]
-    Review(#[from] vfs::review::Error),
+    Review(#[from] review::Error),
 
     #[error("{}: {}", display(program), not_started(source))]
     NotStarted { program: OsString, source: io::Error },

@@ -67,12 +67,12 @@ pub use gc::Collected;
 pub use limits::{Limit, Limits};
 pub use network::Network;
 pub use overlay::{LockedOverlay, Overlay};
+pub use review::{
+    Change, ChangeKind, Committed, Conflict, Error as ReviewError, Hold, Mark, Progress, Version,
+};
 pub use sandbox::{Builder, Command, Exit, Output, Process, ProcessEvent, Sandbox, Stopped};
 pub use state::State;
 pub use vfs::Kind;
-pub use vfs::review::{
-    Change, ChangeKind, Committed, Conflict, Error as ReviewError, Hold, Mark, Progress, Version,
-};
 
 /// Lets this program serve as its own sandboxes' sentry. Call it first in `main`: in a process
 /// that was started as a sentry, it never returns.

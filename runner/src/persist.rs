@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use vfs::review::Persister;
+use review::Persister;
 
 use crate::error::{Context, Result};
 use crate::overlay::{Bytes, LockedOverlay};

@@ -3,17 +3,20 @@
 //! - A [`View`] says which part of the host a guest sees.
 //! - A [`Vfs`] is the live tree over that view. It never writes to the host: every change goes
 //!   to a store, a folder with a journal and numbered content files.
-//! - [`review`] compares a store with the host, and commits it or takes a commit back.
+//! - `usrun-review` reads a store through the hidden modules, to compare and commit it.
 //!
 //! `docs/overlay.md` describes the formats and the guarantees.
 
-mod bytes_path;
-mod host;
-mod lower;
-pub mod review;
+#[doc(hidden)]
+pub mod bytes_path;
+#[doc(hidden)]
+pub mod host;
+#[doc(hidden)]
+pub mod lower;
 mod ring;
 mod stock;
-mod store;
+#[doc(hidden)]
+pub mod store;
 mod tree;
 mod types;
 pub mod view;

@@ -5,9 +5,9 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
+use review::{Change, Version};
 use tar::{Builder, EntryType, Header};
 use vfs::Kind;
-use vfs::review::{Change, Version};
 
 use super::{Changes, renamed_from};
 use crate::error::{Context, Result};

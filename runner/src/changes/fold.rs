@@ -8,8 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use review::{Change, ChangeKind};
 use vfs::Kind;
-use vfs::review::{Change, ChangeKind};
 use vfs::view::defaults::{read_small_file, tracked_by_git};
 
 use super::{Changes, Entry, renamed_from};

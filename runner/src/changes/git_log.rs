@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use vfs::review::Change;
+use review::Change;
 use vfs::view::defaults::read_small_file;
 
 use super::Changes;

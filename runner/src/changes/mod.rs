@@ -9,7 +9,7 @@ mod patch;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use vfs::review::{self, Change, ChangeKind, Guard};
+use review::{Change, ChangeKind, Guard};
 
 pub(crate) use self::fold::Fold;
 pub(crate) use self::git_log::GitCommit;

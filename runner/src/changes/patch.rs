@@ -6,9 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use review::{Change, Version};
 use similar::{Algorithm, DiffOp};
 use vfs::Kind;
-use vfs::review::{Change, Version};
 
 use super::{Changes, binary, renamed_from};
 use crate::error::{Context, Result};

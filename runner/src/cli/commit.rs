@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use vfs::review::{self, Change, Committed, Hold, Progress};
+use review::{Change, Committed, Hold, Progress};
 
 use super::args::CommitArguments;
 use super::diagnostics::say;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use review::{Change, ChangeKind, Hold};
 use vfs::Kind;
-use vfs::review::{Change, ChangeKind, Hold};
 
 use crate::changes::{Changes, Entry, Fold, renamed_from};
 use crate::text::{count, git_quote};

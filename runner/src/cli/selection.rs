@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use vfs::review::Change;
+use review::Change;
 use vfs::view::defaults::project_of;
 use vfs::view::resolve;
 

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
+use review::{Change, Version};
 use serde::Serialize;
 use vfs::Kind;
-use vfs::review::{Change, Version};
 
 use super::args::ListingOptions;
 use super::output::{BOLD, CYAN, DIM, GREEN, Output, PLAIN, RED, YELLOW};

@@ -37,7 +37,7 @@ impl Overlay {
             // Syncing the file would slow every start, so a power cut can leave it empty. The
             // store, which a guest's fsync does cover, knows the project too.
             Err(error @ Error::Damaged { .. }) => {
-                let store = vfs::review::Overlay::open(&folder.join(STORE_NAME)).or(Err(error))?;
+                let store = review::Overlay::open(&folder.join(STORE_NAME)).or(Err(error))?;
                 Some(Metadata::new(&store.view().project, store.view().image()))
             }
             metadata => metadata?,
@@ -91,7 +91,7 @@ impl Overlay {
 
     /// The bytes that it takes on disk.
     pub fn size(&self) -> Result<u64> {
-        Ok(if self.store().exists() { vfs::review::size(&self.store())? } else { 0 })
+        Ok(if self.store().exists() { review::size(&self.store())? } else { 0 })
     }
 
     pub(crate) fn state(&self) -> &State {
@@ -150,7 +150,7 @@ impl LockedOverlay {
     pub fn fork(&self, name: &str) -> Result<LockedOverlay> {
         let claim = Claim::take_unused(&self.state, name)?;
         if self.store().exists()
-            && let Err(error) = vfs::review::fork(&self.store(), &claim.folder.join(STORE_NAME))
+            && let Err(error) = review::fork(&self.store(), &claim.folder.join(STORE_NAME))
         {
             return claim.remove().and(Err(error.into()));
         }
@@ -162,7 +162,7 @@ impl LockedOverlay {
     /// Shrinks what the overlay stores, if that is worth the time.
     pub fn compact(&self) -> Result<()> {
         if self.store().exists() {
-            vfs::review::compact(&self.store())?;
+            review::compact(&self.store())?;
         }
         Ok(())
     }
@@ -241,7 +241,7 @@ impl Claim {
         for name in state::names_in(&self.folder)?.iter().filter(|name| *name != LOCK_NAME) {
             let path = self.folder.join(name);
             if path.is_dir() {
-                vfs::review::remove(&path)?;
+                review::remove(&path)?;
             } else {
                 std::fs::remove_file(&path).at("remove", &path)?;
             }

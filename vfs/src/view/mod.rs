@@ -14,7 +14,8 @@ pub mod defaults;
 
 mod image;
 mod reasons;
-pub(crate) mod sight;
+#[doc(hidden)]
+pub mod sight;
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
-use vfs::review::Change;
+use review::Change;
 
 use crate::changes::{Changes, LineKind, Style};
 use crate::cli::describe::{self, Group};

@@ -172,7 +172,7 @@ impl Tenant {
         let _turn = self.measuring.lock().await;
         if self.is_storage_stale.swap(false, Relaxed) {
             let folder = self.charter.folder.clone();
-            let size = move || Ok(vfs::review::size(&folder).map_err(crate::Error::from)?);
+            let size = move || Ok(review::size(&folder).map_err(crate::Error::from)?);
             self.storage.store(blocking(size).await?, Relaxed);
         }
         Ok(self.storage.load(Relaxed))

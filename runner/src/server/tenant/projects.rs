@@ -7,8 +7,8 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use review::Change;
 use vfs::Kind;
-use vfs::review::Change;
 
 use super::new_id;
 use crate::changes::renamed_from;
@@ -54,7 +54,7 @@ impl Projects {
         let Some(template) = template else { return fs::create_dir(&path).at("create", &path) };
         let draft = self.path(&unnamed());
         let made = copy_tree(template, &draft).and_then(|()| fs::rename(&draft, &path));
-        made.at("copy the template", template).inspect_err(|_| _ = vfs::review::remove(&draft))
+        made.at("copy the template", template).inspect_err(|_| _ = review::remove(&draft))
     }
 
     /// It loses its name first, so that an interruption leaves no half of it.
@@ -64,7 +64,7 @@ impl Projects {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             renamed => renamed.at("remove", path)?,
         }
-        Ok(vfs::review::remove(&doomed)?)
+        Ok(review::remove(&doomed)?)
     }
 
     pub(super) fn remove_unnamed(&self, is_used: impl Fn(&str) -> bool) -> Result<()> {

@@ -48,7 +48,7 @@ fn paths(
 }
 
 /// Calls `visit` with each entry's path and what is staged for it: its mode, object and flags.
-pub(crate) fn each_entry(
+pub fn each_entry(
     mut index: impl BufRead,
     hash_size: usize,
     mut visit: impl FnMut(&[u8], [&[u8]; 2]),

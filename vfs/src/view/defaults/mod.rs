@@ -5,7 +5,7 @@
 //! may come from an earlier guest, so that can show a program at most, never a folder of choice.
 
 mod env_files;
-pub(crate) mod git_index;
+pub mod git_index;
 mod places;
 mod programs;
 mod project;
@@ -16,8 +16,7 @@ use std::path::{Path, PathBuf};
 
 pub use self::env_files::is_private_env_file;
 pub use self::git_index::tracked_by_git;
-pub(crate) use self::project::outside_git_folder;
-pub use self::project::{project_of, read_small_file};
+pub use self::project::{outside_git_folder, project_of, read_small_file};
 use super::{Pattern, Rule, View, bytes};
 
 /// What a default view is built from.

@@ -41,7 +41,7 @@ pub(super) fn git_folder(top: &Path) -> Option<PathBuf> {
 /// The repository of a linked worktree or a submodule, if it lies outside `project`.
 ///
 /// The `.git` file could name any folder, so that folder must name the project in return.
-pub(crate) fn outside_git_folder(project: &Path) -> Option<PathBuf> {
+pub fn outside_git_folder(project: &Path) -> Option<PathBuf> {
     let folder = git_folder(project)?.canonicalize().ok()?;
     if folder.starts_with(project) {
         return None;

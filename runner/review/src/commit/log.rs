@@ -1,0 +1,349 @@
+//! The undo folder and its log. The types here are a stored format.
+//!
+//! The folder holds the log, `old/` with the host's replaced files, and the overlay: `remaining`
+//! until the commit is finished, `before` afterwards. The log's file name is the phase that the
+//! commit is in, so moving on to the next needs no disk space.
+
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::upkeep::{self, real_path};
+use crate::{Result, git};
+use vfs::bytes_path::{as_bytes, as_path, join, split};
+use vfs::store::frames::{Format, Frames, each_value};
+use vfs::store::{Doing, StoreError};
+use vfs::{Kind, Stat, Time};
+
+const FORMAT: Format = Format { magic: *b"usrunund", version: 1 };
+const DRAFT: &str = "draft";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// New files are being built under temporary names.
+    Planned,
+    /// They are being swapped in. A cut rolls back.
+    Swapping,
+    /// The commit stands, and is being tidied up after.
+    Applied,
+    Done,
+    /// An undo is bringing the old files near their places. A cut leaves the commit standing.
+    Fetching,
+    /// An undo is taking the new files out. A cut goes on.
+    Reverting,
+    /// The new files are out, and the old ones are being put back.
+    Withdrawn,
+}
+
+impl Phase {
+    const ALL: [(Phase, &str); 7] = [
+        (Phase::Done, "log.done"),
+        (Phase::Planned, "log.planned"),
+        (Phase::Swapping, "log.swapping"),
+        (Phase::Applied, "log.applied"),
+        (Phase::Fetching, "log.fetching"),
+        (Phase::Reverting, "log.reverting"),
+        (Phase::Withdrawn, "log.withdrawn"),
+    ];
+
+    fn file_name(self) -> &'static str {
+        Phase::ALL.iter().find(|(phase, _)| *phase == self).map_or(DRAFT, |(_, name)| name)
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Plan {
+    pub store: Vec<u8>,
+    /// Makes this commit's temporary names its own, and says when it was planned.
+    pub token: String,
+    /// Whether syncing each file is cheaper than syncing whole filesystems.
+    pub is_small: bool,
+    pub steps: Vec<Step>,
+    /// In tree order.
+    pub folders: Vec<FolderChange>,
+    pub moves: Vec<Move>,
+}
+
+/// Takes away what is at a path, puts something there, or both. Either may be a whole tree.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Step {
+    pub path: Vec<u8>,
+    pub has_old: bool,
+    pub has_new: bool,
+}
+
+/// A folder that stays, and either changes or has to be made writable for a while.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FolderChange {
+    pub path: Vec<u8>,
+    pub before: FolderStatus,
+    pub after: FolderStatus,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FolderStatus {
+    pub mode: u32,
+    pub owner: (u32, u32),
+    pub xattrs: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+}
+
+/// A file of a step's old tree that lives on at another path, so that `old/` keeps no copy.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Move {
+    pub step: usize,
+    /// Its path from the step's: empty, or starting with a slash.
+    pub suffix: Vec<u8>,
+    pub to: Vec<u8>,
+}
+
+/// Enough about a committed file to tell whether it has been edited since.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fingerprint {
+    Folder,
+    File {
+        mode: u32,
+        size: u64,
+        mtime: Time,
+    },
+    /// A checksum of what it stages: `git status` rewrites an index without editing it.
+    GitIndex(u32),
+}
+
+impl Fingerprint {
+    /// `path` is where the file belongs, and `now_at` where it is.
+    pub fn of(path: &[u8], now_at: &[u8], stat: &Stat) -> Fingerprint {
+        let is_index = stat.kind() == Kind::File && vfs::bytes_path::is_git_index(path);
+        let index = is_index.then(|| fs::read(as_path(now_at)).ok()).flatten();
+        match index.and_then(|index| git::index::staged(&index)) {
+            Some(staged) => Fingerprint::GitIndex(crc32fast::hash(&staged)),
+            None if stat.kind() == Kind::Directory => Fingerprint::Folder,
+            None => Fingerprint::File { mode: stat.mode, size: stat.size, mtime: stat.mtime },
+        }
+    }
+}
+
+pub type Placed = FxHashMap<Vec<u8>, Fingerprint>;
+
+#[derive(Serialize, Deserialize)]
+enum Entry<P, F> {
+    Plan(P),
+    /// What was staged, and a checksum of the journal that remains.
+    Staged(F, u32),
+    /// Where an undo puts the overlay.
+    RestoreTo(Vec<u8>),
+}
+
+pub struct UndoLog {
+    folder: PathBuf,
+    length: u64,
+    pub phase: Phase,
+    pub plan: Plan,
+    pub placed: Placed,
+    pub remaining_journal: Option<u32>,
+    pub restore_to: Option<Vec<u8>>,
+}
+
+impl UndoLog {
+    pub fn phase_in(folder: &Path) -> Option<Phase> {
+        Phase::ALL.iter().find(|(_, name)| folder.join(name).exists()).map(|&(phase, _)| phase)
+    }
+
+    pub fn create(folder: &Path, plan: Plan) -> Result<UndoLog> {
+        let mut folders = DirBuilder::new();
+        folders.mode(0o700);
+        if let Some(above) = folder.parent() {
+            folders.recursive(true).create(above).doing("create", above)?;
+        }
+        let folder = real_path(folder)?;
+        folders.recursive(false).create(&folder).doing("create", &folder)?;
+        let mut log = UndoLog::new(folder, Phase::Planned, plan);
+        let draft = log.folder.join(DRAFT);
+        let written = folders.create(log.folder.join("old")).and_then(|()| {
+            let mut frames = Frames::default();
+            frames.push(&Entry::<_, ()>::Plan(&log.plan));
+            let bytes = [FORMAT.header(), frames.take()].concat();
+            log.length = bytes.len() as u64;
+            fs::write(&draft, bytes)?;
+            File::open(&draft)?.sync_data()?;
+            fs::rename(&draft, log.path())?;
+            log.folder.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())
+        });
+        written.inspect_err(|_| drop(upkeep::remove(&log.folder))).doing("write", &draft)?;
+        Ok(log)
+    }
+
+    fn new(folder: PathBuf, phase: Phase, plan: Plan) -> UndoLog {
+        let placed = Placed::default();
+        UndoLog {
+            folder,
+            length: 0,
+            phase,
+            plan,
+            placed,
+            remaining_journal: None,
+            restore_to: None,
+        }
+    }
+
+    pub fn open(folder: &Path, phase: Phase) -> Result<UndoLog> {
+        let mut log = UndoLog::new(real_path(folder)?, phase, Plan::default());
+        let path = log.path();
+        log.length = FORMAT.read(&path, 0, |payload| {
+            each_value(payload, |entry: Entry<Plan, Placed>| {
+                match entry {
+                    Entry::Plan(plan) => log.plan = plan,
+                    Entry::Staged(placed, sum) => {
+                        (log.placed, log.remaining_journal) = (placed, Some(sum))
+                    }
+                    Entry::RestoreTo(store) => log.restore_to = Some(store),
+                }
+                Some(())
+            })
+        })?;
+        let is_whole = !log.plan.token.is_empty()
+            && (phase == Phase::Planned || log.remaining_journal.is_some())
+            && log.plan.moves.iter().all(|each| each.step < log.plan.steps.len());
+        if is_whole { Ok(log) } else { Err(StoreError::Damaged { path }.into()) }
+    }
+
+    fn path(&self) -> PathBuf {
+        self.folder.join(self.phase.file_name())
+    }
+
+    pub fn enter(&mut self, phase: Phase) -> Result<()> {
+        let path = self.folder.join(phase.file_name());
+        fs::rename(self.path(), &path).doing("write", &path)?;
+        self.phase = phase;
+        Ok(File::open(&self.folder).and_then(|folder| folder.sync_all()).doing("sync", &path)?)
+    }
+
+    pub fn note_staged(&mut self, placed: Placed, remaining_journal: u32) -> Result<()> {
+        self.append(&Entry::Staged(&placed, remaining_journal))?;
+        (self.placed, self.remaining_journal) = (placed, Some(remaining_journal));
+        Ok(())
+    }
+
+    pub fn note_restore_to(&mut self, store: &Path) -> Result<()> {
+        self.append(&Entry::RestoreTo(as_bytes(store).to_vec()))?;
+        self.restore_to = Some(as_bytes(store).to_vec());
+        Ok(())
+    }
+
+    fn append(&mut self, entry: &Entry<(), &Placed>) -> Result<()> {
+        let mut frames = Frames::default();
+        frames.push(entry);
+        let (bytes, path) = (frames.take(), self.path());
+        (File::options().write(true).open(&path))
+            .and_then(|file| file.write_all_at(&bytes, self.length).and_then(|()| file.sync_data()))
+            .doing("write", &path)?;
+        self.length += bytes.len() as u64;
+        Ok(())
+    }
+
+    /// Removes the log first: without it, what is left of the folder means nothing.
+    pub fn remove(&self) -> Result<()> {
+        fs::remove_file(self.path()).doing("remove", self.path())?;
+        upkeep::remove(&self.folder)
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn remaining_store(&self) -> PathBuf {
+        self.folder.join("remaining")
+    }
+
+    pub fn store_before(&self) -> PathBuf {
+        self.folder.join("before")
+    }
+
+    /// Where a step's old file is kept.
+    pub fn kept(&self, step: usize) -> Vec<u8> {
+        as_bytes(&self.folder.join(format!("old/{step}"))).to_vec()
+    }
+}
+
+/// What a temporary name beside a step's path holds.
+#[derive(Clone, Copy)]
+pub enum Beside {
+    New,
+    Old,
+    /// A copy of the old file that is not yet whole.
+    Partial,
+    /// A new file that the user edited before an interrupted commit was rolled back.
+    Edited,
+}
+
+impl Plan {
+    pub fn token_at(time: Time) -> String {
+        format!("{:x}{:08x}", time.seconds, time.nanos)
+    }
+
+    /// A time before that of any file written since the plan was made.
+    pub fn made_after(&self) -> Option<Time> {
+        /// Files are stamped by a clock that lags by up to this.
+        const TICK_NANOS: u32 = 10_000_000;
+        let (seconds, nanos) = self.token.split_at_checked(self.token.len().checked_sub(8)?)?;
+        let seconds = i64::from_str_radix(seconds, 16).ok()?;
+        let nanos = u32::from_str_radix(nanos, 16).ok()?;
+        Some(match nanos.checked_sub(TICK_NANOS) {
+            Some(nanos) => Time { seconds, nanos },
+            None => Time { seconds: seconds - 1, nanos: nanos + (1_000_000_000 - TICK_NANOS) },
+        })
+    }
+
+    pub fn beside(&self, step: usize, what: Beside) -> Vec<u8> {
+        let token = &self.token;
+        let name = match what {
+            Beside::New => format!(".usrun-{token}-{step}.new"),
+            Beside::Old => format!(".usrun-{token}-{step}.old"),
+            Beside::Partial => format!(".usrun-{token}-{step}.part"),
+            Beside::Edited => format!("usrun-{token}-{step}.edited"),
+        };
+        join(split(&self.steps[step].path).0, name.as_bytes())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fixture() -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/undo-1")
+    }
+
+    #[test]
+    fn version_1_is_read() {
+        let log = UndoLog::open(&fixture(), UndoLog::phase_in(&fixture()).unwrap()).unwrap();
+        let name = |path: &[u8]| String::from_utf8_lossy(split(path).1).into_owned();
+        let steps: Vec<_> = (log.plan.steps.iter())
+            .map(|step| format!("{} {} {}", name(&step.path), step.has_old, step.has_new))
+            .collect();
+        assert_eq!(
+            steps,
+            ["changed true true", "deleted true false", "moved true false", "new false true"]
+        );
+        let [folder] = &log.plan.folders[..] else { panic!("{:?}", log.plan.folders) };
+        assert_eq!((folder.before.mode, folder.after.mode), (0o755, 0o700));
+        assert_eq!((log.plan.moves[0].step, name(&log.plan.moves[0].to)), (2, "there".into()));
+        let changed = log.placed[&log.plan.steps[0].path];
+        assert!(matches!(changed, Fingerprint::File { mode: 0o100644, size: 4, .. }));
+        assert_eq!((log.phase, log.placed.len()), (Phase::Done, 5));
+    }
+
+    #[test]
+    fn a_newer_version_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let newer = Format { version: FORMAT.version + 1, ..FORMAT };
+        fs::write(folder.path().join(Phase::Swapping.file_name()), newer.header()).unwrap();
+        let error = crate::recover(folder.path()).unwrap_err().to_string();
+        assert!(
+            error.ends_with("has format 2, and this usrun reads up to 1: upgrade usrun"),
+            "{error}"
+        );
+    }
+}

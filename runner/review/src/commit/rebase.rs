@@ -1,0 +1,225 @@
+//! The overlay that a commit leaves: the differences that it did not take, over the new host.
+//!
+//! It is built afresh, from differences, as a store of its own. Its content files are hard links
+//! to the old store's, and a host file that the commit is about to take away is copied in.
+
+use std::path::Path;
+
+use rustc_hash::FxHashMap;
+
+use super::select::Selection;
+use crate::compare::{Difference, position};
+use crate::git::objects::is_repository;
+use crate::guest_file::{Data, GuestFile};
+use crate::{ConflictReason, Hold, Overlay, Result, upkeep};
+use vfs::bytes_path::{below, split};
+use vfs::store::Doing;
+use vfs::store::contents::Contents;
+use vfs::store::record::{Attributes, Identity, Number, Own, ROOT};
+use vfs::store::snapshot::{Base, SavedEntry, SavedNode, Snapshot};
+use vfs::{FileId, Kind, Stat};
+
+struct Rebase<'a> {
+    overlay: &'a Overlay,
+    differences: &'a [Difference],
+    selection: &'a Selection,
+    snapshot: Snapshot,
+    folders: FxHashMap<&'a [u8], Number>,
+    /// The nodes made for host files that had none.
+    adopted: FxHashMap<FileId, Number>,
+    /// Content files to fill from the host.
+    to_copy: FxHashMap<Number, &'a Data>,
+}
+
+/// Writes the remaining overlay to the new folder `store`, and returns its journal's checksum.
+pub fn write(
+    overlay: &Overlay,
+    differences: &[Difference],
+    selection: &Selection,
+    store: &Path,
+) -> Result<u32> {
+    let mut snapshot = Snapshot::default();
+    (snapshot.view, snapshot.last_number) =
+        (Some(overlay.view.clone()), overlay.snapshot.last_number);
+    let (folders, adopted, to_copy) = Default::default();
+    let mut rebase =
+        Rebase { overlay, differences, selection, snapshot, folders, adopted, to_copy };
+    // The last path that the guest has no folder at. Removals below it need no entry.
+    let mut gone: Option<&[u8]> = None;
+    for (_, difference) in differences.iter().enumerate().filter(|(at, _)| selection.leaves(*at)) {
+        rebase.keep_base(difference);
+        if gone.is_none_or(|gone| below(&difference.path, gone).is_none()) {
+            rebase.keep_entry(difference);
+            gone = (difference.new_kind() != Some(Kind::Directory)).then_some(&difference.path);
+        }
+    }
+
+    let contents = upkeep::create_store(store)?;
+    for number in rebase.snapshot.content_in_use() {
+        if let Some(data) = rebase.to_copy.get(&number) {
+            upkeep::fill_content(&overlay.open_data(data)?, &contents, number)?;
+            continue;
+        }
+        let (name, flags) = (Contents::name(number), nix::fcntl::AtFlags::empty());
+        if nix::unistd::linkat(overlay.contents.folder(), &*name, contents.folder(), &*name, flags)
+            .is_err()
+        {
+            upkeep::copy_content(&overlay.contents, &contents, number)?;
+        }
+    }
+    if !rebase.to_copy.is_empty() {
+        nix::unistd::syncfs(contents.folder()).doing("sync", store)?;
+    }
+    contents.sync_names().doing("sync", store)?;
+    let journal = rebase.snapshot.to_journal();
+    vfs::store::journal::replace(store, &journal)?;
+    Ok(crc32fast::hash(&journal))
+}
+
+impl<'a> Rebase<'a> {
+    fn keep_base(&mut self, difference: &Difference) {
+        let seen = difference
+            .old
+            .as_ref()
+            .filter(|_| difference.conflict != Some(ConflictReason::Created));
+        let implied = seen.map(|old| Base { identity: Identity::of(&old.stat), saved: None });
+        let mut base = self.overlay.snapshot.bases.get(&difference.path).copied().or(implied);
+        if let Some(base) = base.as_mut().filter(|_| difference.lacks_base) {
+            // No file has this size, so the conflict lasts.
+            *base = Base { identity: Identity { size: u64::MAX, ..base.identity }, saved: None };
+        }
+        if let Some(base) = base {
+            self.snapshot.bases.insert(difference.path.clone(), base);
+        }
+    }
+
+    fn keep_entry(&mut self, difference: &'a Difference) {
+        let (above, name) = split(&difference.path);
+        let folder = self.folder(above);
+        let node = difference.new.as_ref().map(|file| self.node(difference, file));
+        let covers = self.snapshot.bases.contains_key(&difference.path);
+        if difference.adds_folder() {
+            self.snapshot.nodes.entry(folder).and_modify(|folder| {
+                folder.attributes.subfolders += 1;
+            });
+        }
+        self.set_entry(folder, name, SavedEntry { node, covers });
+    }
+
+    fn set_entry(&mut self, folder: Number, name: &[u8], entry: SavedEntry) {
+        self.snapshot.nodes.entry(folder).or_default().entries.insert(name.into(), entry);
+    }
+
+    fn new_number(&mut self) -> Number {
+        self.snapshot.last_number += 1;
+        self.snapshot.last_number
+    }
+
+    /// The node of the folder at `path`. Those that are missing are the host's own.
+    fn folder(&mut self, path: &'a [u8]) -> Number {
+        let ancestors = std::iter::successors(Some(path), |&at| (at != b"/").then(|| split(at).0));
+        let missing: Vec<_> = ancestors.take_while(|at| !self.folders.contains_key(at)).collect();
+        for path in missing.into_iter().rev() {
+            let number = if path == b"/" { ROOT } else { self.new_number() };
+            // The live tree takes the rest from the host when it first needs it.
+            let stat = Stat { mode: libc::S_IFDIR | 0o755, nlink: 2, ..Stat::default() };
+            let attributes = Attributes { stat, ..Attributes::default() };
+            let node = SavedNode { origin: Some(path.into()), attributes, ..SavedNode::default() };
+            self.snapshot.nodes.insert(number, node);
+            self.folders.insert(path, number);
+            if let (above, name @ [_, ..]) = split(path) {
+                // A repository's time tells whether the guest's deletions of objects are safe.
+                let earlier = self.overlay.snapshot.bases.get(path).filter(|_| is_repository(path));
+                let base = Base { identity: Identity::of(&stat).as_base(), saved: None };
+                let base = earlier.copied().unwrap_or(base);
+                self.snapshot.bases.insert(path.into(), base);
+                self.set_entry(
+                    self.folders[above],
+                    name,
+                    SavedEntry { node: Some(number), covers: true },
+                );
+            }
+        }
+        self.folders[path]
+    }
+
+    fn node(&mut self, difference: &'a Difference, file: &'a GuestFile) -> Number {
+        let adopted = self.adopted.get(&file.stat.id()).filter(|_| file.stat.nlink > 1).copied();
+        let number = file.number.or(adopted).unwrap_or_else(|| self.new_number());
+        if let Some(known) = self.snapshot.nodes.get_mut(&number) {
+            known.attributes.stat.nlink += u64::from(!known.owns(Own::LINKS));
+            return number;
+        }
+        let saved = self.overlay.node(file);
+        let mut node = SavedNode {
+            attributes: Attributes {
+                stat: file.stat,
+                ..saved.map(|n| n.attributes).unwrap_or_default()
+            },
+            target: file.target.clone(),
+            xattrs: saved.map(|node| node.xattrs.clone()).unwrap_or_default(),
+            ..SavedNode::default()
+        };
+        if file.kind() == Kind::Directory {
+            self.folders.insert(&difference.path, number);
+            node.attributes.own.insert(Own::MODE | Own::OWNER);
+            node.attributes.subfolders = 0;
+            node.origin = (!difference.adds_folder()).then(|| difference.path.clone());
+            if difference.barred == Some(Hold::TooDeep) {
+                self.graft(&mut node, saved);
+            }
+        } else {
+            self.adopted.extend(file.number.is_none().then_some((file.stat.id(), number)));
+            self.settle_origin(number, &mut node, file);
+        }
+        self.snapshot.nodes.insert(number, node);
+        number
+    }
+
+    /// Keeps a file's origin only if the commit leaves that in place.
+    fn settle_origin(&mut self, number: Number, node: &mut SavedNode, file: &'a GuestFile) {
+        let stays = |origin: &&[u8]| {
+            position(self.differences, origin).is_none_or(|index| !self.selection.takes(index))
+        };
+        node.origin = file.origin_path().filter(stays).map(Box::from);
+        let (own, stat) = (&mut node.attributes.own, &mut node.attributes.stat);
+        if node.origin.is_none() {
+            own.remove(Own::LINKS);
+            own.insert(Own::MODE | Own::OWNER);
+        }
+        if !own.contains(Own::LINKS) {
+            stat.nlink = 1;
+        }
+        match &file.data {
+            Some(Data::Host(path)) if node.origin.as_deref() == Some(path) => {
+                // An unchanged copy is what keeps a link whole if the host removes its origin.
+                match self
+                    .overlay
+                    .snapshot
+                    .bases
+                    .get(&**path)
+                    .filter(|_| own.contains(Own::CONTENT))
+                {
+                    Some(&base) => _ = self.snapshot.bases.entry((**path).into()).or_insert(base),
+                    None => own.remove(Own::CONTENT),
+                }
+            }
+            Some(data) => {
+                own.insert(Own::CONTENT);
+                self.to_copy.extend(matches!(data, Data::Host(_)).then_some((number, data)));
+            }
+            None => {}
+        }
+    }
+
+    /// Carries over, as it is, a tree that is too deep to have been compared.
+    fn graft(&mut self, node: &mut SavedNode, saved: Option<&SavedNode>) {
+        node.entries = saved.map(|saved| saved.entries.clone()).unwrap_or_default();
+        let mut pending: Vec<Number> = node.entries.values().filter_map(|each| each.node).collect();
+        while let Some(number) = pending.pop() {
+            let saved = &self.overlay.snapshot.nodes[&number];
+            pending.extend(saved.entries.values().filter_map(|entry| entry.node));
+            self.snapshot.nodes.entry(number).or_insert_with(|| saved.clone());
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Comparing an overlay with the host, committing it, and taking a commit back.
+//!
+//! This is the only code that writes to the host. It treats
+//! the store as untrusted input, runs nothing, and follows no symlink.
+//!
+//! [`Overlay`] and [`Persister`] may be used while a sandbox runs. The free functions need it
+//! stopped, and the caller must keep other commands away from the store meanwhile.
+
+mod change;
+mod commit;
+mod compare;
+mod files;
+mod git;
+mod guard;
+mod guest_file;
+mod moved;
+mod persist;
+mod upkeep;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+
+pub use self::change::{Change, ChangeKind, ChangeSet, Conflict, ConflictReason, Version};
+pub use self::commit::{CommitOptions, Committed, Progress, Recovery, commit, recover, undo};
+pub use self::guard::{Guard, Hold, Mark};
+pub use self::persist::Persister;
+pub use self::upkeep::{compact, fork, remove, size};
+
+use self::guest_file::Data;
+use vfs::bytes_path::as_bytes;
+use vfs::lower::Lower;
+use vfs::store::contents::Contents;
+use vfs::store::record::{Number, Own};
+use vfs::store::snapshot::Snapshot;
+use vfs::store::{Doing, StoreError, journal};
+use vfs::{Time, View, host};
+
+/// A review or a commit could not be done.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The overlay or the undo log cannot be used.
+    #[error(transparent)]
+    Store(StoreError),
+    /// A host call failed.
+    #[error("cannot {action} {path:?}: {source}")]
+    Io {
+        /// What was being done, as a verb.
+        action: &'static str,
+        /// The file that it was being done to.
+        path: PathBuf,
+        /// The cause.
+        source: std::io::Error,
+    },
+    /// The host changed too. Nothing was written.
+    #[error("nothing was committed, because the host has changed too: {}", list(.0))]
+    Conflicts(Vec<Conflict>),
+    /// A path that was named has no change.
+    #[error("the overlay has no change at or below {0:?}")]
+    NoSuchChange(PathBuf),
+    /// The undo folder holds no finished commit.
+    #[error("there is no commit to undo")]
+    NothingToUndo,
+    /// An undo would overwrite these later edits. Nothing was written.
+    #[error("nothing was undone, because these have changed since the commit: {0:?}")]
+    EditedSince(Vec<PathBuf>),
+    /// An undo would replace a store that holds later work. Nothing was written.
+    #[error("the overlay in {0:?} has been used since the commit")]
+    StoreInUse(PathBuf),
+}
+
+fn list(conflicts: &[Conflict]) -> String {
+    let items = conflicts.iter().map(|each| format!("{:?} ({})", each.path, each.reason));
+    items.collect::<Vec<_>>().join(", ")
+}
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Error {
+        match error {
+            StoreError::Io { action, path, source } => Error::Io { action, path, source },
+            other => Error::Store(other),
+        }
+    }
+}
+
+type Result<T> = std::result::Result<T, Error>;
+
+/// An overlay as it was when it was opened.
+pub struct Overlay {
+    view: View,
+    snapshot: Snapshot,
+    contents: Contents,
+    lower: Lower,
+    /// The changed host files that have several names, by inode number and time of birth.
+    linked: FxHashMap<(u64, Option<Time>), Number>,
+    /// Whether a file that the guest wrote back to its first text still counts as the guest's.
+    counts_reverts: bool,
+}
+
+impl Overlay {
+    /// Reads the overlay in the folder `store`.
+    pub fn open(store: &Path) -> Result<Overlay> {
+        let contents = Contents::open(store)?;
+        let snapshot = Snapshot::read(store, &contents)?;
+        Overlay::of(store, snapshot, contents)
+    }
+
+    fn of(store: &Path, snapshot: Snapshot, contents: Contents) -> Result<Overlay> {
+        let view = snapshot.view.clone();
+        let view = view.ok_or_else(|| StoreError::Damaged { path: journal::path_in(store) })?;
+        let status = host::stat(contents.folder()).doing("inspect", &contents.path)?;
+        let lower = Lower::new(&view, &status).map_err(StoreError::from)?.with_real_owners();
+        let linked = (snapshot.nodes.iter().filter(|(_, node)| node.owns(Own::LINKS)))
+            .map(|(&number, node)| ((node.attributes.stat.ino, node.attributes.stat.btime), number))
+            .collect();
+        Ok(Overlay { view, snapshot, contents, lower, linked, counts_reverts: false })
+    }
+
+    /// The view of the overlay's latest run.
+    pub fn view(&self) -> &View {
+        &self.view
+    }
+
+    /// What a commit would change on the host as it is now.
+    pub fn changes(&self, guard: &Guard) -> Result<ChangeSet> {
+        let comparison = self.compare(None)?;
+        Ok(ChangeSet { changes: self.describe(&comparison.differences, guard) })
+    }
+
+    /// The content before a change, if that is a regular file's. If the host's file has been
+    /// edited since, this is the text that the guest started from, where it was saved.
+    pub fn open_old(&self, change: &Change) -> Result<Option<File>> {
+        change.old_data.as_ref().map(|data| self.open_data(data)).transpose()
+    }
+
+    /// The content after a change, if that is a regular file's.
+    pub fn open_new(&self, change: &Change) -> Result<Option<File>> {
+        change.new_data.as_ref().map(|data| self.open_data(data)).transpose()
+    }
+
+    /// The regular file that the guest sees at `path`, unless it is longer than `limit` or
+    /// behind a symlink.
+    pub fn read_file(&self, path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
+        match self.guest_file_at(as_bytes(path))?.and_then(|file| file.data) {
+            Some(data) => self.read_data(&data, limit),
+            None => Ok(None),
+        }
+    }
+
+    fn read_host_file(&self, path: &[u8], limit: u64) -> Option<Vec<u8>> {
+        self.read_data(&Data::Host(path.into()), limit).ok().flatten()
+    }
+}

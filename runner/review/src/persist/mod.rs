@@ -1,0 +1,239 @@
+//! `--persist`: copying chosen files out to the host while the sandbox runs.
+//!
+//! Only regular files and the folders that lead to them are copied. Removals, symlinks and the
+//! rest stay in the overlay as ordinary changes.
+
+mod release;
+
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use nix::sys::stat::Mode;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::compare::Difference;
+use super::guest_file::{Data, SETID_BITS};
+use super::{ConflictReason, Overlay, Result, files};
+use vfs::bytes_path::{as_bytes, as_path, below, split};
+use vfs::store::contents::Contents;
+use vfs::store::snapshot::Snapshot;
+use vfs::store::{Doing, journal};
+use vfs::view::resolve;
+use vfs::{Kind, Stat, Time, host};
+
+/// Keeps the host's copy of some paths up to date with an overlay.
+pub struct Persister {
+    store: PathBuf,
+    paths: Vec<Vec<u8>>,
+    /// The journal as far as it has been read, and its inode number.
+    known: Option<(Overlay, u64)>,
+    memory: Memory,
+}
+
+/// What has been done so far. The host cannot show it: the user may have put back what was there.
+#[derive(Default)]
+struct Memory {
+    files: FxHashMap<Box<[u8]>, Settled>,
+    folders: FxHashSet<Box<[u8]>>,
+    /// The paths at which the last pass left a change that the host has not got.
+    unsettled: FxHashSet<Box<[u8]>>,
+}
+
+/// A version of a guest's file that was copied, or that lost to a newer one of the host's.
+struct Settled {
+    source: (Data, u64, Time, u32),
+    copy: Option<HostVersion>,
+}
+
+type HostVersion = (u64, u64, Time);
+
+fn host_version(stat: &Stat) -> HostVersion {
+    (stat.ino, stat.size, stat.mtime)
+}
+
+impl Persister {
+    /// Watches `paths`, which the overlay's view must show.
+    pub fn new(store: &Path, paths: &[PathBuf]) -> Persister {
+        let paths = paths.iter().map(|path| as_bytes(&resolve(path)).to_vec()).collect();
+        Persister { store: store.to_owned(), paths, known: None, memory: Memory::default() }
+    }
+
+    /// Copies out what has changed, each file atomically and never over a newer one, and returns
+    /// the files written. It reads only the part of the journal that is new.
+    pub fn sync(&mut self) -> Result<Vec<PathBuf>> {
+        let Some((overlay, journal)) = self.catch_up()? else { return Ok(Vec::new()) };
+        let overlay = &self.known.insert((overlay, journal)).0;
+        let differences = overlay.compare(Some(&self.paths))?.differences;
+        let (memory, mut written) = (&mut self.memory, Vec::new());
+        memory.unsettled = differences.iter().map(|each| each.path.clone()).collect();
+        // Folders that the user has removed, which come back only for a file that is new.
+        let mut removed = Vec::new();
+        for difference in differences.iter().filter(|each| each.barred.is_none() && !each.private) {
+            let path = as_path(&difference.path);
+            if overlay.view.image().is_some()
+                && self.paths.iter().any(|at| **at == *difference.path)
+            {
+                // The folders above it are the image's for the guest, and the host may lack them.
+                let above = as_path(split(&difference.path).0);
+                DirBuilder::new()
+                    .recursive(true)
+                    .mode(0o700)
+                    .create(above)
+                    .doing("create", above)?;
+            }
+            if difference.adds_folder() && difference.old.is_none() {
+                let node = difference.new.as_ref().and_then(|new| overlay.node(new));
+                if memory.folders.contains(&difference.path)
+                    || node.is_some_and(|node| node.origin.as_ref() == Some(&difference.path))
+                {
+                    removed.push(difference);
+                } else if make_folder(difference, &removed)? {
+                    memory.folders.insert(difference.path.clone());
+                }
+            } else if self.paths.iter().any(|wanted| below(&difference.path, wanted).is_some())
+                && memory.settle(overlay, difference, &removed)?
+            {
+                written.push(path.to_owned());
+            }
+        }
+        Ok(written)
+    }
+
+    /// Makes the last copy, once the sandbox has stopped, and hands the files back to the host:
+    /// a resumed guest sees them as they are there. Returns the files written.
+    pub fn finish(mut self) -> Result<Vec<PathBuf>> {
+        self.known = None;
+        let written = self.sync()?;
+        if self.known.take().is_some() {
+            release::release(&self.store, &self.paths, &self.memory)?;
+        }
+        Ok(written)
+    }
+
+    /// Returns `None` until the sentry has started the journal.
+    fn catch_up(&mut self) -> Result<Option<(Overlay, u64)>> {
+        let found =
+            journal::path_in(&self.store).metadata().ok().filter(|_| !self.paths.is_empty());
+        let Some(journal) = found.map(|found| found.ino()) else { return Ok(None) };
+        let known = self.known.take().filter(|(_, known)| *known == journal);
+        let mut snapshot = known.map_or_else(Snapshot::default, |(overlay, _)| overlay.snapshot);
+        snapshot.catch_up(&self.store)?;
+        if snapshot.view.is_none() {
+            return Ok(None);
+        }
+        let overlay = Overlay::of(&self.store, snapshot, Contents::open(&self.store)?)?;
+        Ok(Some((Overlay { counts_reverts: true, ..overlay }, journal)))
+    }
+}
+
+impl Memory {
+    /// Copies a file out if the guest's version is the later one, and returns whether it did.
+    fn settle(
+        &mut self,
+        overlay: &Overlay,
+        difference: &Difference,
+        removed: &[&Difference],
+    ) -> Result<bool> {
+        let Some(new) = &difference.new else { return Ok(false) };
+        let old = difference.old.as_ref().map(|old| &old.stat);
+        let Some(data) = new.data.as_ref().filter(|_| old.is_none_or(|o| o.kind() == Kind::File))
+        else {
+            return Ok(false);
+        };
+        let source = (data.clone(), new.stat.size, new.stat.mtime, new.stat.mode);
+        let last = self.files.get(&difference.path);
+        let is_own_copy =
+            old.is_some_and(|old| last.and_then(|l| l.copy) == Some(host_version(old)));
+        // Two writes in one tick of the clock differ only in their bytes.
+        if last.is_some_and(|last| last.source == source)
+            && !(is_own_copy && difference.content_changed)
+        {
+            self.unsettled.remove(&difference.path);
+            return Ok(false);
+        }
+        let base = overlay.snapshot.bases.get(&difference.path).map(|base| base.identity);
+        let is_unwritten = last.is_none()
+            && base.is_some_and(|base| (base.size, base.mtime) == (source.1, source.2));
+        let host_wins = match (old, last) {
+            _ if is_own_copy => false,
+            (Some(old), Some(_)) => old.mtime.max(old.ctime) > new.stat.ctime,
+            (None, Some(_)) => false,
+            _ if difference.conflict.is_none() => false,
+            _ if is_unwritten => true,
+            (Some(old), None) => old.mtime > new.stat.mtime,
+            (None, None) => {
+                let folder = files::stat(split(&difference.path).0)?;
+                difference.conflict == Some(ConflictReason::Removed)
+                    && folder.is_none_or(|folder| folder.mtime > new.stat.mtime)
+            }
+        };
+        let mut copy = None;
+        if !host_wins {
+            restore_folders(&difference.path, removed)?;
+            copy = copy_out(overlay, difference, &new.stat, data)?;
+            if copy.is_none() {
+                return Ok(false);
+            }
+        } else if !is_unwritten && difference.content_changed {
+            let path = as_path(&difference.path);
+            tracing::warn!("{path:?} is newer on the host, so the sandbox's version is dropped");
+        }
+        self.files.insert(difference.path.clone(), Settled { source, copy });
+        self.unsettled.remove(&difference.path);
+        Ok(!host_wins)
+    }
+}
+
+fn restore_folders(path: &[u8], removed: &[&Difference]) -> Result<()> {
+    for folder in removed.iter().filter(|folder| below(path, &folder.path).is_some()) {
+        if !files::exists(&folder.path)? {
+            make_folder(folder, &[])?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns false if the folder above it is missing.
+fn make_folder(folder: &Difference, removed: &[&Difference]) -> Result<bool> {
+    restore_folders(&folder.path, removed)?;
+    let mode = folder.new.as_ref().map_or(0, |new| new.stat.mode & 0o777) | 0o700;
+    let made = host::if_present(files::make_folder(&folder.path, mode));
+    Ok(made.doing("create", as_path(&folder.path))?.is_some())
+}
+
+/// Returns `None` if either side is being written, so that the copy has to wait.
+fn copy_out(
+    overlay: &Overlay,
+    difference: &Difference,
+    status: &Stat,
+    data: &Data,
+) -> Result<Option<HostVersion>> {
+    // The guest may have removed the file since the comparison.
+    let Ok((source, before)) = overlay.open_with_stat(data) else { return Ok(None) };
+    let draft = format!(".usrun-persist-{}", std::process::id()).into_bytes();
+    let copied = files::at(&difference.path, |folder, name| {
+        let remove_draft =
+            || nix::unistd::unlinkat(folder, &*draft, nix::unistd::UnlinkatFlags::NoRemoveDir);
+        host::if_present(remove_draft())?;
+        let copy = File::from(host::open_at(folder, &draft, files::CREATE)?);
+        let placed = (|| {
+            host::copy_content(&source, &before, &copy, before.size)?;
+            files::set_owner(&copy, b"", (status.uid, status.gid))?;
+            nix::sys::stat::fchmod(&copy, Mode::from_bits_truncate(status.mode & !SETID_BITS))?;
+            host::copy_times(&copy, &before)?;
+            nix::unistd::fdatasync(&copy)?;
+            let host_now = host::if_present(host::stat_at(folder, name))?.map(|now| now.ctime);
+            let is_steady = host::stat(&source)?.ctime == before.ctime
+                && host_now == difference.old.as_ref().map(|old| old.stat.ctime);
+            let version = host_version(&host::stat(&copy)?);
+            let place = || nix::fcntl::renameat(folder, &*draft, folder, name).map(|()| version);
+            is_steady.then(place).transpose()
+        })();
+        if !matches!(placed, Ok(Some(_))) {
+            remove_draft()?;
+        }
+        placed
+    });
+    Ok(host::if_present(copied).doing("write", as_path(&difference.path))?.flatten())
+}
