@@ -13,15 +13,15 @@ pub mod bytes_path;
 pub mod host;
 #[doc(hidden)]
 pub mod lower;
+mod pool;
 mod ring;
-mod stock;
 #[doc(hidden)]
 pub mod store;
 mod tree;
 mod types;
 pub mod view;
 
-pub use stock::Stock;
+pub use pool::Pool;
 pub use store::StoreError;
 pub use tree::{At, Foreign, Node, Opened, Vfs, Watcher, Withheld, WriteDenial};
 pub use types::*;

@@ -17,7 +17,7 @@ use super::{ConflictReason, Hold, Overlay, Result, git};
 use vfs::bytes_path::{as_bytes, as_path, below, is_git_index, join, split, tree_order};
 use vfs::host::{self, FOLDER_HANDLE, FOLDER_READ, PATH_MAX, if_present};
 use vfs::lower::HostFolder;
-use vfs::store::Doing;
+use vfs::store::Context;
 use vfs::store::record::{Identity, Number, Own};
 use vfs::store::snapshot::{Base, SavedEntry, SavedNode};
 use vfs::view::sight::{Appearance, Scope};
@@ -193,12 +193,12 @@ impl Walk<'_> {
         let sides = Sides {
             visit,
             here: overlay.lower.folder_at(&visit.path),
-            handle: unless_unreadable(handle.transpose()).doing("open", path)?.flatten(),
+            handle: unless_unreadable(handle.transpose()).context("open", path)?.flatten(),
             lower: origin.map(|origin| overlay.lower.folder_at(origin)),
         };
         let node = visit.guest.as_ref().and_then(|folder| overlay.node(folder));
         let mut names: BTreeSet<Box<[u8]>> = BTreeSet::new();
-        let list = |folder: &HostFolder| overlay.lower.list(folder).doing("list", path);
+        let list = |folder: &HostFolder| overlay.lower.list(folder).context("list", path);
 
         if origin != Some(&visit.path) {
             // In an image, `handle` is only the way to the host's files that are mounted here.
@@ -321,7 +321,7 @@ impl Walk<'_> {
             Some(handle) => unless_unreadable(host::stat_at(handle, name)),
             None => Ok(None),
         };
-        let Some(stat) = stat.doing("inspect", path)? else { return Ok(()) };
+        let Some(stat) = stat.context("inspect", path)? else { return Ok(()) };
         let is_folder = stat.kind() == Kind::Directory;
         let is_seen =
             appearance == Appearance::Shown || is_folder && appearance != Appearance::Absent;
@@ -336,7 +336,7 @@ impl Walk<'_> {
         }
         let is_link = stat.kind() == Kind::Symlink;
         let target = is_link.then(|| self.overlay.lower.read_link(&sides.here, name)).transpose();
-        let target = target.doing("read", path)?.map(Box::from);
+        let target = target.context("read", path)?.map(Box::from);
         into.old = Some(Box::new(HostFile { stat, target }));
         Ok(())
     }

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::Result;
 use vfs::bytes_path::{as_path, join, split};
 use vfs::host::{self, FOLDER_HANDLE, FOLDER_READ, if_present};
-use vfs::store::Doing;
+use vfs::store::Context;
 use vfs::{FileId, Kind, SetTime, Stat};
 
 pub const CREATE: OFlag = OFlag::O_WRONLY.union(OFlag::O_CREAT).union(OFlag::O_EXCL);
@@ -27,7 +27,7 @@ pub fn at<T>(path: &[u8], call: impl FnOnce(&OwnedFd, &[u8]) -> vfs::Result<T>) 
 
 pub fn stat(path: &[u8]) -> Result<Option<Stat>> {
     Ok(if_present(at(path, |folder, name| host::stat_at(folder, name)))
-        .doing("inspect", as_path(path))?)
+        .context("inspect", as_path(path))?)
 }
 
 pub fn exists(path: &[u8]) -> Result<bool> {
@@ -124,7 +124,7 @@ pub fn walk(top: &[u8], mut visit: impl FnMut(&[u8], &Stat) -> Result<()>) -> Re
             Ok(())
         });
         if listed != Err(Errno::EACCES) {
-            if_present(listed).doing("list", as_path(&path))?;
+            if_present(listed).context("list", as_path(&path))?;
         }
     }
     Ok(())
@@ -135,14 +135,14 @@ pub fn remove_tree(top: &[u8]) -> Result<()> {
     let mut folders = Vec::new();
     let remove = |path: &[u8], how| {
         let removed = at(path, |folder, name| nix::unistd::unlinkat(folder, name, how));
-        Ok(if_present(removed).map(drop).doing("remove", as_path(path))?)
+        Ok(if_present(removed).map(drop).context("remove", as_path(path))?)
     };
     walk(top, |path, found| {
         if found.kind() != Kind::Directory {
             return remove(path, UnlinkatFlags::NoRemoveDir);
         }
         if is_locked(found) {
-            set_mode(path, 0o700).doing("unlock", as_path(path))?;
+            set_mode(path, 0o700).context("unlock", as_path(path))?;
         }
         folders.push(path.to_vec());
         Ok(())
@@ -181,14 +181,14 @@ impl Copier {
             let copy = [partial, &path[from.len()..]].concat();
             if found.kind() == Kind::Directory {
                 // A folder that cannot be read must not pass for an empty one.
-                host::open(path, FOLDER_READ).doing("read", as_path(path))?;
+                host::open(path, FOLDER_READ).context("read", as_path(path))?;
                 folders.push((copy.clone(), *found));
-                return Ok(make_folder(&copy, 0o700).doing("create", as_path(&copy))?);
+                return Ok(make_folder(&copy, 0o700).context("create", as_path(&copy))?);
             }
             if self.copied.get(&found.id()).is_some_and(|first| link(first, &copy).is_ok()) {
                 return Ok(());
             }
-            copy_one(path, found, &copy).doing("copy", as_path(path))?;
+            copy_one(path, found, &copy).context("copy", as_path(path))?;
             if found.nlink > 1 {
                 linked.push((found.id(), [to, &path[from.len()..]].concat()));
                 self.copied.insert(found.id(), copy);
@@ -196,10 +196,10 @@ impl Copier {
             Ok(())
         })?;
         for (copy, found) in folders.iter().rev() {
-            copy_status(copy, found).doing("set the mode of", as_path(copy))?;
+            copy_status(copy, found).context("set the mode of", as_path(copy))?;
         }
         self.copied.extend(linked);
-        Ok(rename(partial, to).doing("create", as_path(to))?)
+        Ok(rename(partial, to).context("create", as_path(to))?)
     }
 }
 

@@ -11,7 +11,7 @@ use nix::fcntl::OFlag;
 use super::{Overlay, Result};
 use vfs::bytes_path::{as_path, join, names};
 use vfs::lower::HostFolder;
-use vfs::store::Doing;
+use vfs::store::Context;
 use vfs::store::contents::Contents;
 use vfs::store::record::{Identity, Number, Own, ROOT};
 use vfs::store::snapshot::{Base, SavedNode};
@@ -79,7 +79,7 @@ impl Overlay {
         let mut origin = None;
         if let Some(path) = node.origin.as_deref() {
             let at = self.lower.origin_at(path);
-            let found = self.lower.stat(&at.folder, &at.name).doing("inspect", as_path(path))?;
+            let found = self.lower.stat(&at.folder, &at.name).context("inspect", as_path(path))?;
             origin = found.filter(|found| found.kind() == node.kind()).map(|found| (path, found));
         }
         origin.inspect(|(_, found)| attributes.follow_origin(found, true));
@@ -96,7 +96,7 @@ impl Overlay {
             file.data = file.origin.as_ref().map(|(path, _)| Data::Host(Arc::clone(path)));
             if node.owns(Own::CONTENT) {
                 let content = host::if_present(self.contents.stat(number));
-                let Some(content) = content.doing("inspect", &self.contents.path)? else {
+                let Some(content) = content.context("inspect", &self.contents.path)? else {
                     return Ok(None);
                 };
                 if !origin
@@ -160,7 +160,7 @@ impl Overlay {
         name: &[u8],
     ) -> Result<Option<GuestFile>> {
         let path: Arc<[u8]> = join(&folder.path, name).into();
-        let Some(stat) = self.lower.stat(folder, name).doing("inspect", as_path(&path))? else {
+        let Some(stat) = self.lower.stat(folder, name).context("inspect", as_path(&path))? else {
             return Ok(None);
         };
         if let Some(&number) = self.linked.get(&(stat.ino, stat.btime))
@@ -173,7 +173,7 @@ impl Overlay {
             number: None,
             stat,
             data: (stat.kind() == Kind::File).then(|| Data::Host(Arc::clone(&path))),
-            target: target.transpose().doing("read", as_path(&path))?.map(Box::from),
+            target: target.transpose().context("read", as_path(&path))?.map(Box::from),
             origin: Some((path, stat.id())),
             pristine: true,
         }))
@@ -219,10 +219,9 @@ impl Overlay {
             _ => Err(Errno::EINVAL),
         });
         Ok(opened.or_else(|error| match data {
-            Data::Stored(number) => {
-                Err(error).doing("open", self.contents.path.join(as_path(&Contents::name(*number))))
-            }
-            Data::Host(path) => Err(error).doing("open", as_path(path)),
+            Data::Stored(number) => Err(error)
+                .context("open", self.contents.path.join(as_path(&Contents::name(*number)))),
+            Data::Host(path) => Err(error).context("open", as_path(path)),
         })?)
     }
 
@@ -233,7 +232,7 @@ impl Overlay {
             return Ok(None);
         }
         let mut bytes = Vec::new();
-        file.take(limit).read_to_end(&mut bytes).doing("read", &self.contents.path)?;
+        file.take(limit).read_to_end(&mut bytes).context("read", &self.contents.path)?;
         Ok(Some(bytes))
     }
 

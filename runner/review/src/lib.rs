@@ -34,7 +34,7 @@ use vfs::lower::Lower;
 use vfs::store::contents::Contents;
 use vfs::store::record::{Number, Own};
 use vfs::store::snapshot::Snapshot;
-use vfs::store::{Doing, StoreError, journal};
+use vfs::store::{Context, StoreError, journal};
 use vfs::{Time, View, host};
 
 /// A review or a commit could not be done.
@@ -109,7 +109,7 @@ impl Overlay {
     fn of(store: &Path, snapshot: Snapshot, contents: Contents) -> Result<Overlay> {
         let view = snapshot.view.clone();
         let view = view.ok_or_else(|| StoreError::Damaged { path: journal::path_in(store) })?;
-        let status = host::stat(contents.folder()).doing("inspect", &contents.path)?;
+        let status = host::stat(contents.folder()).context("inspect", &contents.path)?;
         let lower = Lower::new(&view, &status).map_err(StoreError::from)?.with_real_owners();
         let linked = (snapshot.nodes.iter().filter(|(_, node)| node.owns(Own::LINKS)))
             .map(|(&number, node)| ((node.attributes.stat.ino, node.attributes.stat.btime), number))

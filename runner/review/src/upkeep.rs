@@ -11,7 +11,7 @@ use vfs::bytes_path::as_bytes;
 use vfs::store::contents::{self, Contents};
 use vfs::store::record::{Number, Own, ROOT};
 use vfs::store::snapshot::Snapshot;
-use vfs::store::{Doing, journal};
+use vfs::store::{Context, journal};
 use vfs::{Kind, host};
 
 /// A journal is rewritten only if that saves this many bytes, and half of its length.
@@ -84,7 +84,7 @@ fn release_unchanged(overlay: &mut Overlay) -> Result<bool> {
 impl Overlay {
     /// Whether a stored file has the data and the mtime that it was copied up with.
     fn is_as_copied(&self, number: Number, origin: &[u8]) -> Result<bool> {
-        let content = self.contents.stat(number).doing("inspect", &self.contents.path)?;
+        let content = self.contents.stat(number).context("inspect", &self.contents.path)?;
         let base = self.snapshot.bases.get(origin);
         Ok(base.is_some_and(|base| base.identity.mtime == content.mtime)
             && self.recorded_file(number)?.is_some_and(|file| file.pristine))
@@ -111,22 +111,22 @@ pub fn remove(folder: &Path) -> Result<()> {
 
 /// `path`, which need not exist, with the symlinks above it resolved.
 pub(super) fn real_path(path: &Path) -> Result<PathBuf> {
-    let path = std::path::absolute(path).doing("find", path)?;
+    let path = std::path::absolute(path).context("find", path)?;
     match path.parent().zip(path.file_name()) {
-        Some((parent, name)) => Ok(parent.canonicalize().doing("find", parent)?.join(name)),
-        None => Ok(path.canonicalize().doing("find", &path)?),
+        Some((parent, name)) => Ok(parent.canonicalize().context("find", parent)?.join(name)),
+        None => Ok(path.canonicalize().context("find", &path)?),
     }
 }
 
 pub(super) fn create_store(store: &Path) -> Result<Contents> {
     for folder in [store, &store.join(contents::FOLDER_NAME)] {
-        DirBuilder::new().mode(0o700).create(folder).doing("create", folder)?;
+        DirBuilder::new().mode(0o700).create(folder).context("create", folder)?;
     }
     Ok(Contents::open(store)?)
 }
 
 pub(super) fn copy_content(from: &Contents, to: &Contents, number: Number) -> Result<()> {
-    let source = from.open_file(number, OFlag::O_NONBLOCK).doing("read from", &from.path)?;
+    let source = from.open_file(number, OFlag::O_NONBLOCK).context("read from", &from.path)?;
     fill_content(&source, to, number)
 }
 
@@ -137,7 +137,7 @@ pub(super) fn fill_content(source: &File, to: &Contents, number: Number) -> Resu
         host::copy_content(source, &found, &copy, found.size)?;
         host::copy_times(&copy, &found)
     });
-    Ok(copied.doing("copy into", &to.path)?)
+    Ok(copied.context("copy into", &to.path)?)
 }
 
 /// Gives a store its own copy of each content file that it shares with another by a hard link.
@@ -146,12 +146,12 @@ pub(super) fn unshare(store: &Path) -> Result<()> {
     let snapshot = Snapshot::read(store, &contents)?;
     let spare = snapshot.last_number + 1;
     for number in snapshot.content_in_use() {
-        let shared = contents.open_file(number, OFlag::O_NONBLOCK).doing("read from", store)?;
-        if host::stat(&shared).doing("inspect", store)?.nlink > 1 {
+        let shared = contents.open_file(number, OFlag::O_NONBLOCK).context("read from", store)?;
+        if host::stat(&shared).context("inspect", store)?.nlink > 1 {
             fill_content(&shared, &contents, spare)?;
             let (from, to) = (Contents::name(spare), Contents::name(number));
             nix::fcntl::renameat(contents.folder(), &*from, contents.folder(), &*to)
-                .doing("write to", store)?;
+                .context("write to", store)?;
         }
     }
     Ok(())

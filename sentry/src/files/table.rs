@@ -16,7 +16,7 @@ use nix::sys::stat::Mode;
 use nix::unistd::{Pid, getpid};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
-use vfs::{FileId, Stat, Stock};
+use vfs::{FileId, Pool, Stat};
 
 use super::outside::Inherited;
 use super::token::Blank;
@@ -46,7 +46,7 @@ pub struct OpenFiles {
     pub(super) modes: Mutex<FxHashMap<FileId, u32>>,
     pub(super) real_user: u32,
     own_descriptors: OwnedFd,
-    blanks: Stock<Blank>,
+    blanks: Pool<Blank>,
     /// The sentry itself, if it may ask `kcmp`.
     comparer: Option<Pid>,
 }
@@ -68,7 +68,7 @@ impl OpenFiles {
             modes: Mutex::default(),
             real_user: nix::unistd::geteuid().as_raw(),
             own_descriptors: open_host_file("/proc/self/fd", OFlag::O_PATH | OFlag::O_DIRECTORY)?,
-            blanks: Stock::default(),
+            blanks: Pool::default(),
             comparer: features.kcmp.then(getpid),
         })
     }

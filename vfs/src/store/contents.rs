@@ -17,9 +17,9 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use super::record::Number;
-use super::{Doing, StoreError};
+use super::{Context, StoreError};
 use crate::bytes_path::as_bytes;
-use crate::{Result, Stat, Stock, host};
+use crate::{Pool, Result, Stat, host};
 
 pub const FOLDER_NAME: &str = "content";
 
@@ -39,19 +39,19 @@ pub struct Contents {
     has_unsynced_names: AtomicBool,
     trash: Mutex<Trash>,
     /// Empty files that no record names yet.
-    pub spares: Stock<Number>,
+    pub spares: Pool<Number>,
 }
 
 impl Contents {
     pub fn open(store: &Path) -> std::result::Result<Contents, StoreError> {
-        let path = store.canonicalize().doing("open", store)?.join(FOLDER_NAME);
+        let path = store.canonicalize().context("open", store)?.join(FOLDER_NAME);
         Ok(Contents {
-            folder: host::open(as_bytes(&path), host::FOLDER_READ).doing("open", &path)?,
+            folder: host::open(as_bytes(&path), host::FOLDER_READ).context("open", &path)?,
             path,
             next_number: AtomicU64::new(0),
             has_unsynced_names: AtomicBool::new(true),
             trash: Mutex::default(),
-            spares: Stock::default(),
+            spares: Pool::default(),
         })
     }
 
@@ -74,7 +74,7 @@ impl Contents {
             .and_then(|folder| {
                 host::read_folder(folder, |name, _, _| present.extend(Self::number(name)))
             })
-            .doing("list", &self.path)?;
+            .context("list", &self.path)?;
         Ok(present)
     }
 

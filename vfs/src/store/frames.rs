@@ -10,7 +10,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Doing, StoreError};
+use super::{Context, StoreError};
 
 const HEADER_LENGTH: usize = 12;
 const FRAME_HEAD_LENGTH: usize = 8;
@@ -34,13 +34,13 @@ impl Format {
         known: u64,
         mut visit: impl FnMut(&[u8]) -> Option<()>,
     ) -> Result<u64, StoreError> {
-        let file = File::open(path).doing("open", path)?;
+        let file = File::open(path).context("open", path)?;
         let mut reader = BufReader::with_capacity(256 * 1024, file);
         let mut buffer = Vec::new();
         let fill = |reader: &mut BufReader<File>, buffer: &mut Vec<u8>, length: usize| {
             buffer.clear();
             let read = reader.take(length as u64).read_to_end(buffer);
-            read.map(|count| count == length).doing("read", path)
+            read.map(|count| count == length).context("read", path)
         };
         let damaged = || StoreError::Damaged { path: path.to_owned() };
 
@@ -53,7 +53,7 @@ impl Format {
             return Err(StoreError::NewerFormat { path, found, known });
         }
         let mut good = known.max(HEADER_LENGTH as u64);
-        reader.seek(SeekFrom::Start(good)).doing("read", path)?;
+        reader.seek(SeekFrom::Start(good)).context("read", path)?;
         while fill(&mut reader, &mut buffer, FRAME_HEAD_LENGTH)? {
             let (length, sum) = (number(&buffer), number(&buffer[4..]));
             if !fill(&mut reader, &mut buffer, length as usize)? || checksum(length, &buffer) != sum

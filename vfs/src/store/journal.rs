@@ -11,7 +11,7 @@ use nix::unistd::UnlinkatFlags;
 use super::contents::Contents;
 use super::record::JOURNAL_FORMAT;
 use super::snapshot::Snapshot;
-use super::{Doing, StoreError};
+use super::{Context, StoreError};
 use crate::{Result, host};
 
 const NAME: &str = "journal";
@@ -25,8 +25,10 @@ pub fn path_in(store: &Path) -> PathBuf {
 
 /// Replaces a store's journal in one step.
 pub fn replace(store: &Path, bytes: &[u8]) -> std::result::Result<(), StoreError> {
-    let folder = File::open(store).doing("open", store)?.into();
-    swap_in(&folder, bytes).and_then(|_| nix::unistd::fsync(&folder)).doing("write", path_in(store))
+    let folder = File::open(store).context("open", store)?.into();
+    swap_in(&folder, bytes)
+        .and_then(|_| nix::unistd::fsync(&folder))
+        .context("write", path_in(store))
 }
 
 fn swap_in(store: &OwnedFd, bytes: &[u8]) -> Result<File> {
@@ -57,16 +59,16 @@ impl Journal {
     /// Opens the journal to append after its first `good_length` bytes, and drops the rest.
     pub fn open(store_path: &Path, good_length: u64) -> std::result::Result<Journal, StoreError> {
         let path = path_in(store_path);
-        let store = OwnedFd::from(File::open(store_path).doing("open", store_path)?);
+        let store = OwnedFd::from(File::open(store_path).context("open", store_path)?);
         let file = host::open_at(&store, NAME.as_bytes(), OFlag::O_WRONLY | OFlag::O_CREAT);
-        let file = File::from(file.doing("open", &path)?);
-        file.set_len(good_length).doing("write", &path)?;
+        let file = File::from(file.context("open", &path)?);
+        file.set_len(good_length).context("write", &path)?;
         if good_length > 0 {
             // What is appended is of this version, whichever began the file.
-            file.write_all_at(&JOURNAL_FORMAT.header(), 0).doing("write", &path)?;
+            file.write_all_at(&JOURNAL_FORMAT.header(), 0).context("write", &path)?;
         }
         Ok(Journal {
-            store_path: store_path.canonicalize().doing("open", store_path)?,
+            store_path: store_path.canonicalize().context("open", store_path)?,
             store,
             is_name_synced: false,
             file,
@@ -112,7 +114,7 @@ impl Journal {
         let compacted = snapshot.catch_up(&self.store_path).and_then(|()| {
             let bytes = snapshot.to_journal();
             let file = contents.sync_names().and_then(|()| swap_in(&self.store, &bytes));
-            Ok((file.doing("rewrite", path_in(&self.store_path))?, bytes.len() as u64))
+            Ok((file.context("rewrite", path_in(&self.store_path))?, bytes.len() as u64))
         });
         match compacted {
             Ok((file, length)) => {

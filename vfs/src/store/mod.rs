@@ -56,12 +56,12 @@ pub enum StoreError {
 }
 
 /// Adds what was being done, and to which file, to a failed host call.
-pub trait Doing<T> {
-    fn doing(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, StoreError>;
+pub trait Context<T> {
+    fn context(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, StoreError>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, StoreError> {
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, StoreError> {
         self.map_err(|source| StoreError::Io {
             action,
             path: path.as_ref().to_owned(),

@@ -1,6 +1,6 @@
 //! Changing the tree and the journal together.
 //!
-//! An [`Edit`] holds the ledger, so edits are serial, and what one logs is one frame: after a
+//! An [`Edit`] holds the edit lock, so edits are serial, and what one logs is one frame: after a
 //! crash a call has happened whole or not at all. It works in memory only. All that can fail
 //! comes before its first visible change.
 
@@ -25,7 +25,7 @@ use crate::{Caller, Result, Time, host};
 const JOURNAL_BUFFER: usize = 256 * 1024;
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct EditState {
     pub frames: Frames,
     /// Changed host files with other names, which may have no entry to hold them.
     pub linked: FxHashMap<Number, Node>,
@@ -48,7 +48,7 @@ impl Slot {
         Place { folder: self.folder.clone(), name: Arc::clone(&self.name) }
     }
 
-    /// Whether no other call has changed the name since. Meaningful under the ledger.
+    /// Whether no other call has changed the name since. Meaningful under the edit lock.
     pub fn is_current(&self) -> bool {
         match self.folder.read().folder().ok().and_then(|folder| folder.entries.get(&self.name)) {
             Some(entry) => entry.node == self.node,
@@ -69,7 +69,7 @@ impl Slot {
 
 pub(super) struct Edit<'a> {
     vfs: &'a Vfs,
-    ledger: MutexGuard<'a, Ledger>,
+    edits: MutexGuard<'a, EditState>,
     pub now: Time,
 }
 
@@ -115,18 +115,18 @@ impl Vfs {
     pub(super) fn edit_to_free_space(&self) -> Edit<'_> {
         self.deliver_real_events();
         let clock = host::next_file_stamp();
-        let mut ledger = self.ledger.lock();
+        let mut edits = self.edits.lock();
         // Another thread may have read the clock later and got here first.
-        if clock > ledger.last_stamp || clock.seconds != ledger.last_stamp.seconds {
-            ledger.last_stamp = clock;
+        if clock > edits.last_stamp || clock.seconds != edits.last_stamp.seconds {
+            edits.last_stamp = clock;
         }
-        Edit { vfs: self, now: ledger.last_stamp, ledger }
+        Edit { vfs: self, now: edits.last_stamp, edits }
     }
 }
 
 impl Edit<'_> {
     pub fn log(&mut self, record: &Record) {
-        self.ledger.frames.push(record);
+        self.edits.frames.push(record);
     }
 
     /// Records a folder whose entries are about to change.
@@ -177,7 +177,7 @@ impl Edit<'_> {
         self.vfs.budget.charge_node(&mut state);
         if state.origin.is_some() && has_other_names(state.stat()) {
             state.attributes.own.insert(Own::LINKS);
-            self.ledger.linked.insert(state.number, node.clone());
+            self.edits.linked.insert(state.number, node.clone());
         }
         let origin = state.origin.as_ref().map(Origin::path);
         self.log(&Record::Node {
@@ -211,7 +211,7 @@ impl Edit<'_> {
         change(&mut state);
         if state.recorded && state.stat().nlink == 0 {
             state.recorded = false;
-            self.ledger.linked.remove(&state.number);
+            self.edits.linked.remove(&state.number);
             self.log(&Record::Forget { node: state.number });
         } else if state.recorded {
             self.log(&Record::Attributes {
@@ -317,8 +317,8 @@ impl Edit<'_> {
 
 impl Drop for Edit<'_> {
     fn drop(&mut self) {
-        self.ledger.frames.seal();
-        if self.ledger.frames.len() >= JOURNAL_BUFFER {
+        self.edits.frames.seal();
+        if self.edits.frames.len() >= JOURNAL_BUFFER {
             self.vfs.journal_is_due.store(true, Ordering::Relaxed);
         }
     }

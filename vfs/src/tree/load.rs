@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::Vfs;
 use super::budget::Budget;
 use super::cache::Caches;
-use super::edit::Ledger;
+use super::edit::EditState;
 use super::node::{Content, Cover, Entry, Folder, Name, Node, Place, State};
 use crate::bytes_path::{as_bytes, split};
 use crate::lower::{HostFolder, Lower, Origin};
@@ -21,7 +21,7 @@ use crate::store::contents::{self, Contents};
 use crate::store::journal::Journal;
 use crate::store::record::{Number, Own, ROOT, Record};
 use crate::store::snapshot::{SavedNode, Snapshot};
-use crate::store::{Doing, StoreError};
+use crate::store::{Context, StoreError};
 use crate::view::sight::Appearance;
 use crate::{Kind, View, host};
 
@@ -30,7 +30,7 @@ impl Vfs {
     /// The caller must keep other runs out of it.
     pub fn load(store: &Path, view: View) -> Result<Vfs, StoreError> {
         let folder = store.join(contents::FOLDER_NAME);
-        DirBuilder::new().recursive(true).mode(0o700).create(&folder).doing("create", &folder)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder).context("create", &folder)?;
         let contents = Arc::new(Contents::open(store)?);
         let snapshot = Snapshot::read(store, &contents)?;
         if snapshot.view.as_ref().is_some_and(|earlier| earlier.image() != view.image()) {
@@ -39,11 +39,11 @@ impl Vfs {
         snapshot.sweep(&contents);
         contents.number_from(snapshot.last_number + 1);
         let journal = Journal::open(store, snapshot.length)?;
-        let lower = Lower::new(&view, &host::stat(contents.folder()).doing("inspect", &folder)?)?;
+        let lower = Lower::new(&view, &host::stat(contents.folder()).context("inspect", &folder)?)?;
 
-        let mut ledger = Ledger::default();
+        let mut edits = EditState::default();
         if snapshot.view.as_ref() != Some(&view) {
-            ledger.frames.push(&Record::View(Cow::Borrowed(&view)));
+            edits.frames.push(&Record::View(Cow::Borrowed(&view)));
         }
         let (caches, budget) = (Caches::new(), Budget::new());
         let mut builder = Builder {
@@ -55,12 +55,12 @@ impl Vfs {
         let mut nodes = builder.build(snapshot.nodes);
         for (&number, node) in &nodes {
             if node.read().attributes.own.contains(Own::LINKS) {
-                ledger.linked.insert(number, caches.share(node.clone()));
+                edits.linked.insert(number, caches.share(node.clone()));
             }
         }
         let root = match nodes.remove(&ROOT).filter(Node::is_folder) {
             Some(root) => root,
-            None => clean_root(&lower).doing("inspect", "/")?,
+            None => clean_root(&lower).context("inspect", "/")?,
         };
         let vfs = Vfs {
             root,
@@ -71,15 +71,15 @@ impl Vfs {
             caches,
             budget,
             journal: Mutex::new(journal),
-            ledger: Mutex::new(ledger),
+            edits: Mutex::new(edits),
             journal_is_due: false.into(),
             opened: Mutex::default(),
             mount_folders: Mutex::default(),
             hub: Default::default(),
             hub_start: Mutex::default(),
-            witness: Default::default(),
+            audit_hook: Default::default(),
         };
-        vfs.flush().doing("write the journal in", store)?;
+        vfs.flush().context("write the journal in", store)?;
         Ok(vfs)
     }
 }

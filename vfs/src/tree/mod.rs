@@ -1,15 +1,16 @@
 //! The live tree that the sentry serves file calls from.
 //!
 //! A call first does its host I/O with no lock held: it walks the path, fills caches and makes
-//! content files. If it changes anything it then takes the ledger, checks that what it found
+//! content files. If it changes anything it then takes the edit lock, checks that what it found
 //! still holds, and updates memory and the journal's buffer together. Readers never take the
-//! ledger, except to spell out a path.
+//! edits, except to spell out a path.
 //!
-//! Lock order: a node's `copying`, the journal or the inotify hub, the ledger, one node's state,
+//! Lock order: a node's `copying`, the journal or the inotify hub, the edit lock, one node's state,
 //! and then leaves.
-//! No host call is made under the ledger or a node's state.
+//! No host call is made under the edit lock or a node's state.
 
 mod attributes;
+mod audit;
 mod budget;
 mod cache;
 mod copy_up;
@@ -23,7 +24,6 @@ mod permission;
 mod remove;
 mod walk;
 mod watch;
-mod witness;
 mod xattr;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -34,15 +34,15 @@ use nix::fcntl::OFlag;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+pub use audit::Withheld;
 pub use node::{Foreign, Node, WriteDenial};
 pub use open::Opened;
 pub use walk::At;
 pub use watch::Watcher;
-pub use witness::Withheld;
 
 use self::budget::Budget;
 use self::cache::Caches;
-use self::edit::Ledger;
+use self::edit::EditState;
 use self::node::WeakNode;
 use self::watch::Hub;
 use crate::bytes_path::{as_bytes, below, split};
@@ -62,7 +62,7 @@ pub struct Vfs {
     caches: Caches,
     budget: Arc<Budget>,
     journal: Mutex<Journal>,
-    ledger: Mutex<Ledger>,
+    edits: Mutex<EditState>,
     /// Set when the journal's buffer should be written before anything is added to it.
     journal_is_due: AtomicBool,
     /// The stored files that have been used in this run, which the kernel may name by number.
@@ -71,7 +71,7 @@ pub struct Vfs {
     mount_folders: Mutex<Vec<Node>>,
     hub: OnceLock<Arc<Hub>>,
     hub_start: Mutex<()>,
-    witness: OnceLock<witness::Witness>,
+    audit_hook: OnceLock<audit::AuditHook>,
 }
 
 impl Vfs {
@@ -129,7 +129,7 @@ impl Vfs {
     }
 
     fn without_renames<T>(&self, look: impl FnOnce() -> T) -> T {
-        let _ledger = self.ledger.lock();
+        let _edits = self.edits.lock();
         look()
     }
 
@@ -195,7 +195,7 @@ impl Vfs {
         let trash = self.contents.take_trash();
         let written = (|| {
             let mut journal = self.journal.lock();
-            let frames = self.ledger.lock().frames.take();
+            let frames = self.edits.lock().frames.take();
             journal.append(frames)?;
             if durably || trash.was_durable {
                 self.contents.sync_names()?;

@@ -234,7 +234,7 @@ fn check_rename_paths(
     Ok(())
 }
 
-/// Refuses to move a folder into itself or over one above it. The caller holds the ledger.
+/// Refuses to move a folder into itself or over one above it. The caller holds the edit lock.
 fn check_no_loop(old: &Slot, new: &Slot, how: Rename) -> Result<()> {
     let holds = |outer: &Slot, inner: &Slot| {
         outer.node.as_ref().filter(|node| node.is_folder()).is_some_and(|outer| {

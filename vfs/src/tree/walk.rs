@@ -4,8 +4,8 @@
 
 use nix::errno::Errno;
 
+use super::audit::Miss;
 use super::permission::{self, SEARCH};
-use super::witness::Miss;
 use super::{Node, Vfs};
 use crate::bytes_path::{names, split};
 use crate::host::{self, NAME_MAX, PATH_MAX};

@@ -15,7 +15,7 @@ use crate::upkeep::{self, real_path};
 use crate::{Result, git};
 use vfs::bytes_path::{as_bytes, as_path, join, split};
 use vfs::store::frames::{Format, Frames, each_value};
-use vfs::store::{Doing, StoreError};
+use vfs::store::{Context, StoreError};
 use vfs::{Kind, Stat, Time};
 
 const FORMAT: Format = Format { magic: *b"usrunund", version: 1 };
@@ -155,10 +155,10 @@ impl UndoLog {
         let mut folders = DirBuilder::new();
         folders.mode(0o700);
         if let Some(above) = folder.parent() {
-            folders.recursive(true).create(above).doing("create", above)?;
+            folders.recursive(true).create(above).context("create", above)?;
         }
         let folder = real_path(folder)?;
-        folders.recursive(false).create(&folder).doing("create", &folder)?;
+        folders.recursive(false).create(&folder).context("create", &folder)?;
         let mut log = UndoLog::new(folder, Phase::Planned, plan);
         let draft = log.folder.join(DRAFT);
         let written = folders.create(log.folder.join("old")).and_then(|()| {
@@ -171,7 +171,7 @@ impl UndoLog {
             fs::rename(&draft, log.path())?;
             log.folder.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())
         });
-        written.inspect_err(|_| drop(upkeep::remove(&log.folder))).doing("write", &draft)?;
+        written.inspect_err(|_| drop(upkeep::remove(&log.folder))).context("write", &draft)?;
         Ok(log)
     }
 
@@ -215,9 +215,9 @@ impl UndoLog {
 
     pub fn enter(&mut self, phase: Phase) -> Result<()> {
         let path = self.folder.join(phase.file_name());
-        fs::rename(self.path(), &path).doing("write", &path)?;
+        fs::rename(self.path(), &path).context("write", &path)?;
         self.phase = phase;
-        Ok(File::open(&self.folder).and_then(|folder| folder.sync_all()).doing("sync", &path)?)
+        Ok(File::open(&self.folder).and_then(|folder| folder.sync_all()).context("sync", &path)?)
     }
 
     pub fn note_staged(&mut self, placed: Placed, remaining_journal: u32) -> Result<()> {
@@ -238,14 +238,14 @@ impl UndoLog {
         let (bytes, path) = (frames.take(), self.path());
         (File::options().write(true).open(&path))
             .and_then(|file| file.write_all_at(&bytes, self.length).and_then(|()| file.sync_data()))
-            .doing("write", &path)?;
+            .context("write", &path)?;
         self.length += bytes.len() as u64;
         Ok(())
     }
 
     /// Removes the log first: without it, what is left of the folder means nothing.
     pub fn remove(&self) -> Result<()> {
-        fs::remove_file(self.path()).doing("remove", self.path())?;
+        fs::remove_file(self.path()).context("remove", self.path())?;
         upkeep::remove(&self.folder)
     }
 

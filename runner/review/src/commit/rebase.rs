@@ -13,7 +13,7 @@ use crate::git::objects::is_repository;
 use crate::guest_file::{Data, GuestFile};
 use crate::{ConflictReason, Hold, Overlay, Result, upkeep};
 use vfs::bytes_path::{below, split};
-use vfs::store::Doing;
+use vfs::store::Context;
 use vfs::store::contents::Contents;
 use vfs::store::record::{Attributes, Identity, Number, Own, ROOT};
 use vfs::store::snapshot::{Base, SavedEntry, SavedNode, Snapshot};
@@ -68,9 +68,9 @@ pub fn write(
         }
     }
     if !rebase.to_copy.is_empty() {
-        nix::unistd::syncfs(contents.folder()).doing("sync", store)?;
+        nix::unistd::syncfs(contents.folder()).context("sync", store)?;
     }
-    contents.sync_names().doing("sync", store)?;
+    contents.sync_names().context("sync", store)?;
     let journal = rebase.snapshot.to_journal();
     vfs::store::journal::replace(store, &journal)?;
     Ok(crc32fast::hash(&journal))

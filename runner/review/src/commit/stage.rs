@@ -16,7 +16,7 @@ use super::plan::{Build, Source};
 use crate::guest_file::{Data, GuestFile, SETID_BITS, may_give_away, user_xattrs};
 use crate::{Overlay, Result, files};
 use vfs::bytes_path::{as_path, split};
-use vfs::store::Doing;
+use vfs::store::Context;
 use vfs::store::record::Number;
 use vfs::{FileId, Kind, Stat, host};
 
@@ -58,7 +58,7 @@ pub fn stage(
     for (build, _) in
         builds.iter().zip(&fingerprints).rev().filter(|(_, f)| **f == Fingerprint::Folder)
     {
-        stager.finish_folder(build).doing("create", as_path(&build.path))?;
+        stager.finish_folder(build).context("create", as_path(&build.path))?;
     }
     drop(stager);
     Ok(builds.into_iter().map(|build| build.path).zip(fingerprints).collect())
@@ -69,7 +69,7 @@ impl<'a> Stager<'a> {
         let (path, (above, name)) = (as_path(&build.path), split(&build.staged_at));
         let folder = match self.folder.take().filter(|(known, _)| *known == above) {
             Some((_, folder)) => folder,
-            None => host::open(above, host::FOLDER_HANDLE).doing("create", path)?,
+            None => host::open(above, host::FOLDER_HANDLE).context("create", path)?,
         };
         if !self.link(build) {
             let source = match &build.source {
@@ -78,9 +78,9 @@ impl<'a> Stager<'a> {
                 }
                 _ => None,
             };
-            self.create(build, &folder, source).doing("create", path)?;
+            self.create(build, &folder, source).context("create", path)?;
         }
-        let made = host::stat_at(&folder, name).doing("create", path)?;
+        let made = host::stat_at(&folder, name).context("create", path)?;
         self.folder = Some((above, folder));
         Ok(made)
     }

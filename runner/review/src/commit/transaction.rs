@@ -17,7 +17,7 @@ use crate::{Result, upkeep};
 use vfs::Kind;
 use vfs::bytes_path::{as_bytes, as_path, below, split};
 use vfs::host::{self, if_present};
-use vfs::store::Doing;
+use vfs::store::Context;
 
 pub struct Transaction {
     pub log: UndoLog,
@@ -62,7 +62,7 @@ impl Transaction {
         self.enter(Phase::Swapping)?;
         let first_kept = self.log.kept(0);
         let keep = host::open(split(&first_kept).0, host::FOLDER_HANDLE);
-        let keep = keep.doing("open", self.log.folder())?;
+        let keep = keep.context("open", self.log.folder())?;
         let mut to_copy = Vec::new();
         for (index, step) in self.steps() {
             files::at(&step.path, |folder, name| {
@@ -81,7 +81,7 @@ impl Transaction {
                 }
                 Ok(())
             })
-            .doing("replace", as_path(&step.path))?;
+            .context("replace", as_path(&step.path))?;
             meter.step();
         }
         let mut copier = Copier::default();
@@ -101,7 +101,7 @@ impl Transaction {
             if self.log.phase == Phase::Fetching {
                 remove_tree(&self.beside(index, Beside::Partial))?;
                 if exists(&old)? && !exists(&kept)? {
-                    files::rename(&old, &kept).doing("move", as_path(&old))?;
+                    files::rename(&old, &kept).context("move", as_path(&old))?;
                 }
             }
             remove_tree(&old)?;
@@ -123,11 +123,11 @@ impl Transaction {
         let (remaining, before) = (self.log.remaining_store(), self.log.store_before());
         if remaining.exists() {
             if !before.exists() && store.exists() {
-                std::fs::rename(store, &before).doing("move", store)?;
+                std::fs::rename(store, &before).context("move", store)?;
             }
             if let Some(above) = store.parent().filter(|above| above.exists()) {
-                std::fs::rename(&remaining, store).doing("replace", store)?;
-                File::open(above).and_then(|above| above.sync_all()).doing("sync", above)?;
+                std::fs::rename(&remaining, store).context("replace", store)?;
+                File::open(above).and_then(|above| above.sync_all()).context("sync", above)?;
             }
         }
         self.log.enter(Phase::Done)
@@ -223,7 +223,7 @@ impl Transaction {
                 files::copy_one(&each.to, &found, &kept)
             };
             let restore = || files::link(&each.to, &kept).or_else(|_| copy());
-            files::unlocked(split(&kept).0, restore).doing("move back", as_path(&each.to))?;
+            files::unlocked(split(&kept).0, restore).context("move back", as_path(&each.to))?;
         }
         self.fetch_old_files()?;
         self.enter(Phase::Reverting)?;
@@ -240,7 +240,7 @@ impl Transaction {
                     Err(error) if needs_copy(error) => {
                         copier.copy(&kept, &self.beside(index, Beside::Partial), &old)?;
                     }
-                    moved => moved.doing("move", as_path(&kept))?,
+                    moved => moved.context("move", as_path(&kept))?,
                 }
             }
         }
@@ -256,7 +256,7 @@ impl Transaction {
                 let new = self.beside(index, Beside::New);
                 if step.has_new && !standing.contains(&index) && !exists(&new)? {
                     if_present(files::rename(&step.path, &new))
-                        .doing("take back", as_path(&step.path))?;
+                        .context("take back", as_path(&step.path))?;
                 }
                 meter.step();
             }
@@ -273,11 +273,11 @@ impl Transaction {
                 }
                 other => other,
             };
-            if_present(put_back).doing("put back", as_path(&step.path))?;
+            if_present(put_back).context("put back", as_path(&step.path))?;
             if self.log.phase == Phase::Withdrawn
                 && !self.edits_in(step, &new, &mut FxHashSet::default())?.is_empty()
             {
-                files::rename(&new, &edited).doing("keep", as_path(&step.path))?;
+                files::rename(&new, &edited).context("keep", as_path(&step.path))?;
                 tracing::warn!(
                     "{:?} was edited during a commit: see {:?}",
                     as_path(&step.path),
@@ -294,7 +294,7 @@ impl Transaction {
         if let Some(store) = self.log.restore_to.as_deref().map(as_path).filter(|_| before.exists())
         {
             upkeep::remove(store)?;
-            std::fs::rename(&before, store).doing("restore", store)?;
+            std::fs::rename(&before, store).context("restore", store)?;
         }
         self.log.remove()
     }
@@ -306,7 +306,7 @@ impl Transaction {
                 match files::set_mode(path, found.permissions() | 0o700) {
                     // It is another user's, and may be writable all the same.
                     Err(Errno::EPERM) => {}
-                    other => other.doing("unlock", as_path(path))?,
+                    other => other.context("unlock", as_path(path))?,
                 }
             }
         }
@@ -336,7 +336,7 @@ impl Transaction {
                     files::set_mode(path, wanted.mode)
                 }
             };
-            set().doing("set the mode of", as_path(path))?;
+            set().context("set the mode of", as_path(path))?;
         }
         Ok(())
     }
@@ -352,7 +352,7 @@ impl Transaction {
         let open = |path| {
             host::open(path, host::FOLDER_READ).and_then(|at| Ok((host::stat(&at)?.dev, at)))
         };
-        let home = open(as_bytes(self.log.folder())).doing("open", self.log.folder())?.0;
+        let home = open(as_bytes(self.log.folder())).context("open", self.log.folder())?.0;
         let mut synced = FxHashSet::default();
         for path in folders.collect::<FxHashSet<_>>() {
             let Ok((device, folder)) = open(path) else { continue };
@@ -364,11 +364,12 @@ impl Transaction {
             } else {
                 Ok(())
             };
-            outcome.doing("sync", as_path(path))?;
+            outcome.context("sync", as_path(path))?;
         }
         if !synced.is_empty() && !synced.contains(&home) {
             let folder = self.log.folder();
-            nix::unistd::syncfs(File::open(folder).doing("open", folder)?).doing("sync", folder)?;
+            nix::unistd::syncfs(File::open(folder).context("open", folder)?)
+                .context("sync", folder)?;
         }
         Ok(())
     }

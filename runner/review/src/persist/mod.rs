@@ -18,7 +18,7 @@ use super::{ConflictReason, Overlay, Result, files};
 use vfs::bytes_path::{as_bytes, as_path, below, split};
 use vfs::store::contents::Contents;
 use vfs::store::snapshot::Snapshot;
-use vfs::store::{Doing, journal};
+use vfs::store::{Context, journal};
 use vfs::view::resolve;
 use vfs::{Kind, Stat, Time, host};
 
@@ -80,7 +80,7 @@ impl Persister {
                     .recursive(true)
                     .mode(0o700)
                     .create(above)
-                    .doing("create", above)?;
+                    .context("create", above)?;
             }
             if difference.adds_folder() && difference.old.is_none() {
                 let node = difference.new.as_ref().and_then(|new| overlay.node(new));
@@ -199,7 +199,7 @@ fn make_folder(folder: &Difference, removed: &[&Difference]) -> Result<bool> {
     restore_folders(&folder.path, removed)?;
     let mode = folder.new.as_ref().map_or(0, |new| new.stat.mode & 0o777) | 0o700;
     let made = host::if_present(files::make_folder(&folder.path, mode));
-    Ok(made.doing("create", as_path(&folder.path))?.is_some())
+    Ok(made.context("create", as_path(&folder.path))?.is_some())
 }
 
 /// Returns `None` if either side is being written, so that the copy has to wait.
@@ -235,5 +235,5 @@ fn copy_out(
         }
         placed
     });
-    Ok(host::if_present(copied).doing("write", as_path(&difference.path))?.flatten())
+    Ok(host::if_present(copied).context("write", as_path(&difference.path))?.flatten())
 }

@@ -6,7 +6,7 @@
 //! read by one thread, and also ahead of each of the tree's calls, which keeps them in order.
 //!
 //! Nothing here runs until a guest makes its first watcher. The hub's lock comes after a node's
-//! `copying` and before its state, and is never taken under the ledger.
+//! `copying` and before its state, and is never taken under the edit lock.
 
 mod hub;
 mod queue;

@@ -8,19 +8,19 @@ use parking_lot::Mutex;
 const CAPACITY: usize = 64;
 
 /// Holds up to 64 items. It stays empty until 32 have been asked for.
-pub struct Stock<T> {
+pub struct Pool<T> {
     items: Mutex<VecDeque<T>>,
     /// How many were asked for since the last refill.
     demand: AtomicUsize,
 }
 
-impl<T> Default for Stock<T> {
+impl<T> Default for Pool<T> {
     fn default() -> Self {
         Self { items: Mutex::default(), demand: AtomicUsize::new(0) }
     }
 }
 
-impl<T> Stock<T> {
+impl<T> Pool<T> {
     /// The oldest item. If there is none, the caller makes its own.
     pub fn take(&self) -> Option<T> {
         self.demand.fetch_add(1, Relaxed);
@@ -32,7 +32,7 @@ impl<T> Stock<T> {
         self.demand.load(Relaxed) >= CAPACITY / 2
     }
 
-    /// If the stock is low, replaces what was taken, until `make` fails. One thread calls this.
+    /// If the pool is low, replaces what was taken, until `make` fails. One thread calls this.
     pub fn refill(&self, make: impl FnMut() -> Option<T>) {
         if self.is_low() {
             self.demand.store(0, Relaxed);
@@ -43,7 +43,7 @@ impl<T> Stock<T> {
         }
     }
 
-    /// Empties the stock.
+    /// Empties the pool.
     pub fn take_all(&self) -> VecDeque<T> {
         std::mem::take(&mut self.items.lock())
     }
@@ -55,15 +55,15 @@ mod tests {
 
     #[test]
     fn it_fills_only_on_demand_and_within_its_bound() {
-        let (stock, mut numbers) = (Stock::default(), 0..);
+        let (pool, mut numbers) = (Pool::default(), 0..);
         for _ in 0..CAPACITY / 2 {
-            stock.refill(|| numbers.next());
-            assert_eq!(stock.take(), None);
+            pool.refill(|| numbers.next());
+            assert_eq!(pool.take(), None);
         }
         for expected in 0..1000 {
-            stock.refill(|| numbers.next());
-            assert_eq!(stock.take(), Some(expected));
+            pool.refill(|| numbers.next());
+            assert_eq!(pool.take(), Some(expected));
         }
-        assert!(stock.take_all().len() < CAPACITY);
+        assert!(pool.take_all().len() < CAPACITY);
     }
 }

@@ -21,7 +21,7 @@ pub struct Withheld<'a> {
     pub rest: &'a [u8],
 }
 
-pub(super) type Witness = Box<dyn Fn(Withheld<'_>) + Send + Sync>;
+pub(super) type AuditHook = Box<dyn Fn(Withheld<'_>) + Send + Sync>;
 
 /// Where a walk left the view.
 pub(super) struct Miss {
@@ -46,15 +46,15 @@ impl Miss {
 }
 
 impl Vfs {
-    /// Has `witness` called, with no lock held, after each walk that the view cut short. Only the
-    /// first witness counts.
-    pub fn on_withheld(&self, witness: impl Fn(Withheld<'_>) + Send + Sync + 'static) {
-        self.witness.get_or_init(|| Box::new(witness));
+    /// Has `hook` called, with no lock held, after each walk that the view cut short. Only the
+    /// first hook counts.
+    pub fn on_withheld(&self, hook: impl Fn(Withheld<'_>) + Send + Sync + 'static) {
+        self.audit_hook.get_or_init(|| Box::new(hook));
     }
 
     pub(super) fn report_miss(&self, caller: &Caller, Miss { folder, rest }: &Miss) {
-        if let Some(witness) = self.witness.get() {
-            witness(Withheld { pid: caller.pid, folder: &folder.path, rest });
+        if let Some(hook) = self.audit_hook.get() {
+            hook(Withheld { pid: caller.pid, folder: &folder.path, rest });
         }
     }
 
