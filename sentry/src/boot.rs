@@ -84,6 +84,9 @@ pub fn main() -> ! {
     };
     let control = Channel::new(socket.into());
     let groundwork = Groundwork::lay();
+    if control.answer_hello().is_err() {
+        std::process::exit(FAILED)
+    }
     let Ok(Some((Request::Configure(config), _held))) = control.receive() else {
         std::process::exit(FAILED)
     };

@@ -11,10 +11,10 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("usrun runs only on Linux on x86-64");
 
+mod abi;
 mod audit;
 mod boot;
 mod call;
-mod channel;
 mod confine;
 mod control;
 mod devfs;
@@ -26,7 +26,6 @@ mod housekeeping;
 mod ipc;
 mod launch;
 mod limits;
-mod numbers;
 mod procfs;
 pub mod protocol;
 mod receiver;
@@ -39,5 +38,5 @@ mod tasks;
 mod tether;
 mod tracer;
 
-pub use channel::Channel;
 pub use launch::{launch, main_if_sentry};
+pub use protocol::Channel;

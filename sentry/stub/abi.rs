@@ -103,7 +103,7 @@ pub struct Launch {
     /// The descriptor of the controlling terminal, or 3 for none.
     pub terminal: u64,
     /// What to do to `path` rather than execute it, such as [`READ_FILE`], or 0.
-    pub errand: u64,
+    pub file_op: u64,
     /// The mode for [`WRITE_FILE`].
     pub mode: u64,
 }

@@ -62,8 +62,8 @@ unsafe fn become_command(launch: &Launch) -> ! {
         dispose(signal, if ignored { SIG_IGN } else { SIG_DFL });
     }
     block(0);
-    if launch.errand != 0 {
-        crate::errand::run(launch);
+    if launch.file_op != 0 {
+        crate::file_op::run(launch);
     }
     let result = syscall!(EXECVE, launch.path, launch.args, launch.env);
     if result == -ENOEXEC && launch.shell != 0 {

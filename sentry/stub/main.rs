@@ -11,7 +11,7 @@
 #[macro_use]
 mod sys;
 mod abi;
-mod errand;
+mod file_op;
 mod init;
 mod load;
 

@@ -148,3 +148,23 @@ fn the_dev_server_example_reaches_its_server() {
         assert!(printed.contains(expected), "{printed}");
     }
 }
+
+#[tokio::test]
+async fn a_sentry_that_speaks_another_protocol_is_named_in_the_error() -> usrun::Result<()> {
+    let host = Host::new(User::Invoking);
+    // The first release exits at a message that it cannot read. A later one names its version.
+    let sentries = [
+        ("head -c 10 >/dev/null; exit 125", "did not answer in version"),
+        (r"printf '\6\0\0\0usrun\143' >&0; cat >/dev/null", "speaks version 99 of"),
+    ];
+    for (index, (script, expected)) in sentries.into_iter().enumerate() {
+        // Written by another process, so that no fork of this one holds it open for writing.
+        let text = host.write("text", format!("#!/bin/sh\n{script}\n"));
+        let program = host.project.join(format!("sentry-{index}"));
+        host.command("install").arg(text).arg(&program).run().ok();
+        let error = builder(&host)?.sentry(&program).start().await.err().unwrap().to_string();
+        let parts = [program.to_str().unwrap(), expected, "this library's release"];
+        assert!(parts.iter().all(|part| error.contains(part)), "{error}");
+    }
+    Ok(())
+}

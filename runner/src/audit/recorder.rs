@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use netstack::{Activity, Reason, Refusal, Traffic, Transport};
 use parking_lot::Mutex;
-use sentry::protocol::{Deed, Exit, FileUse, Note, Refused};
+use sentry::protocol::{AuditEvent, Exit, FileUse, Note, Refused};
 
 use super::record::{
     Event, FileRefusal, FileRule, NetRefusal, NetRule, Record, Start, microseconds,
@@ -92,30 +92,33 @@ impl Recorder {
         book.writer.flush();
     }
 
-    fn read(&self, Note { time, pid, deed }: Note) -> Option<Record> {
+    fn read(&self, Note { time, pid, event }: Note) -> Option<Record> {
         let bytes = |bytes| Bytes(OsString::from_vec(bytes));
-        let repeats = if let Deed::Refused(_, count @ 2..) = deed { Some(count) } else { None };
-        let event = match deed {
-            Deed::Forked { parent } => Event::Fork { parent },
-            Deed::Executed { program, args, are_args_cut, folder } => Event::Exec {
+        let repeats =
+            if let AuditEvent::Refused(_, count @ 2..) = event { Some(count) } else { None };
+        let event = match event {
+            AuditEvent::Forked { parent } => Event::Fork { parent },
+            AuditEvent::Executed { program, args, are_args_cut, folder } => Event::Exec {
                 parent: None,
                 program: bytes(program),
                 args: args.into_iter().map(bytes).collect(),
                 args_cut: are_args_cut,
                 cwd: bytes(folder),
             },
-            Deed::Exited(Exit::Code(code)) => Event::Exit { code: Some(code), signal: None },
-            Deed::Exited(Exit::Signal(signal)) => Event::Exit { code: None, signal: Some(signal) },
-            Deed::Used(FileUse::Read, path) => Event::Read { path: bytes(path) },
-            Deed::Used(FileUse::Written, path) => Event::Write { path: bytes(path) },
-            Deed::Used(FileUse::Made, path) => Event::Make { path: bytes(path) },
-            Deed::Used(FileUse::Removed, path) => Event::Remove { path: bytes(path) },
-            Deed::Used(FileUse::Adjusted, path) => Event::Adjust { path: bytes(path) },
-            Deed::Moved { from, to } => Event::Rename { from: bytes(from), to: bytes(to) },
-            Deed::Refused(Refused::Path { folder, rest }, _) => {
+            AuditEvent::Exited(Exit::Code(code)) => Event::Exit { code: Some(code), signal: None },
+            AuditEvent::Exited(Exit::Signal(signal)) => {
+                Event::Exit { code: None, signal: Some(signal) }
+            }
+            AuditEvent::Used(FileUse::Read, path) => Event::Read { path: bytes(path) },
+            AuditEvent::Used(FileUse::Written, path) => Event::Write { path: bytes(path) },
+            AuditEvent::Used(FileUse::Made, path) => Event::Make { path: bytes(path) },
+            AuditEvent::Used(FileUse::Removed, path) => Event::Remove { path: bytes(path) },
+            AuditEvent::Used(FileUse::Adjusted, path) => Event::Adjust { path: bytes(path) },
+            AuditEvent::Moved { from, to } => Event::Rename { from: bytes(from), to: bytes(to) },
+            AuditEvent::Refused(Refused::Path { folder, rest }, _) => {
                 Event::RefuseFile(self.inspector.inspect(&folder, &rest)?)
             }
-            Deed::Refused(Refused::Syscall(number), _) => refused_syscall(number),
+            AuditEvent::Refused(Refused::Syscall(number), _) => refused_syscall(number),
         };
         Some(Record { time_us: microseconds(time), pid: Some(pid), event, repeats })
     }

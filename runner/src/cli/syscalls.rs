@@ -19,7 +19,7 @@ pub(super) fn syscalls(json: bool) -> Result<()> {
         .map(|row| RowJson {
             name: row.name(),
             number: row.number(),
-            route: row.route(),
+            route: row.route().name(),
             reason: row.reason,
             gaps: row.gaps,
         })

@@ -32,7 +32,7 @@ pub(crate) struct Settings {
     working_folder: Option<OsString>,
     umask: u32,
     pub(crate) ignored_signals: u64,
-    pub(crate) errand: Option<protocol::Errand>,
+    pub(crate) file_op: Option<protocol::FileOp>,
 }
 
 #[derive(Debug, Default)]
@@ -64,7 +64,7 @@ impl Command {
             working_folder: None,
             umask: 0o022,
             ignored_signals: 0,
-            errand: None,
+            file_op: None,
         };
         Command { settings, stdio: Default::default() }
     }
@@ -207,7 +207,7 @@ impl Settings {
             cwd: self.working_folder.map_or(folder.into(), |own| folder.join(own).into()),
             umask: self.umask,
             ignored_signals: self.ignored_signals,
-            errand: self.errand,
+            file_op: self.file_op,
             terminal: (0..).zip(stdio).find(|(_, fd)| fd.is_terminal()).map(|(number, _)| number),
         }
     }

@@ -160,7 +160,16 @@ impl Control {
     }
 
     /// The receiving thread's life. Returns once the sentry is dead.
-    fn serve(&self, mut sentry: Child, observers: Observers) -> Result<(), String> {
+    fn serve(&self, mut sentry: Child, program: &Path, observers: Observers) -> Result<(), String> {
+        if let Err(mismatch) = self.channel.receive_hello() {
+            self.hang_up();
+            let status = sentry.wait().map(|status| format!(" ({status})")).unwrap_or_default();
+            return Err(format!(
+                "the sentry {} {mismatch}{status}. It must be the usrun binary of this library's \
+                 release, or this program itself if that calls usrun::init first",
+                program.display()
+            ));
+        }
         let received = self.receive_all(Some(observers));
         if received.is_err() {
             self.hang_up();
@@ -200,6 +209,7 @@ impl Link {
     pub(super) fn launch(program: &Path, observers: Observers) -> Result<Link> {
         let (ours, theirs) = UnixStream::pair().to("make the sentry's control socket")?;
         let (channel, program) = (sentry::Channel::new(ours), program.to_owned());
+        channel.send_hello().to("write to the sentry's control socket")?;
         let (report_ready, ready) = oneshot::channel();
         let (report_end, ended) = oneshot::channel();
         let control =
@@ -209,7 +219,9 @@ impl Link {
         threads::spawn("sentry events", move || {
             let sentry = sentry::launch(&program, theirs).at("start the sentry from", &program);
             let outcome = sentry.map_err(|error| error.to_string());
-            report_end.send(shared.end(outcome.and_then(|sentry| shared.serve(sentry, observers))))
+            report_end.send(
+                shared.end(outcome.and_then(|sentry| shared.serve(sentry, &program, observers))),
+            )
         })
         .to("start a thread")?;
         Ok(Link { control, ready, ended })

@@ -1,8 +1,8 @@
 //! Reads a new program's arguments from the stack that the kernel built. No code of the guest's
 //! has run in that address space yet, so they are the ones that the program gets.
 
+use crate::abi::numbers::to_usize;
 use crate::call::Address;
-use crate::numbers::to_usize;
 use crate::tasks::Task;
 
 /// The most bytes of one program's arguments that are noted.

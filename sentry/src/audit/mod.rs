@@ -7,7 +7,6 @@
 //! Lock order: `sending`, then `pending`.
 
 mod arguments;
-mod note;
 
 use std::mem::take;
 use std::time::SystemTime;
@@ -17,9 +16,9 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use vfs::{At, Node, Withheld};
 
-pub use self::note::{Deed, FileUse, Note, Refused};
 use crate::call::Call;
-use crate::protocol::{Event, Exit};
+pub use crate::protocol::FileUse;
+use crate::protocol::{AuditEvent, Event, Exit, Note, Refused};
 use crate::sandbox::Sandbox;
 use crate::tasks::{Process, Task};
 
@@ -43,30 +42,32 @@ struct Batch {
     size: usize,
 }
 
-fn size_of_deed(deed: &Deed) -> usize {
+fn size_of_event(event: &AuditEvent) -> usize {
     size_of::<Note>()
-        + match deed {
-            Deed::Executed { program, args, folder, .. } => {
+        + match event {
+            AuditEvent::Executed { program, args, folder, .. } => {
                 program.len() + folder.len() + args.iter().map(|arg| arg.len() + 8).sum::<usize>()
             }
-            Deed::Used(_, path) => path.len(),
-            Deed::Moved { from, to } => from.len() + to.len(),
-            Deed::Refused(Refused::Path { folder, rest }, _) => folder.len() + rest.len(),
-            Deed::Forked { .. } | Deed::Exited(_) | Deed::Refused(Refused::Syscall(_), _) => 0,
+            AuditEvent::Used(_, path) => path.len(),
+            AuditEvent::Moved { from, to } => from.len() + to.len(),
+            AuditEvent::Refused(Refused::Path { folder, rest }, _) => folder.len() + rest.len(),
+            AuditEvent::Forked { .. }
+            | AuditEvent::Exited(_)
+            | AuditEvent::Refused(Refused::Syscall(_), _) => 0,
         }
 }
 
-fn note(sandbox: &Sandbox, pid: i32, deed: Deed) {
+fn note(sandbox: &Sandbox, pid: i32, event: AuditEvent) {
     let mut batch = sandbox.audit.pending.lock();
-    batch.size += size_of_deed(&deed);
-    batch.notes.push(Note { time: SystemTime::now(), pid, deed });
+    batch.size += size_of_event(&event);
+    batch.notes.push(Note { time: SystemTime::now(), pid, event });
     let is_full = batch.size >= FULL_BATCH;
     drop(batch);
     if is_full { flush(sandbox) } else { sandbox.housekeeping.note_activity() }
 }
 
-fn note_call(call: &Call, deed: Deed) {
-    note(call.sandbox, call.task.process.pid.as_raw(), deed);
+fn note_call(call: &Call, event: AuditEvent) {
+    note(call.sandbox, call.task.process.pid.as_raw(), event);
 }
 
 /// Sends what has gathered.
@@ -87,7 +88,7 @@ pub fn finish(sandbox: &Sandbox) {
 fn note_repeats(sandbox: &Sandbox) {
     let repeats = take(&mut *sandbox.audit.repeats.lock());
     for (refused, (pid, count)) in repeats.into_iter().filter(|(_, (_, count))| *count > 0) {
-        note(sandbox, pid, Deed::Refused(refused, count));
+        note(sandbox, pid, AuditEvent::Refused(refused, count));
     }
 }
 
@@ -100,7 +101,7 @@ pub fn refused(sandbox: &Sandbox, pid: i32, refused: Refused) {
     repeats.insert(refused.clone(), (pid, 0));
     let is_full = repeats.len() >= MAX_COUNTED;
     drop(repeats);
-    note(sandbox, pid, Deed::Refused(refused, 1));
+    note(sandbox, pid, AuditEvent::Refused(refused, 1));
     if is_full {
         note_repeats(sandbox);
     }
@@ -116,7 +117,7 @@ pub fn watch_view(sandbox: &'static Sandbox) {
 pub fn born(sandbox: &Sandbox, parent: &Process, child: &Task) {
     if child.is_leader() && !child.process.role.is_usruns() {
         let parent = (!parent.role.is_usruns()).then_some(parent.pid.as_raw());
-        note(sandbox, child.tid.as_raw(), Deed::Forked { parent });
+        note(sandbox, child.tid.as_raw(), AuditEvent::Forked { parent });
     }
 }
 
@@ -125,12 +126,12 @@ pub fn executed(call: &Call, program: &Node) {
     let (args, are_args_cut) = arguments::read(call.task);
     let folder = call.task.fs().cwd.clone();
     let [program, folder] = [program, &folder].map(|node| call.vfs().path_of(node).bytes);
-    note_call(call, Deed::Executed { program, args, are_args_cut, folder });
+    note_call(call, AuditEvent::Executed { program, args, are_args_cut, folder });
 }
 
 pub fn ended(sandbox: &Sandbox, process: &Process, exit: Exit) {
     if !process.role.is_usruns() {
-        note(sandbox, process.pid.as_raw(), Deed::Exited(exit));
+        note(sandbox, process.pid.as_raw(), AuditEvent::Exited(exit));
     }
 }
 
@@ -160,16 +161,16 @@ pub fn used(call: &Call, how: FileUse, node: &Node) {
     };
     if wanted != mark && node.foreign().is_none() {
         node.set_mark(wanted);
-        note_call(call, Deed::Used(how, call.vfs().path_of(node).bytes));
+        note_call(call, AuditEvent::Used(how, call.vfs().path_of(node).bytes));
     }
 }
 
 /// The name at `at` has been made or removed.
 pub fn named(call: &Call, how: FileUse, at: &At) {
-    note_call(call, Deed::Used(how, call.vfs().path_of_name(&call.caller(), at)));
+    note_call(call, AuditEvent::Used(how, call.vfs().path_of_name(&call.caller(), at)));
 }
 
 pub fn moved(call: &Call, from: &At, to: &At) {
     let [from, to] = [from, to].map(|at| call.vfs().path_of_name(&call.caller(), at));
-    note_call(call, Deed::Moved { from, to });
+    note_call(call, AuditEvent::Moved { from, to });
 }

@@ -4,7 +4,7 @@
 use std::marker::PhantomData;
 
 use super::Call;
-use crate::numbers::{low_i32, low_u32, to_usize};
+use crate::abi::numbers::{low_i32, low_u32, to_usize};
 
 /// A value that one register holds.
 pub trait Argument: Sized + 'static {

@@ -7,8 +7,8 @@ use nix::Result;
 use syscalls::Sysno;
 
 use super::Fd;
+use crate::abi::numbers::register;
 use crate::host::{Notification, Syscall};
-use crate::numbers::register;
 use crate::sandbox::Sandbox;
 use crate::tasks::Task;
 

@@ -138,7 +138,7 @@ mod tests {
     use crate::table::filter::tests::{X86_64, evaluate};
 
     fn allows(call: Sysno, args: [i32; 3]) -> bool {
-        let args = crate::host::Syscall::new(call, args.map(crate::numbers::register)).args;
+        let args = crate::host::Syscall::new(call, args.map(crate::abi::numbers::register)).args;
         let verdict = |program| evaluate(program, X86_64, call.id(), args);
         programs().unwrap().iter().all(|program| verdict(program) == libc::SECCOMP_RET_ALLOW)
     }

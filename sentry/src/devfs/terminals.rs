@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 use syscalls::Sysno;
 use vfs::{Caller, Kind, Node, Stat};
 
+use crate::abi::numbers::register;
 use crate::call::{Call, Diversion, Fd, Outcome, Reply};
 use crate::files::{self, Body, Folder, Special, id_of, open_at_once, stat_file};
 use crate::host;
-use crate::numbers::register;
 use crate::sandbox::Sandbox;
 
 /// The host has a few thousand for all its users. The next fails with ENOSPC.

@@ -15,9 +15,9 @@ use rustc_hash::FxHashMap;
 use vfs::{Kind, Node};
 
 use super::{abi, launch_block};
+use crate::abi::numbers::low_i32;
 use crate::call::{Address, AtFlags, Call, Fd, Reply, encode};
 use crate::host::{Notification, send_signal};
-use crate::numbers::low_i32;
 use crate::protocol::{Command, CommandId, Event, Exit, StartFailure};
 use crate::sandbox::Sandbox;
 use crate::tasks::{FsState, Role, Task};
@@ -195,7 +195,7 @@ fn equip(
 
     let program = |errno| StartFailure::Program(errno as i32);
     let path = search(init, command).map_err(program)?;
-    let shell = (command.errand.is_none() && is_text(init, &path)).then_some(SHELL);
+    let shell = (command.file_op.is_none() && is_text(init, &path)).then_some(SHELL);
     let space = Address(init.args()[2]);
     let block = launch_block::lay_out(space.0, &path, shell, command).map_err(program)?;
 
@@ -223,7 +223,7 @@ fn find(init: &Call, path: &[u8], kind: Kind, otherwise: Errno) -> Result<Node> 
 fn search(init: &Call, command: &Command) -> Result<Vec<u8>> {
     let name = command.args.first().map(|name| name.as_bytes()).filter(|name| !name.is_empty());
     let name = name.ok_or(Errno::ENOENT)?;
-    if name.contains(&b'/') || command.errand.is_some() {
+    if name.contains(&b'/') || command.file_op.is_some() {
         return Ok(name.into());
     }
     let folders = command.env.iter().find_map(|entry| entry.as_bytes().strip_prefix(b"PATH="));

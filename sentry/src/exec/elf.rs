@@ -7,7 +7,7 @@ use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::FileHeader;
 
 use super::abi::{MAX_SEGMENTS, Object, Segment};
-use crate::numbers::to_usize;
+use crate::abi::numbers::to_usize;
 
 const PAGE: u64 = 4096;
 const ADDRESS_SPACE: u64 = 1 << 47;

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
 use super::abi::{self, COMMAND_SPACE, Launch};
-use crate::protocol::{Command, Errand};
+use crate::protocol::{Command, FileOp};
 
 /// The bytes to write at `base`: a [`Launch`], then its strings, then its pointer lists.
 ///
@@ -35,14 +35,14 @@ pub fn lay_out(base: u64, path: &[u8], shell: Option<&[u8]>, command: &Command) 
 
     let (ignored_signals, terminal) =
         (command.ignored_signals, command.terminal.map_or(3, u64::from));
-    let (errand, mode) = match command.errand {
+    let (file_op, mode) = match command.file_op {
         None => (0, 0),
-        Some(Errand::Read) => (abi::READ_FILE, 0),
-        Some(Errand::Write { mode }) => (abi::WRITE_FILE, mode.map_or(abi::SAME_MODE, u64::from)),
-        Some(Errand::List) => (abi::LIST_FOLDER, 0),
-        Some(Errand::Remove) => (abi::REMOVE, 0),
+        Some(FileOp::Read) => (abi::READ_FILE, 0),
+        Some(FileOp::Write { mode }) => (abi::WRITE_FILE, mode.map_or(abi::SAME_MODE, u64::from)),
+        Some(FileOp::List) => (abi::LIST_FOLDER, 0),
+        Some(FileOp::Remove) => (abi::REMOVE, 0),
     };
-    let launch = Launch { path, args, env, shell, ignored_signals, terminal, errand, mode };
+    let launch = Launch { path, args, env, shell, ignored_signals, terminal, file_op, mode };
     block[..size_of::<Launch>()].copy_from_slice(launch.as_bytes());
     if block.len() > COMMAND_SPACE { Err(Errno::E2BIG) } else { Ok(block) }
 }

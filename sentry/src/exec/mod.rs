@@ -26,8 +26,8 @@ pub use commands::Commands;
 pub use program::{Program, prepare};
 pub use stub::Stub;
 
+use crate::abi::numbers::register;
 use crate::call::{Address, Call, Fd, Reply};
-use crate::numbers::register;
 use crate::tasks::Task;
 
 /// What a process is running. A fork shares its parent's.

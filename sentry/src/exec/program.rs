@@ -12,9 +12,9 @@ use vfs::{Kind, Node, WriteDenial};
 use super::abi::{self, Plan};
 use super::elf::{self, Elf};
 use super::script;
+use crate::abi::numbers::to_usize;
 use crate::call::{AtFlags, Call, Fd};
 use crate::files;
-use crate::numbers::to_usize;
 
 /// A script's interpreter may be a script, to this depth, as on Linux.
 const MAX_SCRIPTS: usize = 5;

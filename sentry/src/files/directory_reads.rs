@@ -11,9 +11,9 @@ use nix::unistd::Pid;
 use syscalls::Sysno;
 
 use super::Token;
+use crate::abi::numbers::low_i32;
 use crate::call::{Call, Fd};
 use crate::host::Syscall;
-use crate::numbers::low_i32;
 use crate::sandbox::Sandbox;
 use crate::tasks::Task;
 

@@ -34,7 +34,7 @@ pub use special::{Body, Folder, Special};
 pub use table::{OpenFiles, SWEEPS_TO_FORGET, scan};
 pub use token::Token;
 
-use crate::numbers::low_u32;
+use crate::abi::numbers::low_u32;
 
 pub fn stat_of(raw: &FileStat) -> Stat {
     let time = |seconds, nanos: i64| Time { seconds, nanos: low_u32(nanos.cast_unsigned()) };

@@ -48,7 +48,7 @@ pub fn start_first_child(
     let cloned = unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) };
     let child = match Errno::result(cloned).map_err(FirstChildError::Fork)? {
         0 => run_child(sentry, gate.as_raw_fd(), stub, filter, ruleset),
-        pid => Pid::from_raw(crate::numbers::low_i32(pid.cast_unsigned())),
+        pid => Pid::from_raw(crate::abi::numbers::low_i32(pid.cast_unsigned())),
     };
     ptrace::seize(child).and_then(|()| write(&opener, b"!")).map_err(|errno| {
         _ = kill(child, Signal::SIGKILL);
@@ -70,7 +70,7 @@ fn take_listener(child: Pid) -> Result<Listener, FirstChildError> {
     };
     let registers = stopped.registers().map_err(FirstChildError::Trace)?;
     let result = registers.rax.cast_signed();
-    let errno = Errno::from_raw(crate::numbers::low_i32(result.unsigned_abs()));
+    let errno = Errno::from_raw(crate::abi::numbers::low_i32(result.unsigned_abs()));
     match registers.rdi {
         CONFINE_STEP => Err(FirstChildError::Confine(errno)),
         _ if result < 0 => Err(FirstChildError::Filter(errno)),

@@ -109,7 +109,7 @@ pub fn maps(subject: &Subject, file: &str) -> Result<Vec<u8>> {
 pub fn auxv(subject: &Subject) -> Result<Vec<u8>> {
     let task = subject.task()?;
     let stack = Address(task.process.image().stack);
-    let arg_count = crate::numbers::to_usize(task.memory().read(stack.cast())?);
+    let arg_count = crate::abi::numbers::to_usize(task.memory().read(stack.cast())?);
     let env = stack.offset(arg_count.wrapping_add(2).wrapping_mul(8));
     // unsetenv leaves more than one null behind the environment.
     let after_env = words(task, env).take(MAX_ENVIRONMENT).skip_while(|&word| word != 0);

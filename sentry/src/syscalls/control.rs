@@ -7,9 +7,9 @@ use syscalls::Sysno;
 use vfs::Opened;
 
 use super::{locks, signals};
+use crate::abi::numbers::{low_i32, low_u32, register};
 use crate::call::{Address, Call, Diversion, Fd, Reply};
 use crate::files::Family;
-use crate::numbers::{low_i32, low_u32, register};
 use crate::{devfs, files};
 
 /// These act on the descriptor alone, or on a terminal, and every terminal that the guest can hold

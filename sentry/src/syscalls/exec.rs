@@ -7,9 +7,9 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use syscalls::Sysno;
 
+use crate::abi::numbers::register;
 use crate::call::{Address, AtFlags, Call, Diversion, Fd, GuestPath, Outcome, Reply};
 use crate::exec::{PendingExec, prepare};
-use crate::numbers::register;
 
 pub fn execve(call: &Call, path: GuestPath, args: Address, env: Address) -> Result<Reply> {
     divert_to_stub(call, Fd::CWD, path, [args, env], AtFlags::empty())

@@ -5,8 +5,8 @@ use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
 use super::processes::target;
+use crate::abi::numbers::low_u32;
 use crate::call::{Call, Pointer, Reply};
-use crate::numbers::low_u32;
 use crate::tasks::{Capability, Identity, Ids, LAST_CAPABILITY};
 
 const MAX_GROUPS: usize = 65536;

@@ -4,8 +4,8 @@ use nix::Result;
 use syscalls::Sysno;
 
 use super::signals;
+use crate::abi::numbers::register;
 use crate::call::{Address, Call, Diversion, Fd, Reply};
-use crate::numbers::register;
 
 pub fn pipe(_: &Call, ends: Address) -> Result<Reply> {
     Ok(Reply::Divert(Diversion::new(Sysno::pipe2, [ends.0, 0])))

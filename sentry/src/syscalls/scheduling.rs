@@ -81,7 +81,7 @@ pub fn ioprio_set(call: &Call, which: i32, who: i32, priority: i32) -> Result<Re
 pub fn getaffinity(call: &Call, pid: i32, size: u32, out: Address) -> Result<Reply> {
     let mut mask = vec![0; (size as usize).min(MAX_MASK_BYTES)];
     let length = ask(call, &target(call, pid)?, Scheduling::GetAffinity(&mut mask))?;
-    mask.truncate(crate::numbers::to_usize(length.cast_unsigned()));
+    mask.truncate(crate::abi::numbers::to_usize(length.cast_unsigned()));
     call.memory().write_bytes(out, &mask)?;
     Ok(Reply::Value(length))
 }

@@ -7,9 +7,9 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use zerocopy::IntoBytes;
 
+use crate::abi::numbers::low_i32;
 use crate::call::{Address, Call, Pointer, Reply};
 use crate::ipc::{MAX_VALUE, Operation, READ, SemaphoreSet, Semaphores, WRITE};
-use crate::numbers::low_i32;
 
 /// Linux's own defaults.
 const MAX_SEMAPHORES: usize = 32000;

@@ -7,9 +7,9 @@ use syscalls::Sysno;
 use vfs::Time;
 use zerocopy::{Immutable, IntoBytes};
 
+use crate::abi::numbers::register;
 use crate::call::{Address, Call, Diversion, Outcome, Reply};
 use crate::ipc::{Permissions, READ, Segment, WRITE};
-use crate::numbers::register;
 use crate::procfs::mappings;
 
 const PAGE: u64 = 4096;

@@ -6,10 +6,10 @@ use nix::unistd::AccessFlags;
 use vfs::{Kind, Node, Stat, Time};
 use zerocopy::{Immutable, IntoBytes};
 
+use crate::abi::numbers::low_u32;
 use crate::call::{Address, AtFlags, Call, Fd, GuestPath, Pointer, Reply};
 use crate::files::{Special, directory_reads};
 use crate::host;
-use crate::numbers::low_u32;
 
 const STAT_FLAGS: AtFlags =
     AtFlags::LOOKUP.union(AtFlags::AT_NO_AUTOMOUNT).union(AtFlags::AT_STATX_SYNC_TYPE);

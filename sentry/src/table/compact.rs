@@ -54,7 +54,7 @@ fn within(reversed: &mut BpfProgram, target: usize, most: usize) -> usize {
     if distance <= most {
         return target;
     }
-    let k = crate::numbers::low_u32(distance as u64);
+    let k = crate::abi::numbers::low_u32(distance as u64);
     reversed.push(sock_filter { code: JUMP, jt: 0, jf: 0, k });
     reversed.len() - 1
 }

@@ -34,6 +34,31 @@ pub struct Row {
     pub(crate) repeatable: bool,
 }
 
+/// Who carries a syscall out. Only the first two routes can reach the host kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// The kernel, if the filter accepts its registers.
+    Pass,
+    /// The kernel or the sentry, depending on its arguments.
+    Checked,
+    /// The sentry.
+    Served,
+    /// Nobody: it fails.
+    Refused,
+}
+
+impl Route {
+    /// The word for it in `usrun syscalls` and the docs.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pass => "pass",
+            Self::Checked => "checked",
+            Self::Served => "served",
+            Self::Refused => "refused",
+        }
+    }
+}
+
 pub(crate) enum Action {
     Refuse(Errno),
     /// The handler does the work, and may not continue the call in the kernel.
@@ -91,13 +116,13 @@ impl Row {
         self.syscall.id()
     }
 
-    /// `pass`, `checked`, `served` or `refused`. Only the first two can reach the host kernel.
-    pub fn route(&self) -> &'static str {
+    /// Who carries the call out.
+    pub fn route(&self) -> Route {
         match (&self.otherwise, self.passes_when.is_empty()) {
-            (Action::Refuse(_), true) => "refused",
-            (Action::Refuse(_), false) => "pass",
-            (Action::Serve(_), true) => "served",
-            (Action::Serve(_) | Action::Check(_), _) => "checked",
+            (Action::Refuse(_), true) => Route::Refused,
+            (Action::Refuse(_), false) => Route::Pass,
+            (Action::Serve(_), true) => Route::Served,
+            (Action::Serve(_) | Action::Check(_), _) => Route::Checked,
         }
     }
 
@@ -225,7 +250,8 @@ mod tests {
 
     #[test]
     fn at_most_100_syscalls_reach_the_host_kernel() {
-        let open = rows().iter().filter(|row| matches!(row.route(), "pass" | "checked")).count();
+        let open =
+            rows().iter().filter(|row| matches!(row.route(), Route::Pass | Route::Checked)).count();
         assert!(open <= 100, "{open}");
     }
 }

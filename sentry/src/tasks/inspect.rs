@@ -70,7 +70,7 @@ impl Fields {
 
     /// Of `fdinfo`: the descriptor's flags, O_CLOEXEC among them.
     pub fn open_flags(&self) -> OFlag {
-        OFlag::from_bits_retain(crate::numbers::low_i32(self.number("flags", 8).unwrap_or(0)))
+        OFlag::from_bits_retain(crate::abi::numbers::low_i32(self.number("flags", 8).unwrap_or(0)))
     }
 }
 
@@ -78,7 +78,8 @@ impl Fields {
 fn with_name<T>(fd: Fd, act: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
     let mut name = std::io::Cursor::new([0; 11]);
     write!(name, "{}", fd.0).map_err(|_| Errno::EBADF)?;
-    act(&name.get_ref()[..crate::numbers::to_usize(name.position())]).map_err(no_such_descriptor)
+    act(&name.get_ref()[..crate::abi::numbers::to_usize(name.position())])
+        .map_err(no_such_descriptor)
 }
 
 fn no_such_descriptor(errno: Errno) -> Errno {

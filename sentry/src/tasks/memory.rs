@@ -8,8 +8,8 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Task;
+use crate::abi::numbers::to_usize;
 use crate::call::{Address, GuestPath, Pointer};
-use crate::numbers::to_usize;
 
 const PAGE: usize = 4096;
 const PATH_MAX: usize = 4096;

@@ -10,11 +10,11 @@ use syscalls::Sysno;
 use super::Tracer;
 use super::detour::Tracee;
 use super::registers::SyscallRegisters;
+use crate::abi::numbers::low_i32;
 use crate::audit;
 use crate::exec::Image;
 use crate::host::ptrace::{self, Report, Stop, Stopped};
 use crate::host::send_signal;
-use crate::numbers::low_i32;
 use crate::protocol::Exit;
 use crate::tasks::{Role, Task, TaskStat};
 

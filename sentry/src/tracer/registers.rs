@@ -2,9 +2,9 @@
 
 use nix::errno::Errno;
 
+use crate::abi::numbers::{low_i32, register};
 use crate::host::Syscall;
 use crate::host::ptrace::Registers;
-use crate::numbers::{low_i32, register};
 
 // The kernel's own results for an interrupted call. It never shows them to the program: on the
 // way out it restarts the call, or turns them into EINTR.

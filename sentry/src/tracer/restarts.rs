@@ -12,10 +12,10 @@ use nix::fcntl::OFlag;
 use syscalls::Sysno;
 
 use super::registers::{ERESTARTNOHAND, ERESTARTNOINTR, ERESTARTSYS, SyscallRegisters};
+use crate::abi::numbers::{low_i32, to_usize};
 use crate::call::{Address, Diversion, Fd, Outcome, encode};
 use crate::host::Syscall;
 use crate::host::ptrace::Registers;
-use crate::numbers::{low_i32, to_usize};
 use crate::protocol::Strace;
 use crate::sandbox::Sandbox;
 use crate::table;
@@ -80,7 +80,7 @@ fn never_interrupted(task: &Task, call: Syscall, strace: Strace) -> bool {
     }
     // The last such call could sleep. This may be the next, caught before the sentry received it.
     let flags = || task.descriptor_flags(Fd(low_i32(call.args[0])));
-    let on_socket = row.is_some_and(|row| row.blocks && row.route() == "checked");
+    let on_socket = row.is_some_and(|row| row.blocks && row.route() == table::Route::Checked);
     on_socket && flags().is_ok_and(|flags| flags.contains(OFlag::O_NONBLOCK))
 }
 

@@ -10,7 +10,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use nix::errno::Errno;
 use schemars::JsonSchema;
-use sentry::protocol::Errand;
+use sentry::protocol::FileOp;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 
@@ -57,19 +57,19 @@ struct Entry {
     kind: &'static str,
 }
 
-/// An errand under way. As a [`Source`] it is its output, and fails if the errand does.
+/// A file operation under way. As a [`Source`] it is its output, and fails if the operation does.
 struct Underway {
     attended: Attended,
     path: String,
 }
 
 impl Place {
-    fn errand(&self, errand: Errand) -> Outcome<Command> {
+    fn file_op(&self, file_op: FileOp) -> Outcome<Command> {
         if !(1..=MAX_PATH).contains(&self.path.len()) || self.path.contains('\0') {
             return Err(Problem::invalid(format!("a path has 1 to {MAX_PATH} bytes, and no NUL")));
         }
         let mut command = Command::new([&self.path]).pipe_stdout();
-        command.settings.errand = Some(errand);
+        command.settings.file_op = Some(file_op);
         Ok(command)
     }
 
@@ -77,9 +77,9 @@ impl Place {
         self,
         tenant: Arc<Tenant>,
         slot: Arc<Slot>,
-        errand: Errand,
+        file_op: FileOp,
     ) -> Outcome<Underway> {
-        let (command, place) = (self.errand(errand)?, tenant.command_place()?);
+        let (command, place) = (self.file_op(file_op)?, tenant.command_place()?);
         Ok(Underway { attended: tenant.spawn(slot, command, place).await?, path: self.path })
     }
 }
@@ -126,7 +126,7 @@ pub(super) async fn read(
     TheSandbox(slot): TheSandbox,
     Query(place): Query<Place>,
 ) -> Outcome<Response> {
-    respond_when_ready(BYTES, place.start(tenant, slot, Errand::Read).await?).await
+    respond_when_ready(BYTES, place.start(tenant, slot, FileOp::Read).await?).await
 }
 
 pub(super) async fn remove(
@@ -134,7 +134,7 @@ pub(super) async fn remove(
     TheSandbox(slot): TheSandbox,
     Query(place): Query<Place>,
 ) -> Outcome<StatusCode> {
-    place.start(tenant, slot, Errand::Remove).await?.finish().await.map(|()| StatusCode::NO_CONTENT)
+    place.start(tenant, slot, FileOp::Remove).await?.finish().await.map(|()| StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn write(
@@ -148,7 +148,7 @@ pub(super) async fn write(
     if parsed.is_none() && !mode.is_empty() {
         return Err(Problem::invalid("mode must be octal, such as 644 or 755"));
     }
-    let command = place.errand(Errand::Write { mode: parsed })?;
+    let command = place.file_op(FileOp::Write { mode: parsed })?;
     tenant.check_storage().await?;
     let permit = tenant.command_place()?;
     // All of it comes first, so that a body that is cut off or too long changes nothing.
@@ -171,7 +171,7 @@ pub(super) async fn list(
     TheSandbox(slot): TheSandbox,
     Query(place): Query<Place>,
 ) -> Outcome<Json<Listing>> {
-    let mut underway = place.start(tenant, slot, Errand::List).await?;
+    let mut underway = place.start(tenant, slot, FileOp::List).await?;
     let (mut entries, mut unparsed) = (Vec::new(), Vec::new());
     while entries.len() <= MAX_ENTRIES
         && let Some(bytes) = underway.next().await?

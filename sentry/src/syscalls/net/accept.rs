@@ -10,9 +10,9 @@ use syscalls::Sysno;
 
 use super::addresses::Out;
 use super::{OpenFlags, Socket};
+use crate::abi::numbers::register;
 use crate::call::{Address, Call, Diversion, Fd, Outcome, Pointer, Reply};
 use crate::host::Syscall;
-use crate::numbers::register;
 
 /// A token that the task has read. It goes back if a signal or death keeps the task from using it.
 struct Token(Option<(&'static Network, SocketId)>);

@@ -7,8 +7,8 @@ use nix::unistd::AccessFlags;
 use vfs::{Kind, Node};
 
 use super::Socket;
+use crate::abi::numbers::low_i32;
 use crate::call::{Address, AtFlags, Call, Fd, Pointer, Reply};
-use crate::numbers::low_i32;
 use crate::tasks::Memory;
 
 /// The size of `struct sockaddr_storage`.

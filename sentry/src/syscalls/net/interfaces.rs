@@ -8,8 +8,8 @@ use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
 use super::Socket;
+use crate::abi::numbers::{low_i32, low_u32, to_usize};
 use crate::call::{Address, Call, Fd, Reply};
-use crate::numbers::{low_i32, low_u32, to_usize};
 
 const NAME_SIZE: usize = libc::IFNAMSIZ;
 const REQUEST_SIZE: usize = size_of::<libc::ifreq>();

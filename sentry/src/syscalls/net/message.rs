@@ -8,8 +8,8 @@ use nix::errno::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::addresses::Out;
+use crate::abi::numbers::{low_u32, to_usize};
 use crate::call::{Address, Pointer};
-use crate::numbers::{low_u32, to_usize};
 use crate::tasks::Memory;
 
 pub const MAX_VECTORS: usize = 1024;

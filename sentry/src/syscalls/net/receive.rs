@@ -13,8 +13,8 @@ use syscalls::Sysno;
 use super::addresses::Out;
 use super::message::{self, Header, MAX_VECTORS};
 use super::{Socket, is_diverted};
+use crate::abi::numbers::{register, to_usize};
 use crate::call::{Address, Call, Diversion, Fd, Outcome, Pointer, Reply};
-use crate::numbers::{register, to_usize};
 use crate::tasks::Memory;
 
 /// The datagrams that are reserved for one task. Dropping this lets the next task receive.

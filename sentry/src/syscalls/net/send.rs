@@ -7,8 +7,8 @@ use syscalls::Sysno;
 
 use super::message::{self, Header, Item, MAX_VECTORS};
 use super::{Socket, is_diverted, peer};
+use crate::abi::numbers::{register, to_usize};
 use crate::call::{Address, Call, Diversion, Fd, Outcome, Pointer, Reply};
-use crate::numbers::{register, to_usize};
 
 /// The most descriptors that Linux passes in one message.
 const MAX_RIGHTS: usize = 253;

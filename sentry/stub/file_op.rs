@@ -26,7 +26,7 @@ const BUFFER_SIZE: u64 = 64 << 10;
 
 pub unsafe fn run(launch: &Launch) -> ! {
     let (path, buffer) = (launch.path, sys::allocate(BUFFER_SIZE));
-    match launch.errand {
+    match launch.file_op {
         abi::READ_FILE => copy(READ, regular(syscall!(OPEN, path, O_WARY), buffer), 1, buffer),
         abi::LIST_FOLDER => copy(GETDENTS64, check(syscall!(OPEN, path, O_DIRECTORY)), 1, buffer),
         abi::WRITE_FILE => {

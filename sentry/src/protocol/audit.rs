@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::Exit;
+use crate::abi::Exit;
 
 /// One thing that a process did.
 #[derive(Debug, Serialize, Deserialize)]
@@ -14,13 +14,13 @@ pub struct Note {
     /// The process.
     pub pid: i32,
     /// What.
-    pub deed: Deed,
+    pub event: AuditEvent,
 }
 
 /// What a [`Note`] says. Paths are absolute, and the guest's.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields' names say it")]
-pub enum Deed {
+pub enum AuditEvent {
     /// It was born. A command's first process has no parent.
     Forked { parent: Option<i32> },
     /// It became another program.

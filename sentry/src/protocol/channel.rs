@@ -35,6 +35,22 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
 
     /// Sends a message, and copies of up to four descriptors.
     pub fn send(&self, message: &Out, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.send_frame(message, descriptors)
+    }
+
+    /// The next message and its descriptors, or `None` once the other end has closed.
+    ///
+    /// Nothing is read ahead, so the socket polls readable whenever a message waits.
+    pub fn receive(&self) -> io::Result<Option<(In, Vec<OwnedFd>)>> {
+        let Some((body, descriptors)) = self.receive_frame()? else { return Ok(None) };
+        Ok(Some((postcard::from_bytes(&body).map_err(io::Error::other)?, descriptors)))
+    }
+
+    pub(super) fn send_frame(
+        &self,
+        message: &impl Serialize,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> io::Result<()> {
         let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(io::Error::other)?;
         let length = u32::try_from(checked_length(frame.len() - 4)?).map_err(io::Error::other)?;
         frame[..4].copy_from_slice(&length.to_le_bytes());
@@ -42,7 +58,7 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         let rights = [ControlMessage::ScmRights(&numbers)];
         let mut control = if numbers.is_empty() { &[] } else { &rights[..] };
         let mut rest = &frame[..];
-        let _turn = self.sending.lock();
+        let _guard = self.sending.lock();
         while !rest.is_empty() {
             let (socket, data) = (self.socket.as_raw_fd(), [IoSlice::new(rest)]);
             match sendmsg::<()>(socket, &data, control, MsgFlags::MSG_NOSIGNAL, None) {
@@ -54,11 +70,8 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         Ok(())
     }
 
-    /// The next message and its descriptors, or `None` once the other end has closed.
-    ///
-    /// Nothing is read ahead, so the socket polls readable whenever a message waits.
-    pub fn receive(&self) -> io::Result<Option<(In, Vec<OwnedFd>)>> {
-        let _turn = self.receiving.lock();
+    pub(super) fn receive_frame(&self) -> io::Result<Option<(Vec<u8>, Vec<OwnedFd>)>> {
+        let _guard = self.receiving.lock();
         let mut header = [0; 4];
         let (count, descriptors) = loop {
             match host::receive_with_descriptors(self.socket.as_fd(), &mut header) {
@@ -70,7 +83,7 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         (&self.socket).read_exact(&mut header[count..])?;
         let mut body = vec![0; checked_length(u32::from_le_bytes(header) as usize)?];
         (&self.socket).read_exact(&mut body)?;
-        Ok(Some((postcard::from_bytes(&body).map_err(io::Error::other)?, descriptors)))
+        Ok(Some((body, descriptors)))
     }
 }
 

@@ -1,14 +1,12 @@
-//! The messages of the control socket, between the runner and the sentry.
-//!
-//! Both ends are the same binary, so nothing here is stored or versioned. The runner treats what
-//! it receives as untrusted: the sentry is the part of usrun that the guest talks to.
+//! The requests and events of the control socket.
 
 use std::ffi::OsString;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use crate::audit::{Deed, FileUse, Note, Refused};
+use super::audit::Note;
+use crate::abi::Exit;
 
 /// The runner's own name for one command of the sandbox.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -95,12 +93,12 @@ pub struct Command {
     /// terminal, with the command as its foreground job.
     pub terminal: Option<u8>,
     /// What to do to the path in the first argument, rather than run a program.
-    pub errand: Option<Errand>,
+    pub file_op: Option<FileOp>,
 }
 
 /// A file operation that a guest process does with no program. It exits with an errno or 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Errand {
+pub enum FileOp {
     /// Copies a regular file to descriptor 1. Any other file but a folder gives EINVAL.
     Read,
     /// Copies descriptor 0 to a regular file, making the folders above it.
@@ -117,7 +115,7 @@ pub enum Errand {
 /// From the runner to the sentry.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// The first message. Others may follow without waiting for [`Event::Ready`].
+    /// The first message after the handshake. Others may follow without waiting for [`Event::Ready`].
     ///
     /// The sentry holds any descriptor that travels with it, such as a lock, until it exits.
     Configure(Box<Config>),
@@ -176,13 +174,4 @@ pub enum StartFailure {
     WorkingDirectory(i32),
     /// No process could be made, or its descriptors are unfit.
     Process(i32),
-}
-
-/// How a process ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Exit {
-    /// It exited with this status.
-    Code(i32),
-    /// This signal killed it.
-    Signal(i32),
 }

@@ -1,0 +1,16 @@
+//! The control socket between the runner and the sentry, and its messages.
+//!
+//! The two ends may be different builds of usrun, so they first compare their [`VERSION`]. The
+//! runner treats what it receives as untrusted: the sentry is the part that the guest talks to.
+
+mod audit;
+mod channel;
+mod handshake;
+mod messages;
+
+pub use audit::{AuditEvent, FileUse, Note, Refused};
+pub use channel::Channel;
+pub use handshake::{HandshakeError, VERSION};
+pub use messages::*;
+
+pub use crate::abi::Exit;
