@@ -23,6 +23,7 @@ pub mod view;
 
 pub use pool::Pool;
 pub use store::StoreError;
+pub use store::frozen::{Group, Names};
 pub use tree::{At, Foreign, Node, Opened, Vfs, Watcher, Withheld, WriteDenial};
 pub use types::*;
 pub use view::{View, ViewError};

@@ -1,6 +1,6 @@
 //! The host's tree as the view shows it: the read-only layer under the overlay.
 //!
-//! It owns a bounded set of held folder descriptors and remembers nothing else. Every answer
+//! It owns a bounded set of held folder descriptors, and the list of frozen files. Every answer
 //! goes by a file's path on the host, which is why no rename in the overlay can uncover a hidden
 //! file. Over an image, those paths are the guest's until a host call needs one. Its locks are
 //! leaves.
@@ -8,16 +8,18 @@
 use std::borrow::Cow;
 use std::hash::BuildHasher;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxBuildHasher;
 
 use crate::bytes_path::{below, join, split};
 use crate::host::{self, FOLDER_HANDLE, FOLDER_READ, if_present};
 use crate::ring::Ring;
+use crate::store::contents::Contents;
+use crate::store::frozen::{Frozen, FrozenFile};
 use crate::view::Image;
 use crate::view::sight::{Appearance, Scope, Sight};
 use crate::{DirEntry, Kind, Result, Stat, Time, View, ViewError};
@@ -86,6 +88,10 @@ pub struct Lower {
     last_folder: Mutex<Option<Arc<HostFolder>>>,
     /// What an invented folder's status starts from.
     template: Stat,
+    /// Where frozen files are stored. Without it, this is the host as it is now.
+    contents: Option<Arc<Contents>>,
+    /// Unset while nothing is frozen, so that a lookup takes no lock.
+    frozen: OnceLock<RwLock<Frozen>>,
 }
 
 impl Lower {
@@ -99,7 +105,33 @@ impl Lower {
             held: Ring::new(HELD_FOLDERS),
             last_folder: Mutex::default(),
             template: Stat { atime: born, mtime: born, ctime: born, size: 4096, ..*store },
+            contents: None,
+            frozen: OnceLock::new(),
         })
+    }
+
+    /// The same layer, with a store's frozen files in place of the host's.
+    pub fn with_frozen(self, frozen: Frozen, contents: Arc<Contents>) -> Lower {
+        let lower = Lower { contents: Some(contents), ..self };
+        if !frozen.is_empty() {
+            lower.freeze(frozen);
+        }
+        lower
+    }
+
+    pub fn freeze(&self, frozen: Frozen) {
+        self.frozen.get_or_init(RwLock::default).write().extend(frozen);
+    }
+
+    pub fn is_frozen(&self, folder: &[u8], name: &[u8]) -> bool {
+        self.frozen.get().is_some_and(|frozen| frozen.read().covers(folder, name))
+    }
+
+    /// `None` if the name follows the host.
+    fn frozen_file(&self, folder: &HostFolder, name: &[u8]) -> Option<Result<FrozenFile>> {
+        let frozen = self.frozen.get()?.read();
+        let file = || frozen.get(&folder.path, name).cloned().ok_or(Errno::ENOENT);
+        frozen.covers(&folder.path, name).then(file)
     }
 
     /// The same layer, reporting real owners even if the run was under `--root`.
@@ -174,11 +206,15 @@ impl Lower {
             return Ok(None);
         }
         let is_mount_point = folder.scope.is_in_image() && !scope.is_in_image();
-        let holder = match is_mount_point {
+        let holder = || match is_mount_point {
             true => host::open(&folder.path, FOLDER_HANDLE).map(Arc::new),
             false => self.handle(folder),
         };
-        let real = match holder.and_then(|holder| host::stat_at(&holder, name)) {
+        let real = match self.frozen_file(folder, name) {
+            Some(file) => file.map(|file| file.stat),
+            None => holder().and_then(|holder| host::stat_at(&holder, name)),
+        };
+        let real = match real {
             // The guest's permissions were checked, so it is a virtual root or has changed the
             // mode. A folder that the real user cannot enter is then empty.
             Err(Errno::EACCES) => None,
@@ -205,11 +241,19 @@ impl Lower {
     }
 
     pub fn read_link(&self, folder: &HostFolder, name: &[u8]) -> Result<Vec<u8>> {
-        host::read_link(self.handle(folder)?, name)
+        match self.frozen_file(folder, name) {
+            Some(file) => file?.target.map(Vec::from).ok_or(Errno::EINVAL),
+            None => host::read_link(self.handle(folder)?, name),
+        }
     }
 
-    /// Opens a file for reading, and returns it with its real status.
+    /// Opens a file for reading, and returns it with its status on the host.
     pub fn open(&self, origin: &Origin, flags: OFlag) -> Result<(OwnedFd, Stat)> {
+        if let Some(file) = self.frozen_file(&origin.folder, &origin.name) {
+            let FrozenFile { stat, content, .. } = file?;
+            let (contents, number) = self.contents.as_ref().zip(content).ok_or(Errno::EACCES)?;
+            return Ok((contents.open_file(number, flags)?.into(), stat));
+        }
         let file = host::open(&self.locate_origin(origin), flags | OFlag::O_NOCTTY)?;
         let stat = host::stat(&file)?;
         Ok((file, stat))
@@ -226,14 +270,25 @@ impl Lower {
                 Err(Errno::EACCES) => None,
                 other => if_present(other)?,
             };
-            let visit = |name: &[u8], ino, kind| match kind {
+            let mut visit = |name: &[u8], ino, kind| match kind {
                 _ if to_ask[..landmarks].binary_search_by(|known| (**known).cmp(name)).is_ok() => {}
                 _ if !self.scope(folder, name).is_shown() => {}
                 Some(kind) => entries.push(DirEntry { name: name.into(), ino, kind }),
                 None => to_ask.push(name.into()),
             };
             if let Some(opened) = opened {
-                if_present(host::read_folder(opened, visit))?;
+                if_present(host::read_folder(opened, |name, ino, kind| {
+                    if !self.is_frozen(&folder.path, name) {
+                        visit(name, ino, kind);
+                    }
+                }))?;
+            }
+            if let Some(frozen) = self.frozen.get().map(RwLock::read) {
+                for (name, FrozenFile { stat, .. }) in frozen.list(&folder.path) {
+                    if frozen.covers(&folder.path, name) {
+                        visit(name, stat.ino, Some(stat.kind()));
+                    }
+                }
             }
         }
         for name in to_ask {

@@ -4,6 +4,7 @@
 
 pub mod contents;
 pub mod frames;
+pub mod frozen;
 pub mod journal;
 mod older;
 pub mod record;

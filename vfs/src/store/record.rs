@@ -9,10 +9,11 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::frames::Format;
+use super::frozen::{FrozenFile, Names};
 use super::older::HostView;
 use crate::{Kind, Stat, Time, View};
 
-pub const JOURNAL_FORMAT: Format = Format { magic: *b"usrunjnl", version: 2 };
+pub const JOURNAL_FORMAT: Format = Format { magic: *b"usrunjnl", version: 3 };
 
 /// The largest text file that is saved as a merge base.
 pub const MAX_MERGE_SIZE: u64 = 1 << 20;
@@ -71,6 +72,21 @@ pub enum Record<'a> {
     },
     /// The view of the latest run.
     View(Cow<'a, View>),
+    /// A host file as it was when its group was frozen.
+    FrozenFile {
+        path: &'a [u8],
+        file: FrozenFile,
+    },
+    /// These names in a host folder are frozen.
+    FrozenGroup {
+        folder: &'a [u8],
+        names: Names,
+    },
+    /// What the runner has noted about a path. It means nothing to the live tree.
+    Note {
+        path: &'a [u8],
+        note: &'a [u8],
+    },
 }
 
 bitflags::bitflags! {

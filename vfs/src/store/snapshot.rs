@@ -12,6 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::contents::Contents;
 use super::frames::{Frames, each_value};
+use super::frozen::Frozen;
 use super::record::{Attributes, Identity, JOURNAL_FORMAT, Number, Own, ROOT, Record, Xattrs};
 use super::{StoreError, journal};
 use crate::bytes_path::{is_normal, is_valid_name};
@@ -58,6 +59,8 @@ pub struct Snapshot {
     pub view: Option<View>,
     pub nodes: FxHashMap<Number, SavedNode>,
     pub bases: FxHashMap<Box<[u8]>, Base>,
+    pub frozen: Frozen,
+    pub notes: BTreeMap<Box<[u8]>, Box<[u8]>>,
     /// The highest number in use, by a node or a content file.
     pub last_number: Number,
     /// The length of the journal's good part.
@@ -107,6 +110,10 @@ impl Snapshot {
             frames.push(&Record::Base { path, identity });
             saved.inspect(|&content| frames.push(&Record::Saved { path, identity, content }));
             frames.seal();
+        }
+        self.frozen.records(|record| frames.push_alone(record));
+        for (path, note) in &self.notes {
+            frames.push_alone(&Record::Note { path, note });
         }
         for (&folder, saved) in &self.nodes {
             for (name, &SavedEntry { node, covers }) in &saved.entries {
@@ -169,6 +176,16 @@ impl Snapshot {
                     base.saved = Some(content);
                 }
             }
+            Record::FrozenFile { path, file } => {
+                let is_link = Kind::of_mode(file.stat.mode)? == Kind::Symlink;
+                (is_normal(path) && path != b"/" && file.target.is_some() == is_link)
+                    .then_some(())?;
+                self.frozen.insert(path, file);
+            }
+            Record::FrozenGroup { folder, names } => {
+                is_normal(folder).then(|| self.frozen.add_group(folder, names))?;
+            }
+            Record::Note { path, note } => drop(self.notes.insert(path.into(), note.into())),
         }
         Some(())
     }
@@ -186,6 +203,7 @@ impl Snapshot {
         for base in self.bases.values_mut() {
             base.saved.take_if(|saved| !present.contains(saved));
         }
+        self.frozen.drop_content(|number| !present.contains(&number));
     }
 
     /// Drops entries that lead nowhere or to a folder twice, and nodes that no name leads to.
@@ -214,7 +232,8 @@ impl Snapshot {
     /// The content files that the snapshot needs.
     pub fn content_in_use(&self) -> impl Iterator<Item = Number> {
         let stored = self.nodes.iter().filter(|(_, node)| node.owns(Own::CONTENT));
-        stored.map(|(&number, _)| number).chain(self.bases.values().filter_map(|base| base.saved))
+        let saved = self.bases.values().filter_map(|base| base.saved);
+        stored.map(|(&number, _)| number).chain(saved).chain(self.frozen.content_in_use())
     }
 
     /// Removes the content files that nothing needs. No sandbox may be using the store.

@@ -60,6 +60,7 @@ impl Vfs {
     /// Readies a regular file to be written, keeping at most its first `keep` bytes.
     pub(super) fn prepare_write(&self, caller: &Caller, node: &Node, keep: u64) -> Result<()> {
         node.check_not_running()?;
+        self.freeze_with(caller, node)?;
         self.store_content(caller.before_slow_work, node, keep)?;
         // Linux drops these bits at the first write, which the sentry never sees.
         let stat = *node.read().stat();

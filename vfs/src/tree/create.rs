@@ -114,15 +114,16 @@ impl Vfs {
                 return Err(Errno::ENOENT);
             }
             let node = make(&slot.folder)?;
-            if self.attach(&mut slot, &node)? {
+            if self.attach(caller, &mut slot, &node)? {
                 return Ok(node);
             }
         }
     }
 
     /// Fills an empty slot. Returns false if another call has filled it first.
-    pub(super) fn attach(&self, slot: &mut Slot, node: &Node) -> Result<bool> {
+    pub(super) fn attach(&self, caller: &Caller, slot: &mut Slot, node: &Node) -> Result<bool> {
         self.budget.check_room()?;
+        self.freeze_around(caller, slot)?;
         self.save_base_under(slot, node);
         let mut edit = self.edit()?;
         if !slot.is_current() {

@@ -40,6 +40,7 @@ impl Vfs {
         contents.number_from(snapshot.last_number + 1);
         let journal = Journal::open(store, snapshot.length)?;
         let lower = Lower::new(&view, &host::stat(contents.folder()).context("inspect", &folder)?)?;
+        let lower = lower.with_frozen(snapshot.frozen, Arc::clone(&contents));
 
         let mut edits = EditState::default();
         if snapshot.view.as_ref() != Some(&view) {
@@ -66,6 +67,8 @@ impl Vfs {
             root,
             project: as_bytes(&view.project).into(),
             persisted: Vec::new(),
+            group: Default::default(),
+            freezing: Mutex::default(),
             lower,
             contents,
             caches,

@@ -5,7 +5,7 @@
 //! still holds, and updates memory and the journal's buffer together. Readers never take the
 //! edits, except to spell out a path.
 //!
-//! Lock order: a node's `copying`, the journal or the inotify hub, the edit lock, one node's state,
+//! Lock order: `freezing`, a node's `copying`, the journal or the inotify hub, the edit lock, one node's state,
 //! and then leaves.
 //! No host call is made under the edit lock or a node's state.
 
@@ -16,6 +16,7 @@ mod cache;
 mod copy_up;
 mod create;
 mod edit;
+mod freeze;
 mod list;
 mod load;
 mod node;
@@ -48,6 +49,7 @@ use self::watch::Hub;
 use crate::bytes_path::{as_bytes, below, split};
 use crate::lower::Lower;
 use crate::store::contents::Contents;
+use crate::store::frozen::Group;
 use crate::store::journal::Journal;
 use crate::store::record::Number;
 use crate::{Caller, Credentials, Follow, NodePath, Resolve, Result};
@@ -57,6 +59,8 @@ pub struct Vfs {
     root: Node,
     project: Box<[u8]>,
     persisted: Vec<Vec<u8>>,
+    group: Group,
+    freezing: Mutex<()>,
     lower: Lower,
     contents: Arc<Contents>,
     caches: Caches,

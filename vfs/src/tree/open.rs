@@ -128,7 +128,7 @@ impl Vfs {
                 break walk.cross(&folder, node)?;
             }
             let (node, file) = self.new_file(caller, &folder, mode, flags & STATUS_FLAGS)?;
-            if self.attach(&mut slot, &node)? {
+            if self.attach(caller, &mut slot, &node)? {
                 return self.opened_stored(node, file);
             }
         };
@@ -246,7 +246,10 @@ impl Vfs {
             Err(Errno::EPERM) => self.open_origin(&node, flags - OFlag::O_NOATIME)?,
             other => other?,
         };
-        Ok(Opened::File { node, fd, id: stat.id(), stored: false })
+        let is_frozen = (node.read().origin.as_ref())
+            .is_some_and(|origin| self.lower.is_frozen(&origin.folder.path, &origin.name));
+        let id = if is_frozen { host::stat(&fd)?.id() } else { stat.id() };
+        Ok(Opened::File { node, fd, id, stored: false })
     }
 
     /// Opens the host file behind a node. ESTALE means that its name must be looked up again.

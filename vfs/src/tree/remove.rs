@@ -24,6 +24,7 @@ impl Vfs {
             }
             self.check_remove(caller, &slot, node, false)?;
             self.check_not_mounted(&slot)?;
+            self.freeze_around(caller, &slot)?;
             if self.detach(&slot, node, &[])? {
                 return Ok(());
             }
@@ -45,6 +46,7 @@ impl Vfs {
             self.check_remove(caller, &slot, node, true)?;
             self.check_not_mounted(&slot)?;
             let host_entries = self.host_entries(node)?;
+            self.freeze_around(caller, &slot)?;
             if self.detach(&slot, node, &host_entries)? {
                 return Ok(());
             }
@@ -96,6 +98,8 @@ impl Vfs {
             self.check_rename_rights(caller, &old, &node, &new, how)?;
             let replaced = new.node.clone().filter(|_| how != Rename::Exchange);
             let host_entries = replaced.as_ref().map(|node| self.host_entries(node)).transpose()?;
+            self.freeze_around(caller, &old)?;
+            self.freeze_around(caller, &new)?;
             self.keep_if_persisted(caller, &node)?;
             self.save_base_under(&mut new, &node);
             if let (Some(other), Rename::Exchange) = (new.node.clone(), how) {

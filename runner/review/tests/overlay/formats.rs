@@ -57,7 +57,7 @@ fn a_newer_or_foreign_journal_is_refused_and_left_alone() {
         assert_eq!(scratch.store.join("content").read_dir().unwrap().count(), 1);
         error
     };
-    assert!(matches!(load_with(8, 3), StoreError::NewerFormat { found: 3, known: 2, .. }));
+    assert!(matches!(load_with(8, 4), StoreError::NewerFormat { found: 4, known: 3, .. }));
     assert!(matches!(load_with(0, b'x'), StoreError::Damaged { .. }));
 }
 

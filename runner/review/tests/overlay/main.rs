@@ -6,6 +6,7 @@ mod conflicts;
 mod crashes;
 mod fixture;
 mod formats;
+mod frozen;
 mod git;
 mod guard;
 mod hiding;
