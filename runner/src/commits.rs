@@ -217,9 +217,11 @@ impl LockedOverlay {
             force,
             guard: crate::changes::guard(self.state())?,
         };
+        self.check_project(force)?;
+        let view = self.view()?;
         let record = Record::create(self)?;
         let committed = turn.run(&record, || {
-            review::commit(&self.store(), &record.undo(), &options, &mut progress)
+            review::commit(&self.store(), &view, &record.undo(), &options, &mut progress)
         })?;
         for (old, _) in
             Record::of_project(self.state(), self.project())?.iter().skip(KEPT_PER_PROJECT)

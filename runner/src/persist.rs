@@ -36,7 +36,7 @@ impl Copier {
         let folder = markers(overlay.state());
         state::make_private_folder(&folder)?;
         std::fs::write(folder.join(overlay.name()), "").at("write in", &folder)?;
-        let mut persister = Persister::new(&overlay.store(), paths);
+        let mut persister = Persister::new(&overlay.store(), overlay.view()?, paths);
         let (running, stopped) = mpsc::channel();
         let thread = threads::spawn("persist", move || {
             while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
@@ -63,14 +63,15 @@ fn copy_out(overlay: &mut LockedOverlay, persister: Option<Persister>) -> Result
         overlay.metadata().persisted.iter().map(|path| (&path.0).into()).collect();
     let marker = markers(overlay.state()).join(overlay.name());
     let written = if overlay.store().exists() {
-        persister.unwrap_or_else(|| Persister::new(&overlay.store(), &paths)).finish()
+        let fresh = || overlay.view().map(|view| Persister::new(&overlay.store(), view, &paths));
+        persister.map_or_else(fresh, Ok).and_then(|persister| Ok(persister.finish()?))
     } else {
         Ok(Vec::new())
     };
     // After a failure the files stay in the overlay as ordinary changes.
     overlay.update(|metadata| metadata.persisted.clear())?;
     std::fs::remove_file(&marker).at("remove", &marker)?;
-    Ok(written?)
+    written
 }
 
 /// Makes the last copy for each run that died, and returns the files written.

@@ -3,6 +3,7 @@
 //! ```text
 //! overlays/NAME/lock           held by whoever runs or changes the overlay
 //! overlays/NAME/overlay.json   its project and last command; without it the folder is debris
+//! overlays/NAME/run            the view that its latest run was given
 //! overlays/NAME/store/         the changes, in vfs's format
 //! commits/                     what `undo` needs
 //! logs/TIME-NAME.jsonl         the audit log of each run, locked while it lasts
@@ -25,6 +26,7 @@ use crate::{commits, persist};
 #[derive(Clone, Debug)]
 pub struct State {
     root: PathBuf,
+    is_tenants: bool,
 }
 
 impl State {
@@ -62,9 +64,18 @@ impl State {
         } else if metadata.mode() & 0o002 != 0 {
             return unfit("other users can write to it");
         }
-        let state = State { root };
+        let state = State { root, is_tenants: false };
         make_private_folder(&state.overlays_folder())?;
         Ok(state)
+    }
+
+    /// Marks the folder as that of a server's tenant, all of whose overlays are anonymous.
+    pub(crate) fn of_tenant(self) -> State {
+        State { is_tenants: true, ..self }
+    }
+
+    pub(crate) fn is_tenants(&self) -> bool {
+        self.is_tenants
     }
 
     /// Where the folder is.

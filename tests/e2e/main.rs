@@ -27,6 +27,7 @@ mod policy;
 mod profiles;
 mod programs;
 mod readme;
+mod records;
 mod reference;
 mod review;
 mod rootfs;

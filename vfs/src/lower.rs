@@ -21,7 +21,7 @@ use crate::ring::Ring;
 use crate::store::contents::Contents;
 use crate::store::frozen::{Frozen, FrozenFile};
 use crate::view::Image;
-use crate::view::sight::{Appearance, Scope, Sight};
+use crate::view::compiled::{Appearance, CompiledView, Scope};
 use crate::{DirEntry, Kind, Result, Stat, Time, View, ViewError};
 
 /// How long an answer from the host is trusted, in milliseconds. An answer can come through a
@@ -80,7 +80,7 @@ impl Owners {
 }
 
 pub struct Lower {
-    pub sight: Sight,
+    pub view: CompiledView,
     pub owners: Owners,
     image: Option<Image>,
     held: Ring<Arc<OwnedFd>>,
@@ -99,7 +99,7 @@ impl Lower {
     pub fn new(view: &View, store: &Stat) -> std::result::Result<Lower, ViewError> {
         let born = store.btime.unwrap_or_else(Time::now);
         Ok(Lower {
-            sight: Sight::new(view)?,
+            view: CompiledView::new(view)?,
             owners: Owners(view.root_owner),
             image: view.image.clone(),
             held: Ring::new(HELD_FOLDERS),
@@ -142,7 +142,7 @@ impl Lower {
     pub fn folder_at(&self, path: &[u8]) -> Arc<HostFolder> {
         let known = self.last_folder.lock().take().filter(|last| *last.path == *path);
         let folder =
-            known.unwrap_or_else(|| HostFolder::new(path.to_vec(), self.sight.scope_of(path)));
+            known.unwrap_or_else(|| HostFolder::new(path.to_vec(), self.view.scope_of(path)));
         *self.last_folder.lock() = Some(Arc::clone(&folder));
         folder
     }
@@ -158,19 +158,19 @@ impl Lower {
     }
 
     pub fn appearance(&self, folder: &HostFolder, name: &[u8]) -> Appearance {
-        self.sight.appearance(&self.scope(folder, name))
+        self.view.appearance(&self.scope(folder, name))
     }
 
     fn scope(&self, folder: &HostFolder, name: &[u8]) -> Scope {
         if name.is_empty() {
             return folder.scope;
         }
-        self.sight.child(&folder.scope, &folder.path, name)
+        self.view.child(&folder.scope, &folder.path, name)
     }
 
     /// Where on the host the file at `path` is.
     pub fn locate<'p>(&self, path: &'p [u8]) -> Cow<'p, [u8]> {
-        self.locate_if(path, || self.sight.scope_of(path))
+        self.locate_if(path, || self.view.scope_of(path))
     }
 
     /// Where on the host the file that `origin` names is.
@@ -194,14 +194,14 @@ impl Lower {
     pub fn shown_as(&self, host_path: &[u8]) -> Option<Vec<u8>> {
         let inside = self.image.as_ref().and_then(|image| below(host_path, &image.folder));
         let path = inside.map_or_else(|| host_path.to_vec(), |rest| join(b"/", rest));
-        let scope = self.sight.scope_of(&path);
+        let scope = self.view.scope_of(&path);
         (scope.is_shown() && scope.is_in_image() == inside.is_some()).then_some(path)
     }
 
     /// The status of `name` as the guest sees it, if it exists for the guest.
     pub fn stat(&self, folder: &HostFolder, name: &[u8]) -> Result<Option<Stat>> {
         let scope = self.scope(folder, name);
-        let appearance = self.sight.appearance(&scope);
+        let appearance = self.view.appearance(&scope);
         if appearance == Appearance::Absent {
             return Ok(None);
         }
@@ -224,7 +224,7 @@ impl Lower {
         let invented = |mode| self.invent(&join(&folder.path, name), &scope, real_folder, mode);
         let seen = match appearance {
             Appearance::Private(mode) => Some(invented(mode)),
-            _ if real_folder.is_none() && self.sight.must_exist(&scope) => Some(invented(0o755)),
+            _ if real_folder.is_none() && self.view.must_exist(&scope) => Some(invented(0o755)),
             // Some filesystems count no links, and to the tree a count of zero means removed.
             Appearance::Shown => real.map(|real| Stat { nlink: real.nlink.max(1), ..real }),
             Appearance::Passage | Appearance::Absent => real_folder,
@@ -236,7 +236,7 @@ impl Lower {
         let ino = FIRST_INVENTED_INO + FxBuildHasher.hash_one(path) % FIRST_INVENTED_INO;
         let Stat { dev, ino, uid, gid, .. } = real.unwrap_or(Stat { ino, ..self.template });
         // `find` trusts a link count that is too low, but not one that is too high.
-        let nlink = 2 + self.sight.landmarks_in(scope).count() as u64;
+        let nlink = 2 + self.view.names_in(scope).count() as u64;
         Stat { dev, ino, uid, gid, nlink, mode: libc::S_IFDIR | mode, ..self.template }
     }
 
@@ -262,16 +262,15 @@ impl Lower {
     /// The visible entries of a folder, without `.` and `..`.
     pub fn list(&self, folder: &HostFolder) -> Result<Vec<DirEntry>> {
         let mut entries = Vec::new();
-        let mut to_ask: Vec<Box<[u8]>> =
-            self.sight.landmarks_in(&folder.scope).map(Box::from).collect();
-        let landmarks = to_ask.len();
+        let mut to_ask: Vec<Box<[u8]>> = self.view.names_in(&folder.scope).map(Box::from).collect();
+        let named = to_ask.len();
         if folder.scope.is_shown() {
             let opened = match self.open_folder(folder, FOLDER_READ) {
                 Err(Errno::EACCES) => None,
                 other => if_present(other)?,
             };
             let mut visit = |name: &[u8], ino, kind| match kind {
-                _ if to_ask[..landmarks].binary_search_by(|known| (**known).cmp(name)).is_ok() => {}
+                _ if to_ask[..named].binary_search_by(|known| (**known).cmp(name)).is_ok() => {}
                 _ if !self.scope(folder, name).is_shown() => {}
                 Some(kind) => entries.push(DirEntry { name: name.into(), ino, kind }),
                 None => to_ask.push(name.into()),

@@ -20,7 +20,7 @@ use vfs::lower::HostFolder;
 use vfs::store::Context;
 use vfs::store::record::{Identity, Number, Own};
 use vfs::store::snapshot::{Base, SavedEntry, SavedNode};
-use vfs::view::sight::{Appearance, Scope};
+use vfs::view::compiled::{Appearance, Scope};
 use vfs::{Kind, Stat, Time};
 
 /// The host's file at a path.
@@ -272,7 +272,7 @@ impl Walk<'_> {
 
     fn name(&mut self, sides: &Sides, path: Vec<u8>, new: Option<GuestFile>) -> Result<()> {
         let (overlay, above) = (self.overlay, sides.visit);
-        let scope = overlay.lower.sight.child(&sides.here.scope, &above.path, split(&path).1);
+        let scope = overlay.lower.view.child(&sides.here.scope, &above.path, split(&path).1);
         let mut difference = Difference {
             // A socket is only the name of a server that ended with the run.
             new: new.filter(|new| new.kind() != Kind::Socket),
@@ -315,7 +315,7 @@ impl Walk<'_> {
 
     fn read_host_side(&self, sides: &Sides, scope: &Scope, into: &mut Difference) -> Result<()> {
         let (path, name) = (as_path(&into.path), split(&into.path).1);
-        let appearance = self.overlay.lower.sight.appearance(scope);
+        let appearance = self.overlay.lower.view.appearance(scope);
         let stat = match &sides.handle {
             _ if into.private => self.overlay.lower.stat(&sides.here, name),
             Some(handle) => unless_unreadable(host::stat_at(handle, name)),

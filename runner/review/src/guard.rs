@@ -195,7 +195,7 @@ impl<'a> Inspector<'a> {
             Some(_) => by_path.or_else(|| git::hold(self.overlay, change)),
         }
         .or_else(|| {
-            let is_hidden = self.overlay.lower.sight.scope_of(path).is_hidden();
+            let is_hidden = self.overlay.lower.view.scope_of(path).is_hidden();
             (is_hidden && change.old.is_none()).then_some(Hold::HiddenPath)
         })
     }

@@ -86,6 +86,13 @@ impl From<StoreError> for Error {
 
 type Result<T> = std::result::Result<T, Error>;
 
+/// The view that the journal in `store` names. The sentry wrote it, so it may only hide more.
+pub fn claimed_view(store: &Path) -> Result<Option<View>> {
+    let mut snapshot = Snapshot::default();
+    snapshot.catch_up(store)?;
+    Ok(snapshot.view)
+}
+
 /// An overlay as it was when it was opened.
 pub struct Overlay {
     view: View,
@@ -99,16 +106,18 @@ pub struct Overlay {
 }
 
 impl Overlay {
-    /// Reads the overlay in the folder `store`.
-    pub fn open(store: &Path) -> Result<Overlay> {
+    /// Reads the overlay in the folder `store`. `view` is the runner's own record of what the
+    /// guest was given: the journal's is never believed.
+    pub fn open(store: &Path, view: &View) -> Result<Overlay> {
         let contents = Contents::open(store)?;
         let snapshot = Snapshot::read(store, &contents)?;
-        Overlay::of(store, snapshot, contents)
+        if snapshot.view.is_none() {
+            return Err(StoreError::Damaged { path: journal::path_in(store) }.into());
+        }
+        Overlay::of(view.clone(), snapshot, contents)
     }
 
-    fn of(store: &Path, snapshot: Snapshot, contents: Contents) -> Result<Overlay> {
-        let view = snapshot.view.clone();
-        let view = view.ok_or_else(|| StoreError::Damaged { path: journal::path_in(store) })?;
+    fn of(view: View, snapshot: Snapshot, contents: Contents) -> Result<Overlay> {
         let status = host::stat(contents.folder()).context("inspect", &contents.path)?;
         let lower = Lower::new(&view, &status).map_err(StoreError::from)?.with_real_owners();
         let linked = (snapshot.nodes.iter().filter(|(_, node)| node.owns(Own::LINKS)))

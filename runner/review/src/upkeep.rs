@@ -19,8 +19,8 @@ const WORTH_COMPACTING: u64 = 64 * 1024;
 
 /// Copies an overlay to `new_store`, which must not exist. Content is shared by reflink where
 /// the filesystem has them.
-pub fn fork(store: &Path, new_store: &Path) -> Result<()> {
-    let overlay = Overlay::open(store)?;
+pub fn fork(store: &Path, view: &vfs::View, new_store: &Path) -> Result<()> {
+    let overlay = Overlay::open(store, view)?;
     let copy = create_store(new_store)?;
     let filled = (overlay.snapshot.content_in_use())
         .try_for_each(|number| copy_content(&overlay.contents, &copy, number))
@@ -31,8 +31,8 @@ pub fn fork(store: &Path, new_store: &Path) -> Result<()> {
 /// Drops what no longer counts: superseded records, unused content files, and the overlay's
 /// hold on host files and folders that the guest left as they were, so that the host's later
 /// edits to those show when the overlay is resumed.
-pub fn compact(store: &Path) -> Result<()> {
-    let mut overlay = Overlay::open(store)?;
+pub fn compact(store: &Path, view: &vfs::View) -> Result<()> {
+    let mut overlay = Overlay::open(store, view)?;
     let released = release_unchanged(&mut overlay)?;
     let (shorter, length) = (overlay.snapshot.to_journal(), overlay.snapshot.length);
     if released || length.saturating_sub(shorter.len() as u64) >= WORTH_COMPACTING.max(length / 2) {

@@ -50,8 +50,10 @@ pub(crate) fn renamed_from(change: &Change) -> Option<&Path> {
 impl Overlay {
     /// Compares the overlay with the host. It works while a sandbox runs.
     pub fn changes(&self) -> Result<Changes> {
-        let store =
-            self.store().exists().then(|| review::Overlay::open(&self.store())).transpose()?;
+        let store = match self.store().exists() {
+            true => Some(review::Overlay::open(&self.store(), &self.view()?)?),
+            false => None,
+        };
         let changes = match &store {
             Some(store) => store.changes(&guard(self.state())?)?.changes,
             None => Vec::new(),

@@ -26,8 +26,10 @@ pub(super) fn current_project() -> Result<PathBuf> {
 fn of_this_project(state: &State) -> Result<Vec<Overlay>> {
     let project = current_project()?;
     let mut overlays = state.overlays()?;
+    let moved = overlays.iter().find(|overlay| overlay.has_moved_to(&project)).cloned();
     overlays.retain(|overlay| overlay.project() == project);
     if overlays.is_empty() {
+        moved.map_or(Ok(()), |overlay| overlay.check_project(false))?;
         let project = display(project);
         return Err(Error::BadOption(format!("{project} has no overlay; `usrun list` shows all")));
     }
@@ -36,7 +38,10 @@ fn of_this_project(state: &State) -> Result<Vec<Overlay>> {
 
 /// The named overlay, or else this project's newest.
 pub(super) fn newest(state: &State, name: Option<&str>) -> Result<Overlay> {
-    name.map_or_else(|| Ok(of_this_project(state)?.remove(0)), |name| state.overlay(name))
+    let newest = || Ok(of_this_project(state)?.remove(0));
+    let overlay = name.map_or_else(newest, |name| state.overlay(name))?;
+    overlay.check_project(false).unwrap_or_else(|error| super::diagnostics::say!("{error}"));
+    Ok(overlay)
 }
 
 /// The newest of this project's overlays that are in use.

@@ -5,10 +5,12 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::run::{self, Run};
 use crate::error::{Context, Error, Result};
 
 pub(super) const FILE_NAME: &str = "overlay.json";
@@ -27,6 +29,9 @@ pub(crate) struct Metadata {
     pub(crate) last_used: SystemTime,
     /// The `--persist` paths of a run that has not yet copied them out for the last time.
     pub(crate) persisted: Vec<Bytes>,
+    /// It has a file of its own, which is read and written with this one.
+    #[serde(skip)]
+    pub(crate) run: Option<Arc<Run>>,
 }
 
 impl Metadata {
@@ -40,7 +45,12 @@ impl Metadata {
             created: now,
             last_used: now,
             persisted: Vec::new(),
+            run: None,
         }
+    }
+
+    pub(super) fn with_run(self, run: impl Into<Option<Run>>) -> Metadata {
+        Metadata { run: run.into().map(Arc::new), ..self }
     }
 
     pub(crate) fn read(folder: &Path) -> Result<Option<Metadata>> {
@@ -59,7 +69,10 @@ impl Metadata {
         };
         match serde_json::from_slice(&text).map_err(damaged)? {
             Versioned { version } if version > VERSION => Err(Error::NewerFormat { path, version }),
-            _ => serde_json::from_slice(&text).map(Some).map_err(damaged),
+            _ => {
+                let metadata: Metadata = serde_json::from_slice(&text).map_err(damaged)?;
+                Ok(Some(metadata.with_run(Run::read(folder)?)))
+            }
         }
     }
 
@@ -71,13 +84,30 @@ impl Metadata {
         }
     }
 
-    /// Replaces the file in one step.
+    /// Replaces each file in one step. Neither is synced, which would slow every start.
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {
-        let (draft, path) = (folder.join("overlay.json.new"), folder.join(FILE_NAME));
-        let text = serde_json::to_vec(self).at("write", &path)?;
-        File::create(&draft).and_then(|mut file| file.write_all(&text)).at("write", &draft)?;
-        std::fs::rename(&draft, &path).at("write", &path)
+        if let Some(run) = &self.run {
+            replace(&folder.join(run::FILE_NAME), &run.to_bytes())?;
+        }
+        let path = folder.join(FILE_NAME);
+        replace(&path, &serde_json::to_vec(self).at("write", &path)?)
     }
+
+    /// Makes the files in `folder` outlast a power cut.
+    pub(super) fn sync(folder: &Path) -> std::io::Result<()> {
+        let paths = [folder.join(run::FILE_NAME), folder.join(FILE_NAME), folder.to_owned()];
+        paths.iter().try_for_each(|path| File::open(path)?.sync_all())
+    }
+}
+
+/// A file that would stay the same is left alone, so that it needs no room on a full disk.
+fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    if std::fs::read(path).is_ok_and(|old| old == bytes) {
+        return Ok(());
+    }
+    let draft = path.with_added_extension("new");
+    File::create(&draft).and_then(|mut file| file.write_all(bytes)).at("write", &draft)?;
+    std::fs::rename(&draft, path).at("write", path)
 }
 
 /// A path or argument. In JSON it is a string, or an array of bytes if it is not UTF-8.

@@ -1,7 +1,10 @@
 //! Named overlays in the state folder: finding, locking, creating and removing them.
 
+mod identity;
 mod metadata;
 mod name;
+mod rebuild;
+mod run;
 
 use std::ffi::OsStr;
 use std::io::ErrorKind;
@@ -11,6 +14,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 pub(crate) use self::metadata::{Bytes, Metadata};
 pub(crate) use self::name::check_name;
+pub(crate) use self::run::Run;
 use crate::error::{Context, Error, Result};
 use crate::lock::Lock;
 use crate::state::{self, State};
@@ -34,11 +38,11 @@ impl Overlay {
         check_name(name)?;
         let folder = state.overlays_folder().join(name);
         let metadata = match Metadata::read(&folder) {
-            // Syncing the file would slow every start, so a power cut can leave it empty. The
-            // store, which a guest's fsync does cover, knows the project too.
-            Err(error @ Error::Damaged { .. }) => {
-                let store = review::Overlay::open(&folder.join(STORE_NAME)).or(Err(error))?;
-                Some(Metadata::new(&store.view().project, store.view().image()))
+            // A power cut can leave the file empty.
+            Err(Error::Damaged { path, problem }) => {
+                let problem =
+                    format!("{problem}; run usrun in the overlay's project, or discard it");
+                Some(rebuild::metadata(&folder)?.ok_or(Error::Damaged { path, problem })?)
             }
             metadata => metadata?,
         };
@@ -92,6 +96,30 @@ impl Overlay {
     /// The bytes that it takes on disk.
     pub fn size(&self) -> Result<u64> {
         Ok(if self.store().exists() { review::size(&self.store())? } else { 0 })
+    }
+
+    /// What its latest run was given to see, by the runner's own records.
+    pub(crate) fn view(&self) -> Result<vfs::View> {
+        self.metadata.run.as_ref().map_or_else(|| rebuild::view(self), |run| Ok(run.view.clone()))
+    }
+
+    /// Whether it is a service's, so that its project is a client's and not the user's. Earlier
+    /// releases did not record that.
+    pub(crate) fn is_anonymous(&self) -> Option<bool> {
+        let recorded = self.metadata.run.as_ref().map(|run| run.is_anonymous);
+        recorded.or(self.state.is_tenants().then_some(true))
+    }
+
+    /// The program that served as its latest run's sentry. It may be gone by now.
+    #[allow(dead_code)]
+    pub(crate) fn sentry(&self) -> Option<&Path> {
+        self.metadata.run.as_ref()?.sentry()
+    }
+
+    /// Makes its records outlast a power cut, without waiting for that.
+    pub(crate) fn sync_records(&self) {
+        let folder = self.folder();
+        _ = crate::threads::spawn("sync", move || Metadata::sync(&folder));
     }
 
     pub(crate) fn state(&self) -> &State {
@@ -148,21 +176,23 @@ impl LockedOverlay {
 
     /// Copies the overlay to a new name, sharing disk blocks where the filesystem can.
     pub fn fork(&self, name: &str) -> Result<LockedOverlay> {
+        let view = self.view()?;
         let claim = Claim::take_unused(&self.state, name)?;
         if self.store().exists()
-            && let Err(error) = review::fork(&self.store(), &claim.folder.join(STORE_NAME))
+            && let Err(error) = review::fork(&self.store(), &view, &claim.folder.join(STORE_NAME))
         {
             return claim.remove().and(Err(error.into()));
         }
         let mut metadata = Metadata::new(self.project(), self.rootfs());
         metadata.command.clone_from(&self.metadata.command);
+        metadata.run.clone_from(&self.metadata.run);
         claim.fill(&self.state, metadata)
     }
 
     /// Shrinks what the overlay stores, if that is worth the time.
     pub fn compact(&self) -> Result<()> {
         if self.store().exists() {
-            review::compact(&self.store())?;
+            review::compact(&self.store(), &self.view()?)?;
         }
         Ok(())
     }

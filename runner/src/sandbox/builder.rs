@@ -21,7 +21,7 @@ use crate::audit::{Inspector, Recorder};
 use crate::error::{Context, Error, Result};
 use crate::limits::Limits;
 use crate::network::{Network, Uplink};
-use crate::overlay::{Bytes, LockedOverlay, Metadata, Overlay};
+use crate::overlay::{Bytes, LockedOverlay, Metadata, Overlay, Run};
 use crate::persist::Copier;
 use crate::state::{self, State};
 use crate::text::display;
@@ -227,7 +227,7 @@ impl Builder {
         if root {
             view.appear_as_root(geteuid().as_raw(), getegid().as_raw());
         }
-        let (mut overlay, is_resumed) = self.overlay(&state, &view.project)?;
+        let (mut overlay, is_resumed) = self.overlay(&state, &view)?;
         tracing::debug!(overlay = overlay.name(), is_resumed, project = ?view.project, "starting");
         tracing::debug!(shown = ?view.readable_roots(), withheld = ?environment.withheld);
         let shown = self.shown.iter().map(|path| resolve(&expand(path, &folder)));
@@ -261,6 +261,10 @@ impl Builder {
                 uplink.oversee(Arc::clone(&recorder), questions);
                 uplink.attach(&link.control);
                 let copier = Copier::start(&mut overlay, &persisted)?;
+                if self.is_anonymous {
+                    // No user is there to confirm the project of an overlay that lost them.
+                    overlay.sync_records();
+                }
                 let door =
                     self.is_joinable.then(|| open_door(&overlay, &link, &environment, &folder));
                 Ok(Sandbox {
@@ -300,8 +304,11 @@ impl Builder {
     }
 
     /// The locked overlay, and whether it existed before.
-    fn overlay(&self, state: &State, project: &Path) -> Result<(LockedOverlay, bool)> {
+    fn overlay(&self, state: &State, view: &vfs::View) -> Result<(LockedOverlay, bool)> {
+        let project = &*view.project;
+        let run = Run::new(state, view.clone(), self.is_anonymous, self.sentry.as_deref());
         let record_run = |metadata: &mut Metadata| {
+            metadata.run = Some(Arc::new(run));
             metadata.command = self.command.iter().map(Bytes::new).collect();
             metadata.last_used = SystemTime::now();
         };
@@ -313,6 +320,7 @@ impl Builder {
         };
         let mut overlay = existing.lock()?;
         if overlay.project() != project {
+            overlay.check_project(true)?;
             let (name, project) = (overlay.name().into(), overlay.project().into());
             return Err(Error::OtherProject { name, project });
         } else if overlay.rootfs() != self.rootfs.as_deref() {
@@ -322,9 +330,13 @@ impl Builder {
                 overlay.name()
             )));
         }
+        if overlay.check_project(false).is_err() {
+            let project = display(project);
+            tracing::warn!("{project} has been replaced; the overlay now lies over the new folder");
+        }
+        overlay.update(record_run)?;
         // A killed run had no chance to, and the host's later edits show only after it.
         overlay.compact().unwrap_or_else(|error| tracing::warn!("{error}"));
-        overlay.update(record_run)?;
         Ok((overlay, true))
     }
 }

@@ -137,6 +137,8 @@ impl Sandbox {
         limits.iter().for_each(|&limit| self.recorder.take_limit(limit));
         let failure = closed.and(copied).err().or_else(|| self.uplink.failure());
         let failure = failure.or(self.recorder.finish());
+        // Landlock ties the sentry to the folder that it started in, so the guest lost its files.
+        self.overlay.check_project(false).unwrap_or_else(|error| tracing::warn!("{error}"));
         let [hidden, unseen] = self.recorder.refused_files();
         Stopped {
             overlay: self.overlay,

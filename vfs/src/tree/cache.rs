@@ -18,7 +18,7 @@ use crate::host::{self, NAME_MAX, if_present};
 use crate::lower::{FRESH_FOR, HostFolder, Origin};
 use crate::ring::Ring;
 use crate::store::record::{Attributes, Own};
-use crate::view::sight::Appearance;
+use crate::view::compiled::Appearance;
 use crate::{Credentials, FileId, Kind, Result, Stat, Time};
 
 /// The most names of the host that are remembered.

@@ -22,7 +22,7 @@ use crate::store::journal::Journal;
 use crate::store::record::{Number, Own, ROOT, Record};
 use crate::store::snapshot::{SavedNode, Snapshot};
 use crate::store::{Context, StoreError};
-use crate::view::sight::Appearance;
+use crate::view::compiled::Appearance;
 use crate::{Kind, View, host};
 
 impl Vfs {

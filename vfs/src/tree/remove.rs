@@ -8,7 +8,7 @@ use super::edit::{Edit, Slot};
 use super::permission::{self, WRITE};
 use super::walk::{Last, Parent};
 use super::{At, Node, Vfs};
-use crate::view::sight::Appearance;
+use crate::view::compiled::Appearance;
 use crate::{Caller, DirEntry, Rename, Result};
 
 impl Vfs {
@@ -178,7 +178,7 @@ impl Vfs {
         let is_mount_point = node.foreign().is_some()
             || node.read().folder().is_ok_and(|folder| {
                 let appearance =
-                    folder.lower.as_ref().map(|l| self.lower.sight.appearance(&l.scope));
+                    folder.lower.as_ref().map(|l| self.lower.view.appearance(&l.scope));
                 !folder.mounts.is_empty() || matches!(appearance, Some(Appearance::Private(_)))
             });
         if is_mount_point { Err(Errno::EBUSY) } else { Ok(()) }

@@ -13,7 +13,7 @@ use super::permission::{self, READ, WRITE};
 use super::{Node, Vfs};
 use crate::host::{self, NAME_MAX, XATTR_SIZE_MAX};
 use crate::store::record::Record;
-use crate::view::sight::Appearance;
+use crate::view::compiled::Appearance;
 use crate::{Caller, Kind, Result, XattrMode};
 
 /// The most bytes of names and values that the overlay keeps for one file.

@@ -12,10 +12,11 @@
 
 pub mod defaults;
 
-mod image;
-mod reasons;
 #[doc(hidden)]
-pub mod sight;
+pub mod compiled;
+mod image;
+mod narrow;
+mod reasons;
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
@@ -23,9 +24,9 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use self::compiled::{Appearance, CompiledView};
 pub(crate) use self::image::Image;
 pub use self::reasons::{Absence, Reasons};
-use self::sight::{Appearance, Sight};
 use crate::bytes_path::as_path;
 
 /// Linux's limit on the symlinks in one path.
@@ -183,8 +184,8 @@ impl View {
 
     /// Whether the guest sees the host's file or folder at `path`, which has no symlinks.
     pub fn is_visible(&self, path: impl AsRef<Path>) -> bool {
-        Sight::new(self).is_ok_and(|sight| {
-            let appearance = sight.appearance(&sight.scope_of(&bytes(path.as_ref())));
+        CompiledView::new(self).is_ok_and(|compiled| {
+            let appearance = compiled.appearance(&compiled.scope_of(&bytes(path.as_ref())));
             matches!(appearance, Appearance::Shown | Appearance::Passage)
         })
     }

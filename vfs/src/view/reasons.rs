@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::sight::{Appearance, Sight};
+use super::compiled::{Appearance, CompiledView};
 use super::{Pattern, View, ViewError};
 use crate::bytes_path::{as_bytes, as_path};
 
@@ -24,7 +24,7 @@ pub enum Absence {
 
 /// A view, compiled to explain many paths.
 pub struct Reasons {
-    sight: Sight,
+    view: CompiledView,
     patterns: Vec<Pattern>,
 }
 
@@ -39,14 +39,14 @@ impl Reasons {
     /// Compiles `view`.
     pub fn new(view: &View) -> Result<Reasons, ViewError> {
         let patterns = view.rules.iter().map(|rule| rule.pattern.clone()).collect();
-        Ok(Reasons { sight: Sight::new(view)?, patterns })
+        Ok(Reasons { view: CompiledView::new(view)?, patterns })
     }
 
     /// Why the guest does not see the host's `path`, unless it does.
     pub fn absence(&self, path: &Path) -> Option<Absence> {
-        let scope = self.sight.scope_of(as_bytes(path));
+        let scope = self.view.scope_of(as_bytes(path));
         let Some(rank) = scope.hidden_by() else {
-            let is_absent = self.sight.appearance(&scope) == Appearance::Absent;
+            let is_absent = self.view.appearance(&scope) == Appearance::Absent;
             return is_absent.then_some(Absence::NotShown);
         };
         let pattern = match self.patterns.get(rank)? {

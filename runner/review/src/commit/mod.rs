@@ -87,11 +87,12 @@ impl Meter<'_> {
 /// host is as before, or else [`recover`] will make it so.
 pub fn commit(
     store: &Path,
+    view: &vfs::View,
     undo: &Path,
     options: &CommitOptions,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Committed> {
-    let overlay = Overlay::open(store)?;
+    let overlay = Overlay::open(store, view)?;
     let comparison = overlay.compare(None)?;
     let changes = overlay.describe(&comparison.differences, &options.guard);
     let selection = select::select(&overlay, &comparison, &changes, options)?;

@@ -87,7 +87,7 @@ pub fn exposes_hidden_file(overlay: &Overlay, change: &Change) -> bool {
     let old = change.old_data.as_ref().map_or(Vec::new(), tracked);
     tracked(data).into_iter().filter(|name| !old.contains(name)).any(|name| {
         let file = join(top, &name);
-        overlay.lower.sight.scope_of(&file).is_hidden() && as_path(&file).symlink_metadata().is_ok()
+        overlay.lower.view.scope_of(&file).is_hidden() && as_path(&file).symlink_metadata().is_ok()
     })
 }
 

@@ -19,12 +19,12 @@ use vfs::bytes_path::{as_bytes, as_path, below, split};
 use vfs::store::contents::Contents;
 use vfs::store::snapshot::Snapshot;
 use vfs::store::{Context, journal};
-use vfs::view::resolve;
 use vfs::{Kind, Stat, Time, host};
 
 /// Keeps the host's copy of some paths up to date with an overlay.
 pub struct Persister {
     store: PathBuf,
+    view: vfs::View,
     paths: Vec<Vec<u8>>,
     /// The journal as far as it has been read, and its inode number.
     known: Option<(Overlay, u64)>,
@@ -53,10 +53,10 @@ fn host_version(stat: &Stat) -> HostVersion {
 }
 
 impl Persister {
-    /// Watches `paths`, which the overlay's view must show.
-    pub fn new(store: &Path, paths: &[PathBuf]) -> Persister {
-        let paths = paths.iter().map(|path| as_bytes(&resolve(path)).to_vec()).collect();
-        Persister { store: store.to_owned(), paths, known: None, memory: Memory::default() }
+    /// Watches `paths`, which have no symlinks and which `view` shows.
+    pub fn new(store: &Path, view: vfs::View, paths: &[PathBuf]) -> Persister {
+        let paths = paths.iter().map(|path| as_bytes(path).to_vec()).collect();
+        Persister { store: store.to_owned(), view, paths, known: None, memory: Memory::default() }
     }
 
     /// Copies out what has changed, each file atomically and never over a newer one, and returns
@@ -106,7 +106,7 @@ impl Persister {
         self.known = None;
         let written = self.sync()?;
         if self.known.take().is_some() {
-            release::release(&self.store, &self.paths, &self.memory)?;
+            release::release(&self.store, &self.view, &self.paths, &self.memory)?;
         }
         Ok(written)
     }
@@ -122,7 +122,7 @@ impl Persister {
         if snapshot.view.is_none() {
             return Ok(None);
         }
-        let overlay = Overlay::of(&self.store, snapshot, Contents::open(&self.store)?)?;
+        let overlay = Overlay::of(self.view.clone(), snapshot, Contents::open(&self.store)?)?;
         Ok(Some((Overlay { counts_reverts: true, ..overlay }, journal)))
     }
 }

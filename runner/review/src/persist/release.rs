@@ -11,8 +11,8 @@ use vfs::store::snapshot::{Base, SavedEntry, SavedNode, Snapshot};
 use vfs::{Kind, Stat};
 
 /// No sandbox may be using the store.
-pub fn release(store: &Path, paths: &[Vec<u8>], memory: &Memory) -> Result<()> {
-    let Overlay { mut snapshot, contents, .. } = Overlay::open(store)?;
+pub fn release(store: &Path, view: &vfs::View, paths: &[Vec<u8>], memory: &Memory) -> Result<()> {
+    let Overlay { mut snapshot, contents, .. } = Overlay::open(store, view)?;
     let mut is_changed = false;
     let mut folders = vec![(ROOT, b"/".to_vec())];
     while let Some((folder, above)) = folders.pop() {

@@ -103,7 +103,13 @@ fn an_edit_made_while_a_commit_prepares_stops_it() {
         let tree = fs::File::open(scratch.project.join("tree")).unwrap();
         tree.set_modified(std::time::UNIX_EPOCH).unwrap();
         let edit = &mut |_| scratch.write(edited, "the user");
-        let outcome = review::commit(&scratch.store, &scratch.undo_folder("last"), &forced(), edit);
+        let outcome = review::commit(
+            &scratch.store,
+            &scratch.view(),
+            &scratch.undo_folder("last"),
+            &forced(),
+            edit,
+        );
         assert!(matches!(outcome, Err(Error::Conflicts(_))), "{outcome:?}");
         assert_eq!(scratch.read(edited).unwrap(), "the user");
         assert_eq!(scratch.project.read_dir().unwrap().count(), 2);

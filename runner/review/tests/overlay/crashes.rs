@@ -51,7 +51,14 @@ impl Victim {
     }
 
     fn commit(&self) -> Result<review::Committed, review::Error> {
-        review::commit(&self.store(), &self.undo_folder(), &CommitOptions::default(), &mut |_| {})
+        let view = View::new(&self.project);
+        review::commit(
+            &self.store(),
+            &view,
+            &self.undo_folder(),
+            &CommitOptions::default(),
+            &mut |_| {},
+        )
     }
 
     /// In a child, does `work` under the parent's eye and exits with whether it succeeded.

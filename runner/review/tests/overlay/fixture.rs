@@ -221,12 +221,17 @@ impl Guest {
 }
 
 impl Scratch {
+    /// The view of the latest guest, which these tests trust.
+    pub fn view(&self) -> View {
+        review::claimed_view(&self.store).ok().flatten().unwrap_or_else(|| View::new(&self.project))
+    }
+
     pub fn undo_folder(&self, name: &str) -> PathBuf {
         self.top.join("commits").join(name)
     }
 
     pub fn commit_with(&self, name: &str, options: &CommitOptions) -> Outcome<Committed> {
-        review::commit(&self.store, &self.undo_folder(name), options, &mut |_| {})
+        review::commit(&self.store, &self.view(), &self.undo_folder(name), options, &mut |_| {})
     }
 
     pub fn commit(&self) -> Outcome<Committed> {
@@ -238,7 +243,11 @@ impl Scratch {
     }
 
     pub fn changes(&self) -> Vec<Change> {
-        Overlay::open(&self.store).unwrap().changes(&Guard::default()).unwrap().changes
+        Overlay::open(&self.store, &self.view())
+            .unwrap()
+            .changes(&Guard::default())
+            .unwrap()
+            .changes
     }
 
     /// A line for each change: its letter, its path in the project and what the guard says.

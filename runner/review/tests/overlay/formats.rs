@@ -19,9 +19,9 @@ fn version_1() -> PathBuf {
 #[test]
 fn version_1_is_read() {
     let scratch = Scratch::new();
-    review::fork(&version_1(), &scratch.store).unwrap();
     // Its project is on no host, so only what the store holds can be read.
-    let view = Overlay::open(&version_1()).unwrap().view().clone();
+    let view = review::claimed_view(&version_1()).unwrap().unwrap();
+    review::fork(&version_1(), &view, &scratch.store).unwrap();
     assert_eq!(view.project, Path::new("/tmp/usrun-format-1/project"));
     let guest = Guest::new(&scratch.store, view);
     assert_eq!(guest.names("."), ["changed", "new"]);
@@ -35,8 +35,10 @@ fn version_1_is_read() {
 #[test]
 fn version_2_is_read_and_keeps_its_image() {
     let scratch = Scratch::new();
-    review::fork(&version_1().with_file_name("store-2"), &scratch.store).unwrap();
-    let overlay = Overlay::open(&scratch.store).unwrap();
+    let version_2 = version_1().with_file_name("store-2");
+    let view = review::claimed_view(&version_2).unwrap().unwrap();
+    review::fork(&version_2, &view, &scratch.store).unwrap();
+    let overlay = Overlay::open(&scratch.store, &scratch.view()).unwrap();
     assert_eq!(overlay.view().image(), Some(Path::new("/tmp/usrun-format-2/image")));
     assert_eq!(overlay.read_file(Path::new("/etc/new"), 100).unwrap().unwrap(), b"inside\n");
     let error = Vfs::load(&scratch.store, View::new(&scratch.project)).err().unwrap();
@@ -105,12 +107,12 @@ fn a_mangled_journal_gives_an_error_or_a_tree() {
                 }
             }
             review::remove(&copy).unwrap();
-            review::fork(&scratch.store, &copy).unwrap();
+            review::fork(&scratch.store, &scratch.view(), &copy).unwrap();
             let mangled: Vec<u8> = frames.iter().flat_map(|payload| seal(payload)).collect();
             fs::write(copy.join("journal"), [&journal[..12], &mangled].concat()).unwrap();
 
-            let reviewed =
-                Overlay::open(&copy).map(|overlay| drop(overlay.changes(&Guard::default())));
+            let reviewed = Overlay::open(&copy, &scratch.view())
+                .map(|overlay| drop(overlay.changes(&Guard::default())));
             let loaded = Vfs::load(&copy, View::new(&scratch.project));
             assert_eq!(reviewed.is_ok(), loaded.is_ok());
             let Ok(vfs) = loaded else { continue };

@@ -90,7 +90,8 @@ fn what_lies_outside_the_project_stays_until_it_is_named() {
     guest.chmod("../bin/tool", 0o755);
     drop(guest);
     let guard = Guard { path_folders: vec![bin.clone()], ..Guard::default() };
-    let changes = Overlay::open(&scratch.store).unwrap().changes(&guard).unwrap().changes;
+    let changes =
+        Overlay::open(&scratch.store, &scratch.view()).unwrap().changes(&guard).unwrap().changes;
     assert_eq!((changes[0].in_project, changes[0].mark), (false, Some(Mark::ProgramOnPath)));
     scratch.commit().unwrap();
     assert!(scratch.read("inside").is_some() && !bin.join("tool").exists());

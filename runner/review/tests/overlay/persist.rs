@@ -11,6 +11,7 @@ use crate::fixture::{Guest, Scratch, as_each_user, next_tick};
 fn persister(scratch: &Scratch) -> Persister {
     Persister::new(
         &scratch.store,
+        scratch.view(),
         &["token", "state", "new/token"].map(|p| scratch.project.join(p)),
     )
 }
@@ -27,7 +28,7 @@ fn persisted_paths_reach_the_host_while_the_guest_runs() {
     as_each_user(|| {
         let scratch = Scratch::with(&[("token", "old")]);
         let paths = ["token", "state/inner"].map(|path| scratch.project.join(path));
-        let mut persister = Persister::new(&scratch.store, &paths);
+        let mut persister = Persister::new(&scratch.store, scratch.view(), &paths);
         assert!(persister.sync().unwrap().is_empty());
         let guest = scratch.guest();
         let mut sync = || {

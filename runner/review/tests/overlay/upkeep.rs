@@ -14,12 +14,15 @@ fn a_fork_goes_its_own_way() {
     let scratch = Scratch::with(&[("host", "old")]);
     ["host", "new"].iter().for_each(|path| scratch.guest().write(path, "first"));
     let other = scratch.top.join("fork");
-    review::fork(&scratch.store, &other).unwrap();
+    review::fork(&scratch.store, &scratch.view(), &other).unwrap();
     let fork = Guest::new(&other, View::new(&scratch.project));
     Picture::of_guest(&fork).assert_is(&Picture::of_guest(&scratch.guest()), "the fork");
     fork.write("new", "second");
     assert_eq!(scratch.guest().read("new").unwrap(), "first");
-    assert!(review::fork(&scratch.store, &other).is_err() && other.join("journal").exists());
+    assert!(
+        review::fork(&scratch.store, &scratch.view(), &other).is_err()
+            && other.join("journal").exists()
+    );
 }
 
 #[test]
@@ -35,7 +38,7 @@ fn compaction_keeps_the_tree_and_lets_go_of_what_is_unchanged() {
     let before = Picture::of_guest(&guest);
     drop(guest);
     let size = review::size(&scratch.store).unwrap();
-    review::compact(&scratch.store).unwrap();
+    review::compact(&scratch.store, &scratch.view()).unwrap();
     assert!(review::size(&scratch.store).unwrap() < size / 10);
     Picture::of_guest(&scratch.guest()).assert_is(&before, "the compacted overlay");
 

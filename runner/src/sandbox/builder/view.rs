@@ -53,6 +53,21 @@ impl Builder {
         own.map_or(ANONYMOUS_HOME.into(), |home| resolve(&home))
     }
 
+    /// The view that these settings give of `project`, whatever is there now.
+    pub(crate) fn view_of(
+        &self,
+        state: &State,
+        project: &Path,
+        persisted: &[PathBuf],
+    ) -> Result<View> {
+        let environment = self.environment();
+        let (mut view, _) =
+            self.view_in(state, project.into(), project, &environment, persisted)?;
+        // A symlink in its place must not make another folder the project.
+        view.project = project.into();
+        Ok(view)
+    }
+
     /// The view, and the ranks of the user's own rules in it.
     pub(super) fn view(
         &self,
@@ -64,6 +79,18 @@ impl Builder {
         let home = state::home();
         let project =
             if self.is_anonymous { folder.to_owned() } else { project_of(folder, home.as_deref()) };
+        self.view_in(state, project, folder, environment, persisted)
+    }
+
+    fn view_in(
+        &self,
+        state: &State,
+        project: PathBuf,
+        folder: &Path,
+        environment: &Environment,
+        persisted: &[PathBuf],
+    ) -> Result<(View, std::ops::Range<usize>)> {
+        let home = state::home();
         if project.starts_with(state.path()) {
             let path = state.path().to_owned();
             return Err(Error::UnfitState { path, problem: "the project lies inside it" });

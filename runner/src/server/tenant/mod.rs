@@ -82,7 +82,7 @@ impl Tenant {
         folder.metadata().at(reach, folder)?;
         // A killed server's worker may still be on its way out.
         let lock = Lock::take(&folder.join("lock")).at("lock", folder)?;
-        let state = State::open(folder.join("state"))?;
+        let state = State::open(folder.join("state"))?.of_tenant();
         if let Err(error) = state.recover() {
             tracing::warn!("cannot finish an interrupted commit: {error}");
         }

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::store::contents::Contents;
 use crate::tree::node::WeakNode;
 use crate::tree::{Node, Vfs};
-use crate::view::sight::Appearance;
+use crate::view::compiled::Appearance;
 
 /// What happens through descriptors. Opens are reported by the tree, which sees only the guest's.
 const THROUGH_DESCRIPTORS: Mask =

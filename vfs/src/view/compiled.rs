@@ -26,7 +26,7 @@ pub enum Appearance {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Scope {
     /// The path's place in the tree of paths that the view names, if it has one.
-    landmark: Option<usize>,
+    node: Option<usize>,
     shown: bool,
     private: bool,
     in_image: bool,
@@ -62,7 +62,7 @@ impl Scope {
 }
 
 #[derive(Default)]
-struct Landmark {
+struct TrieNode {
     children: BTreeMap<Box<[u8]>, usize>,
     shown: bool,
     private: Option<u32>,
@@ -78,24 +78,27 @@ struct Globs {
     rulings: Vec<(usize, bool)>,
 }
 
-pub struct Sight {
-    landmarks: Vec<Landmark>,
+pub struct CompiledView {
+    nodes: Vec<TrieNode>,
     globs: Vec<Globs>,
     /// The folders below which `.env` files are hidden, each with its rule's rank.
     env_files: Vec<(Vec<u8>, usize)>,
     has_image: bool,
 }
 
-impl Sight {
-    pub fn new(view: &View) -> Result<Sight, ViewError> {
-        let landmarks = vec![Landmark::default()];
+impl CompiledView {
+    pub fn new(view: &View) -> Result<CompiledView, ViewError> {
+        let nodes = vec![TrieNode::default()];
         let has_image = view.image.is_some();
-        let mut sight = Sight { landmarks, globs: Vec::new(), env_files: Vec::new(), has_image };
+        let mut compiled =
+            CompiledView { nodes, globs: Vec::new(), env_files: Vec::new(), has_image };
         let mut globs: BTreeMap<&[u8], (GlobSetBuilder, Vec<_>)> = BTreeMap::new();
         for (rank, rule) in view.rules.iter().enumerate() {
             match &rule.pattern {
-                Pattern::Path(path) => sight.mark(path, |_| {}).ruling = Some((rank, rule.hides)),
-                Pattern::EnvFiles { base } => sight.env_files.push((base.clone(), rank)),
+                Pattern::Path(path) => {
+                    compiled.mark(path, |_| {}).ruling = Some((rank, rule.hides))
+                }
+                Pattern::EnvFiles { base } => compiled.env_files.push((base.clone(), rank)),
                 Pattern::Glob { base, glob } => {
                     let (set, rulings) =
                         globs.entry(base).or_insert_with(|| (GlobSetBuilder::new(), Vec::new()));
@@ -105,58 +108,59 @@ impl Sight {
             }
         }
         for (base, (set, rulings)) in globs {
-            sight.globs.push(Globs { base: base.to_vec(), set: set.build()?, rulings });
+            compiled.globs.push(Globs { base: base.to_vec(), set: set.build()?, rulings });
         }
         for path in &view.shown {
-            sight.mark(path, |_| {}).shown = true;
+            compiled.mark(path, |_| {}).shown = true;
         }
         for path in view.image.as_ref().map_or(&view.shown, |image| &image.committable) {
-            sight.mark(path, |_| {}).committable = true;
+            compiled.mark(path, |_| {}).committable = true;
         }
         for (path, mode) in &view.private {
-            sight.mark(path, |on_the_way| on_the_way.leads_to_private = true).private = Some(*mode);
+            compiled.mark(path, |on_the_way| on_the_way.leads_to_private = true).private =
+                Some(*mode);
         }
         for path in view.shown.iter().chain(&view.passed) {
-            if !sight.scope_of(path).is_hidden() {
-                sight.mark(path, |on_the_way| on_the_way.leads_to_visible = true);
+            if !compiled.scope_of(path).is_hidden() {
+                compiled.mark(path, |on_the_way| on_the_way.leads_to_visible = true);
             }
         }
-        Ok(sight)
+        Ok(compiled)
     }
 
-    /// Adds `path` to the landmarks, and visits it and each folder above it.
-    fn mark(&mut self, path: &[u8], visit: impl Fn(&mut Landmark)) -> &mut Landmark {
+    /// Adds `path` to the trie, and visits it and each folder above it.
+    fn mark(&mut self, path: &[u8], visit: impl Fn(&mut TrieNode)) -> &mut TrieNode {
         let mut at = 0;
         for name in names(path) {
-            let next = self.landmarks.len();
-            at = *self.landmarks[at].children.entry(name.into()).or_insert(next);
+            let next = self.nodes.len();
+            at = *self.nodes[at].children.entry(name.into()).or_insert(next);
             if at == next {
-                self.landmarks.push(Landmark::default());
+                self.nodes.push(TrieNode::default());
             }
-            visit(&mut self.landmarks[at]);
+            visit(&mut self.nodes[at]);
         }
-        &mut self.landmarks[at]
+        &mut self.nodes[at]
     }
 
     pub fn root(&self) -> Scope {
-        let root = &self.landmarks[0];
+        let root = &self.nodes[0];
         let (shown, private, in_image) =
             (root.shown || self.has_image, self.has_image, self.has_image);
-        Scope { landmark: Some(0), shown, private, in_image, ruling: root.ruling }
+        Scope { node: Some(0), shown, private, in_image, ruling: root.ruling }
     }
 
     /// The scope of `name` in the folder at `folder`, whose scope is `above`.
     pub fn child(&self, above: &Scope, folder: &[u8], name: &[u8]) -> Scope {
-        let landmark = above.landmark.and_then(|at| self.landmarks[at].children.get(name).copied());
-        let mut scope = Scope { landmark, ..*above };
-        if let Some(landmark) = landmark.map(|at| &self.landmarks[at]) {
-            if landmark.shown {
+        let node = above.node.and_then(|at| self.nodes[at].children.get(name).copied());
+        let mut scope = Scope { node, ..*above };
+        if let Some(node) = node.map(|at| &self.nodes[at]) {
+            if node.shown {
                 (scope.shown, scope.in_image) = (true, false);
-                scope.private &= !landmark.committable;
-            } else if landmark.private.is_some() {
+                scope.private &= !node.committable;
+            } else if node.private.is_some() {
                 (scope.shown, scope.private) = (false, true);
             }
-            scope.ruling = scope.ruling.max(landmark.ruling);
+            scope.ruling = scope.ruling.max(node.ruling);
         }
         for (base, rank) in self.env_files.iter().filter(|_| name.starts_with(b".env")) {
             if below(folder, base).is_some() && is_private_env_file(as_path(&join(folder, name))) {
@@ -185,25 +189,23 @@ impl Sight {
     }
 
     pub fn appearance(&self, scope: &Scope) -> Appearance {
-        match scope.landmark.map(|at| &self.landmarks[at]) {
+        match scope.node.map(|at| &self.nodes[at]) {
             _ if scope.is_shown() => Appearance::Shown,
-            Some(Landmark { private: Some(mode), shown: false, .. }) => Appearance::Private(*mode),
-            Some(landmark) if landmark.leads_to_visible || landmark.leads_to_private => {
-                Appearance::Passage
-            }
-            _ if scope.landmark == Some(0) => Appearance::Passage,
+            Some(TrieNode { private: Some(mode), shown: false, .. }) => Appearance::Private(*mode),
+            Some(node) if node.leads_to_visible || node.leads_to_private => Appearance::Passage,
+            _ if scope.node == Some(0) => Appearance::Passage,
             _ => Appearance::Absent,
         }
     }
 
     /// Whether the folder must exist for the guest even if the host or the image lacks it.
     pub fn must_exist(&self, scope: &Scope) -> bool {
-        let landmark = scope.landmark.map(|at| &self.landmarks[at]);
-        landmark.is_some_and(|at| at.leads_to_private || scope.in_image && at.leads_to_visible)
+        let node = scope.node.map(|at| &self.nodes[at]);
+        node.is_some_and(|at| at.leads_to_private || scope.in_image && at.leads_to_visible)
     }
 
     /// The names in this folder that the view mentions.
-    pub fn landmarks_in(&self, scope: &Scope) -> impl Iterator<Item = &[u8]> {
-        scope.landmark.into_iter().flat_map(|at| self.landmarks[at].children.keys()).map(|n| &**n)
+    pub fn names_in(&self, scope: &Scope) -> impl Iterator<Item = &[u8]> {
+        scope.node.into_iter().flat_map(|at| self.nodes[at].children.keys()).map(|n| &**n)
     }
 }
