@@ -1,16 +1,19 @@
 //! Commit and undo, and the records that let the next command finish one that was cut off.
 //!
-//! vfs does the work on the host. This keeps its undo folders in the state folder:
+//! The review crate does the work on the host. This keeps its undo folders in the state folder:
 //!
 //! ```text
 //! commits/lock                     one commit or undo runs at a time
 //! commits/pending                  a link to the record whose work has begun and not ended
+//! commits/unsettled/TIME-NAME      a record that could not be settled, which blocks its project
 //! commits/TIME-NAME/overlay.json   the overlay that was committed
-//! commits/TIME-NAME/undo/          vfs's undo log and the host's earlier files
+//! commits/TIME-NAME/undo/          the undo log and the host's earlier files
 //! ```
 //!
-//! Lock order: an overlay, then `commits/lock`. Undo and recovery take an overlay second, and
-//! so wait for it only briefly.
+//! Lock order: an overlay, `commits/lock`, and then the project. Undo and recovery take an
+//! overlay later, and so wait for it only briefly.
+
+mod project_lock;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -18,10 +21,12 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use review::{Committed, Progress, Recovery};
 
+use self::project_lock::ProjectLock;
 use crate::error::{Context, Error, Result};
 use crate::lock::Lock;
 use crate::overlay::{Claim, LockedOverlay, Metadata};
 use crate::state::{self, State};
+use crate::text;
 
 /// How many of a project's commits can be undone.
 const KEPT_PER_PROJECT: usize = 5;
@@ -92,6 +97,14 @@ impl Record {
         self.folder.join("undo")
     }
 
+    /// The project that it changed, unless all that records it is lost.
+    fn project(&self, state: &State) -> Option<PathBuf> {
+        match Metadata::read(&self.folder) {
+            Ok(Some(metadata)) => Some(metadata.project.0.into()),
+            _ => Some(state.overlay(&self.overlay).ok()?.project().to_owned()),
+        }
+    }
+
     fn remove(&self) -> Result<()> {
         Metadata::remove(&self.folder)?;
         Ok(review::remove(&self.folder)?)
@@ -102,21 +115,54 @@ fn folder(state: &State) -> PathBuf {
     state.path().join("commits")
 }
 
+fn unsettled_folder(state: &State) -> PathBuf {
+    folder(state).join("unsettled")
+}
+
+/// A commit or an undo that was cut off, and that could be neither finished nor rolled back.
+struct Unsettled {
+    record: Record,
+    cause: Error,
+    /// Whether this was the first attempt.
+    is_new: bool,
+}
+
+impl Unsettled {
+    fn into_error(self, state: &State) -> Error {
+        Error::Unsettled {
+            project: self.record.project(state).unwrap_or_default(),
+            overlay: self.record.overlay,
+            folder: self.record.folder,
+            cause: Box::new(self.cause),
+        }
+    }
+}
+
 /// The right to change the host.
 struct Turn<'a> {
     state: &'a State,
     _lock: Lock,
+    _project: Option<ProjectLock>,
 }
 
 impl<'a> Turn<'a> {
-    /// Waits for other commits, and settles one that was cut off. `held` names the overlay
-    /// whose lock the caller has.
-    fn take(state: &'a State, held: Option<&str>) -> Result<Turn<'a>> {
+    /// Waits for the state folder's other commits.
+    fn wait(state: &'a State) -> Result<Turn<'a>> {
+        crate::reserve::release(state.path());
         state::make_private_folder(&folder(state))?;
         let lock = folder(state).join("lock");
-        let turn = Turn { state, _lock: Lock::take(&lock).at("lock", &lock)? };
-        turn.recover(held)?;
-        Ok(turn)
+        Ok(Turn { state, _lock: Lock::take(&lock).at("lock", &lock)?, _project: None })
+    }
+
+    /// Waits for other commits to `project`, and settles those that were cut off. `held` names
+    /// the overlay whose lock the caller has.
+    fn take(state: &'a State, project: &Path, held: Option<&str>) -> Result<Turn<'a>> {
+        let turn = Turn::wait(state)?;
+        let is_in_the_way = |it: &Unsettled| it.record.project(state).as_deref() == Some(project);
+        match turn.recover(held)?.1.into_iter().find(is_in_the_way) {
+            Some(unsettled) => Err(unsettled.into_error(state)),
+            None => Ok(Turn { _project: Some(ProjectLock::take(project)), ..turn }),
+        }
     }
 
     fn marker(&self) -> PathBuf {
@@ -134,14 +180,14 @@ impl<'a> Turn<'a> {
             .and_then(|()| File::open(&folder)?.sync_all())
             .at("write", &marker)?;
         let outcome = work();
-        match self.settle(record) {
+        match self.settle(record, &marker) {
             Err(error) if outcome.is_err() => tracing::warn!("{error}"),
             settled => drop(settled?),
         }
         Ok(outcome?)
     }
 
-    fn settle(&self, record: &Record) -> Result<Recovery> {
+    fn settle(&self, record: &Record, marker: &Path) -> Result<Recovery> {
         let recovery = if record.undo().exists() {
             review::recover(&record.undo())?
         } else {
@@ -150,46 +196,80 @@ impl<'a> Turn<'a> {
         if record.folder.exists() && !record.undo().exists() {
             record.remove()?;
         }
-        std::fs::remove_file(self.marker()).at("remove", self.marker())?;
+        std::fs::remove_file(marker).at("remove", marker)?;
         Ok(recovery)
     }
 
-    fn recover(&self, held: Option<&str>) -> Result<Option<String>> {
-        let Ok(name) = self.marker().read_link() else { return Ok(None) };
-        let record = name.to_str().and_then(|name| Record::named(self.state, name));
-        let record = record.ok_or_else(|| Error::Damaged {
-            path: self.marker(),
-            problem: "it names no commit".to_owned(),
-        })?;
+    /// Settles each record that was cut off. Returns a line for each that it settled, and the rest.
+    fn recover(&self, held: Option<&str>) -> Result<(Vec<String>, Vec<Unsettled>)> {
+        let (mut lines, mut failures) = (Vec::new(), Vec::new());
+        let aside = unsettled_folder(self.state);
+        let earlier = state::names_in(&aside)?.into_iter().map(|name| aside.join(name));
+        for marker in earlier.chain([self.marker()]) {
+            let Ok(name) = marker.read_link() else { continue };
+            let Some(record) = name.to_str().and_then(|name| Record::named(self.state, name))
+            else {
+                tracing::warn!("removing {}, which names no commit", text::display(&marker));
+                std::fs::remove_file(&marker).at("remove", &marker)?;
+                continue;
+            };
+            let line =
+                |outcome| format!("{outcome} the interrupted commit of overlay {}", record.overlay);
+            match self.recover_one(&record, &marker, held) {
+                Ok(Recovery::Nothing) => {}
+                Ok(Recovery::Finished) => lines.push(line("finished")),
+                Ok(Recovery::RolledBack) => lines.push(line("rolled back")),
+                Err(cause) => {
+                    let is_new = marker == self.marker();
+                    if is_new {
+                        // Out of the way of other projects' commits.
+                        state::make_private_folder(&aside)?;
+                        std::fs::rename(&marker, aside.join(name)).at("move", &marker)?;
+                    }
+                    failures.push(Unsettled { record, cause, is_new });
+                }
+            }
+        }
+        if failures.is_empty() {
+            // Its absence spares later commands the lock.
+            _ = std::fs::remove_dir(&aside);
+        }
+        Ok((lines, failures))
+    }
+
+    fn recover_one(&self, record: &Record, marker: &Path, held: Option<&str>) -> Result<Recovery> {
         let overlay =
             self.state.overlay(&record.overlay).ok().filter(|_| held != Some(&record.overlay));
         let _overlay = overlay.map(|overlay| overlay.lock()).transpose()?;
-        let outcome = match self.settle(&record)? {
-            Recovery::Nothing => return Ok(None),
-            Recovery::Finished => "finished",
-            Recovery::RolledBack => "rolled back",
-        };
-        Ok(Some(format!("{outcome} the interrupted commit of overlay {}", record.overlay)))
+        let _project = record.project(self.state).map(|project| ProjectLock::take(&project));
+        self.settle(record, marker)
     }
 }
 
-/// Settles a commit or undo that was cut off, and says what it did.
-pub(crate) fn recover(state: &State) -> Result<Option<String>> {
-    if !folder(state).join("pending").is_symlink() {
-        return Ok(None);
+/// Settles the commits and undos that were cut off, and says what it did. One that cannot be
+/// settled is an error the first time; after that only its own project's commits report it.
+pub(crate) fn recover(state: &State) -> Result<Vec<String>> {
+    if !folder(state).join("pending").is_symlink() && !unsettled_folder(state).exists() {
+        return Ok(Vec::new());
     }
     let path = folder(state).join("lock");
-    match Lock::try_take(&path).at("lock", &path)? {
-        Some(lock) => Turn { state, _lock: lock }.recover(None),
-        None => Ok(None),
+    let Some(lock) = Lock::try_take(&path).at("lock", &path)? else { return Ok(Vec::new()) };
+    let (lines, failures) = Turn { state, _lock: lock, _project: None }.recover(None)?;
+    match failures.into_iter().find(|unsettled| unsettled.is_new) {
+        Some(unsettled) => Err(unsettled.into_error(state)),
+        None => Ok(lines),
     }
 }
 
-/// Forgets how to undo the commits made before `time`, and returns their number.
+/// Forgets how to undo the commits made before `time`, and returns their number. One that is
+/// unsettled stays, as it may hold the only copy of the user's files.
 pub(crate) fn forget_before(state: &State, time: SystemTime) -> Result<usize> {
-    let _turn = Turn::take(state, None)?;
+    let turn = Turn::wait(state)?;
+    let (_, unsettled) = turn.recover(None)?;
     let mut records = Record::all(state)?;
-    records.retain(|record| record.time <= time);
+    records.retain(|record| {
+        record.time <= time && !unsettled.iter().any(|each| each.record.folder == record.folder)
+    });
     records.iter().try_for_each(Record::remove)?;
     Ok(records.len())
 }
@@ -202,7 +282,7 @@ impl LockedOverlay {
         options: &CommitOptions,
         mut progress: impl FnMut(Progress),
     ) -> Result<Committed> {
-        let turn = Turn::take(self.state(), Some(self.name()))?;
+        let turn = Turn::take(self.state(), self.project(), Some(self.name()))?;
         if !self.store().exists() {
             return Ok(Committed {
                 applied: Vec::new(),
@@ -236,7 +316,7 @@ impl State {
     /// Reverts the last commit to `project`, and returns its changes to an overlay. It refuses
     /// to overwrite later edits.
     pub fn undo(&self, project: &Path, mut progress: impl FnMut(Progress)) -> Result<Undone> {
-        let turn = Turn::take(self, None)?;
+        let turn = Turn::take(self, project, None)?;
         let last = Record::of_project(self, project)?.into_iter().next();
         let (record, metadata) = last.ok_or(Error::Review(review::Error::NothingToUndo))?;
         let mut undo_into = |overlay: &LockedOverlay| {

@@ -60,6 +60,16 @@ pub enum Error {
     #[error("{} is damaged: {problem}", display(path))]
     Damaged { path: PathBuf, problem: String },
 
+    #[error(
+        "an interrupted commit of overlay {overlay} can be neither finished nor rolled back: {cause}. \
+         {} may be half changed, and takes no commit meanwhile. Mend the cause, or check its files \
+         by hand (what was replaced is in undo/old below, or named .usrun-* beside its place) and \
+         then move away or remove {}",
+        display(project),
+        display(folder)
+    )]
+    Unsettled { overlay: String, project: PathBuf, folder: PathBuf, cause: Box<Error> },
+
     #[error("{0}")]
     BadOption(String),
 

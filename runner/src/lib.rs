@@ -51,6 +51,7 @@ mod network;
 mod overlay;
 mod persist;
 mod policy;
+mod reserve;
 mod sandbox;
 mod secrets;
 mod server;
@@ -72,7 +73,7 @@ pub use review::{
 };
 pub use sandbox::{Builder, Command, Exit, Output, Process, ProcessEvent, Sandbox, Stopped};
 pub use state::State;
-pub use vfs::Kind;
+pub use vfs::{Kind, StoreError};
 
 /// Lets this program serve as its own sandboxes' sentry. Call it first in `main`: in a process
 /// that was started as a sentry, it never returns.

@@ -8,6 +8,7 @@
 //! commits/                     what `undo` needs
 //! logs/TIME-NAME.jsonl         the audit log of each run, locked while it lasts
 //! persisting/NAME              an overlay that may owe the host a `--persist` copy
+//! reserve/                     space that is given up when the disk is full
 //! ```
 
 use std::fs::DirBuilder;
@@ -33,6 +34,10 @@ impl State {
     /// Opens `$USRUN_HOME`, by default `$XDG_STATE_HOME/usrun`, or a private temporary folder
     /// where that cannot be written.
     pub fn from_env() -> Result<State> {
+        State::find().inspect(|state| crate::reserve::fill(&state.root))
+    }
+
+    fn find() -> Result<State> {
         if let Some(folder) = std::env::var_os("USRUN_HOME").filter(|value| !value.is_empty()) {
             return State::open(folder);
         }

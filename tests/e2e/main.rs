@@ -21,6 +21,7 @@ mod library;
 mod like_linux;
 mod limits;
 mod network;
+mod nothing_lost;
 mod overlays;
 mod patches;
 mod policy;

@@ -13,7 +13,7 @@ use rustc_hash::FxHashSet;
 
 use super::guest_file::{Data, GuestFile, access_differs};
 use super::moved::{followed, weigh_times};
-use super::{ConflictReason, Hold, Overlay, Result, git};
+use super::{ConflictReason, Hold, Overlay, Result, files, git};
 use vfs::bytes_path::{as_bytes, as_path, below, is_git_index, join, split, tree_order};
 use vfs::host::{self, FOLDER_HANDLE, FOLDER_READ, PATH_MAX, if_present};
 use vfs::lower::HostFolder;
@@ -47,6 +47,8 @@ pub struct Difference {
     pub private: bool,
     /// A host folder that the guest only passed through, and that the host has lost since.
     is_lost_anchor: bool,
+    /// The host's file is hidden, but came with a package.
+    is_shipped: bool,
 }
 
 impl Difference {
@@ -75,6 +77,17 @@ pub struct Comparison {
     pub kept_equal: FxHashSet<Box<[u8]>>,
     /// Files of the project that the guest moved, and whose content went when the host removed them.
     pub lost: Vec<Box<[u8]>>,
+    /// Hidden files in folders that the guest moved or removed. They stay where they are.
+    pub stranded: Vec<Vec<u8>>,
+}
+
+impl Comparison {
+    /// The places of the differences at or below `path`.
+    pub fn at_or_below(&self, path: &[u8]) -> std::ops::Range<usize> {
+        let start = self.differences.partition_point(|each| tree_order(&each.path, path).is_lt());
+        let rest = &self.differences[start..];
+        start..start + rest.partition_point(|each| below(&each.path, path).is_some())
+    }
 }
 
 pub fn position(differences: &[Difference], path: &[u8]) -> Option<usize> {
@@ -208,8 +221,8 @@ impl Walk<'_> {
             for side in sides.lower.iter().chain(has_old_side.then_some(&sides.here)) {
                 names.extend(list(side)?.into_iter().map(|entry| entry.name));
             }
-            if visit.guest.is_none() && !in_image && !holds_only(&visit.path, &names) {
-                self.occupied.push((visit.path.clone(), true));
+            if has_old_side && !in_image {
+                names.extend(self.unseen_files(visit, &sides.here, &names));
             }
         } else if self.searches(&visit.path) {
             let entries = list(&sides.here)?.into_iter();
@@ -240,6 +253,41 @@ impl Walk<'_> {
             self.name(&sides, path, new)?;
         }
         Ok(())
+    }
+
+    /// Notes what the guest never saw in a host folder that it moved or removed. Returns the names
+    /// that go all the same, with their package.
+    fn unseen_files(
+        &mut self,
+        visit: &Visit,
+        here: &HostFolder,
+        seen: &BTreeSet<Box<[u8]>>,
+    ) -> Vec<Box<[u8]>> {
+        let overlay = self.overlay;
+        // `seen` also has the names of a folder that the guest moved here.
+        let is_unseen = |name: &[u8]| {
+            !seen.contains(name) || overlay.lower.appearance(here, name) == Appearance::Absent
+        };
+        let unseen = names_in(&visit.path, is_unseen);
+        let mut is_occupied = unseen.is_none();
+        let mut shipped = Vec::new();
+        for name in unseen.into_iter().flatten() {
+            let path = join(&visit.path, &name);
+            let found = files::stat(&path).ok().flatten();
+            if !visit.carried && found.is_some_and(|found| overlay.is_shipped(&path, &found, None))
+            {
+                shipped.push(name);
+                continue;
+            }
+            is_occupied = true;
+            if visit.guest.is_none() || visit.carried {
+                self.result.stranded.push(path);
+            }
+        }
+        if is_occupied && visit.guest.is_none() {
+            self.occupied.push((visit.path.clone(), true));
+        }
+        shipped
     }
 
     /// Returns `None` if the entry says nothing, because what it stood for is gone.
@@ -284,7 +332,9 @@ impl Walk<'_> {
         self.read_host_side(sides, &scope, &mut difference)?;
         let path = &*difference.path;
         let base = overlay.snapshot.bases.get(path);
-        let is_accounted = base.is_some() || above.carried && !is_uncovered(overlay, above, path);
+        let is_accounted = base.is_some()
+            || difference.is_shipped
+            || above.carried && !is_uncovered(overlay, above, path);
 
         if difference.new.is_none() && difference.old.is_some() && !is_accounted && !above.replaced
         {
@@ -327,6 +377,8 @@ impl Walk<'_> {
             appearance == Appearance::Shown || is_folder && appearance != Appearance::Absent;
         // A new folder may share its place with one that was merely never shown.
         let is_shared = is_folder && into.new_kind() == Some(Kind::Directory) && !scope.is_hidden();
+        into.is_shipped = !is_seen && self.overlay.is_shipped(&into.path, &stat, into.new.as_ref());
+        let is_seen = is_seen || into.is_shipped;
         if !is_seen && !is_shared {
             into.barred = Some(Hold::Hidden);
             return Ok(());
@@ -444,6 +496,11 @@ impl Walk<'_> {
         if !is_accounted {
             return Some(ConflictReason::Created);
         }
+        if difference.is_shipped && base.is_none() {
+            let is_later =
+                difference.new.as_ref().is_some_and(|new| old.stat.ctime > new.stat.ctime);
+            return is_later.then_some(ConflictReason::Changed);
+        }
         // Another name of a changed file has the base that was recorded for the first.
         let first_name = difference.new.as_ref().filter(|new| new.stat.id() == old.stat.id());
         let base = base.or_else(|| overlay.snapshot.bases.get(first_name?.origin_path()?))?;
@@ -496,13 +553,13 @@ fn is_related(one: &[u8], other: &[u8]) -> bool {
     below(one, other).or(below(other, one)).is_some()
 }
 
-/// Whether the host's folder can be read and has nothing but `names`.
-fn holds_only(folder: &[u8], names: &BTreeSet<Box<[u8]>>) -> bool {
-    let mut all_known = true;
+/// The names in the host's folder that are `wanted`, if it can be read.
+fn names_in(folder: &[u8], wanted: impl Fn(&[u8]) -> bool) -> Option<Vec<Box<[u8]>>> {
+    let mut names = Vec::new();
     let listed = host::open(folder, FOLDER_READ).and_then(|folder| {
-        host::read_folder(folder, |name, _, _| all_known &= names.contains(name))
+        host::read_folder(folder, |name, _, _| names.extend(wanted(name).then(|| name.into())))
     });
-    listed.is_ok() && all_known
+    listed.ok().map(|()| names)
 }
 
 /// To the guest, a folder that the real user cannot enter was empty.

@@ -57,6 +57,19 @@ pub fn rename_at(
     }
 }
 
+/// Exchanges two names of a folder in one step. Returns false where the filesystem cannot.
+pub fn exchange_at(folder: &OwnedFd, one: &[u8], other: &[u8]) -> vfs::Result<bool> {
+    match nix::fcntl::renameat2(folder, one, folder, other, RenameFlags::RENAME_EXCHANGE) {
+        Err(Errno::EINVAL | Errno::EOPNOTSUPP | Errno::EXDEV) => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+pub fn is_on_overlayfs(folder: &[u8]) -> bool {
+    let found = host::open(folder, FOLDER_HANDLE).and_then(nix::sys::statfs::fstatfs);
+    found.is_ok_and(|found| found.filesystem_type() == nix::sys::statfs::OVERLAYFS_SUPER_MAGIC)
+}
+
 pub fn link(from: &[u8], to: &[u8]) -> vfs::Result<()> {
     at(from, |from_folder, from| {
         at(to, |to_folder, to| {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
-use super::{Overlay, Result};
+use super::{Overlay, Result, sparse};
 use vfs::bytes_path::{as_path, join, names};
 use vfs::lower::HostFolder;
 use vfs::store::Context;
@@ -239,22 +239,10 @@ impl Overlay {
     /// A file that cannot be read counts as different.
     pub(super) fn same_bytes(&self, one: &Data, other: &Data) -> bool {
         let compare = || -> Option<bool> {
-            let (mut one, first) = self.open_with_stat(one).ok()?;
-            let (mut other, second) = self.open_with_stat(other).ok()?;
-            let mut left =
-                usize::try_from(first.size).ok().filter(|_| first.size == second.size)?;
-            let mut buffers = [(); 2].map(|()| vec![0; left.min(128 * 1024)]);
-            while left > 0 {
-                buffers.iter_mut().for_each(|buffer| buffer.truncate(left));
-                one.read_exact(&mut buffers[0]).ok()?;
-                other.read_exact(&mut buffers[1]).ok()?;
-                if buffers[0] != buffers[1] {
-                    return None;
-                }
-                left -= buffers[0].len();
-            }
-            Some(true)
+            let (one, first) = self.open_with_stat(one).ok()?;
+            let (other, second) = self.open_with_stat(other).ok()?;
+            Some(first.size == second.size && sparse::are_equal(&one, &other, first.size).ok()?)
         };
-        one == other || compare().is_some()
+        one == other || compare() == Some(true)
     }
 }

@@ -13,8 +13,11 @@ mod files;
 mod git;
 mod guard;
 mod guest_file;
+mod hidden;
 mod moved;
+mod moving;
 mod persist;
+mod sparse;
 mod upkeep;
 
 use std::fs::File;
@@ -26,7 +29,8 @@ pub use self::change::{Change, ChangeKind, ChangeSet, Conflict, ConflictReason, 
 pub use self::commit::{CommitOptions, Committed, Progress, Recovery, commit, recover, undo};
 pub use self::guard::{Guard, Hold, Mark};
 pub use self::persist::Persister;
-pub use self::upkeep::{compact, fork, remove, size};
+pub use self::sparse::hole_bytes;
+pub use self::upkeep::{compact, fork, remove, salvage, size};
 
 use self::guest_file::Data;
 use vfs::bytes_path::as_bytes;
@@ -88,9 +92,7 @@ type Result<T> = std::result::Result<T, Error>;
 
 /// The view that the journal in `store` names. The sentry wrote it, so it may only hide more.
 pub fn claimed_view(store: &Path) -> Result<Option<View>> {
-    let mut snapshot = Snapshot::default();
-    snapshot.catch_up(store)?;
-    Ok(snapshot.view)
+    Ok(Snapshot::salvage(store)?.view)
 }
 
 /// An overlay as it was when it was opened.

@@ -21,10 +21,27 @@ const WORTH_COMPACTING: u64 = 64 * 1024;
 /// the filesystem has them.
 pub fn fork(store: &Path, view: &vfs::View, new_store: &Path) -> Result<()> {
     let overlay = Overlay::open(store, view)?;
+    copy_store(&overlay.snapshot, &overlay.contents, new_store)
+}
+
+/// Like [`fork`], but passes over damage in the journal. Returns the content files that were not
+/// copied, because no record that can be read names them.
+pub fn salvage(store: &Path, view: &vfs::View, new_store: &Path) -> Result<Vec<PathBuf>> {
+    let (contents, mut snapshot) = (Contents::open(store)?, Snapshot::salvage(store)?);
+    snapshot.tidy(&contents)?;
+    snapshot.view = Some(view.clone());
+    copy_store(&snapshot, &contents, new_store)?;
+    let mut unnamed: Vec<Number> = snapshot.unnamed_content().collect();
+    unnamed.retain(|&number| contents.stat(number).is_ok_and(|found| found.size > 0));
+    unnamed.sort_unstable();
+    Ok(unnamed.iter().map(|number| contents.path.join(number.to_string())).collect())
+}
+
+fn copy_store(snapshot: &Snapshot, contents: &Contents, new_store: &Path) -> Result<()> {
     let copy = create_store(new_store)?;
-    let filled = (overlay.snapshot.content_in_use())
-        .try_for_each(|number| copy_content(&overlay.contents, &copy, number))
-        .and_then(|()| Ok(journal::replace(new_store, &overlay.snapshot.to_journal())?));
+    let filled = (snapshot.content_in_use())
+        .try_for_each(|number| copy_content(contents, &copy, number))
+        .and_then(|()| Ok(journal::replace(new_store, &snapshot.to_journal())?));
     filled.inspect_err(|_| drop(remove(new_store)))
 }
 

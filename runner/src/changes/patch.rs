@@ -12,10 +12,14 @@ use vfs::Kind;
 
 use super::{Changes, binary, renamed_from};
 use crate::error::{Context, Result};
-use crate::text::git_quote;
+use crate::text::{self, git_quote};
 
 /// A larger file counts as binary, and is never held in memory.
 const LARGEST_TEXT: u64 = 16 << 20;
+
+/// A binary patch names both sides by their hashes, for which every hole must be read. A file
+/// with more bytes of holes than this is only said to differ.
+const MOST_HOLES: u64 = 256 << 20;
 
 /// Git's rule: a NUL among this many first bytes makes a file binary.
 const SNIFFED: usize = 8000;
@@ -23,7 +27,7 @@ const SNIFFED: usize = 8000;
 const CONTEXT_LINES: usize = 3;
 
 /// After this long, a correct patch will do in place of the shortest.
-const PATIENCE: Duration = Duration::from_secs(1);
+const DIFF_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Who a patch is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -117,6 +121,12 @@ impl Side<'_> {
             .and_then(|mut content| content.read_to_end(&mut text))
             .at("read", self.name)?;
         Ok((!text[..text.len().min(SNIFFED)].contains(&0)).then_some(text))
+    }
+
+    fn is_too_sparse(&self) -> bool {
+        let size = self.version.size;
+        size > MOST_HOLES
+            && self.file.as_ref().is_some_and(|file| review::hole_bytes(file, size) > MOST_HOLES)
     }
 
     fn label(&self, side: &str) -> String {
@@ -256,6 +266,18 @@ impl Writer<'_> {
                 &format!("Binary file: {} -> {} bytes", size(old), size(new)),
             );
         }
+        if let Some(sparse) = [old, new].into_iter().flatten().find(|side| side.is_too_sparse()) {
+            tracing::warn!(
+                "the patch lacks the content of {}, which has over {} MiB of holes; a commit takes it",
+                text::display(sparse.name),
+                MOST_HOLES >> 20
+            );
+            let label = |side: Option<&Side>, letter| {
+                side.map_or("/dev/null".to_owned(), |side| side.label(letter))
+            };
+            let line = format!("Binary files {} and {} differ", label(old, "a"), label(new, "b"));
+            return self.line(LineKind::Other, &line);
+        }
         let id = |side: Option<&Side>| match side {
             Some(side) => {
                 (side.content().and_then(|content| binary::blob_id(content, side.version.size)))
@@ -280,7 +302,7 @@ impl Writer<'_> {
     fn hunks(&mut self, before: &[u8], after: &[u8]) -> Result<()> {
         let [old, new]: [Vec<&[u8]>; 2] =
             [before, after].map(|text| text.split_inclusive(|byte| *byte == b'\n').collect());
-        let deadline = Some(Instant::now() + PATIENCE);
+        let deadline = Some(Instant::now() + DIFF_TIMEOUT);
         let steps = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
         let removed_before = self.tally.removed;
         for hunk in similar::group_diff_ops(in_step(steps), CONTEXT_LINES) {

@@ -7,11 +7,12 @@ use serde::Serialize;
 use super::args::GcOptions;
 use super::diagnostics::say;
 use super::output::Output;
-use super::selection;
+use super::{describe, selection};
 use crate::error::{Error, Result};
 use crate::overlay::{Bytes, Claim, Overlay};
 use crate::state::State;
 use crate::text::{self, count, display, shell_quote};
+use crate::{ReviewError, StoreError};
 
 const WIDEST_COMMAND: usize = 50;
 
@@ -80,7 +81,20 @@ pub(super) fn discard(state: &State, name: Option<&str>) -> Result<()> {
 }
 
 pub(super) fn fork(state: &State, name: &str, new: &str) -> Result<()> {
-    state.overlay(name)?.lock()?.fork(new)?;
+    let overlay = state.overlay(name)?.lock()?;
+    match overlay.fork(new) {
+        Err(Error::Review(ReviewError::Store(StoreError::JournalDamaged { .. }))) => {
+            let (_, unnamed) = overlay.salvage(new)?;
+            say!("overlay {name} is damaged, so {new} lacks some changes: read `usrun diff {new}`");
+            if !unnamed.is_empty() {
+                say!(
+                    "content whose name was lost: {}",
+                    describe::some_of(unnamed.iter().map(text::display))
+                );
+            }
+        }
+        forked => drop(forked?),
+    }
     say!("forked overlay {name}; `usrun --name {new} -- CMD` goes on from here");
     Ok(())
 }

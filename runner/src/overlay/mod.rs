@@ -176,10 +176,28 @@ impl LockedOverlay {
 
     /// Copies the overlay to a new name, sharing disk blocks where the filesystem can.
     pub fn fork(&self, name: &str) -> Result<LockedOverlay> {
+        self.copy_to(name, review::fork)
+    }
+
+    /// Copies all that can still be read of an overlay whose journal is damaged. Also returns the
+    /// content files whose names were lost, which stay in this overlay.
+    pub fn salvage(&self, name: &str) -> Result<(LockedOverlay, Vec<PathBuf>)> {
+        let mut unnamed = Vec::new();
+        let copy = self.copy_to(name, |store, view, new_store| {
+            review::salvage(store, view, new_store).map(|files| unnamed = files)
+        })?;
+        Ok((copy, unnamed))
+    }
+
+    fn copy_to(
+        &self,
+        name: &str,
+        copy: impl FnOnce(&Path, &vfs::View, &Path) -> Result<(), review::Error>,
+    ) -> Result<LockedOverlay> {
         let view = self.view()?;
         let claim = Claim::take_unused(&self.state, name)?;
         if self.store().exists()
-            && let Err(error) = review::fork(&self.store(), &view, &claim.folder.join(STORE_NAME))
+            && let Err(error) = copy(&self.store(), &view, &claim.folder.join(STORE_NAME))
         {
             return claim.remove().and(Err(error.into()));
         }
@@ -224,6 +242,7 @@ impl Claim {
 
     pub(crate) fn try_take(state: &State, name: &str) -> Result<Option<Claim>> {
         check_name(name)?;
+        crate::reserve::release(state.path());
         let folder = state.overlays_folder().join(name);
         state::make_private_folder(&folder)?;
         match Lock::try_take(&folder.join(LOCK_NAME)) {

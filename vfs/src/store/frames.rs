@@ -10,14 +10,23 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::damage::damaged_length;
 use super::{Context, StoreError};
 
 const HEADER_LENGTH: usize = 12;
-const FRAME_HEAD_LENGTH: usize = 8;
+pub(super) const FRAME_HEAD_LENGTH: usize = 8;
 
 pub struct Format {
     pub magic: [u8; 8],
     pub version: u32,
+}
+
+/// How far a file was read.
+pub struct Extent {
+    /// The length of the good part.
+    pub good: u64,
+    /// If damage follows, and not the end or a cut frame: where good frames go on.
+    pub damaged_to: Option<u64>,
 }
 
 impl Format {
@@ -26,14 +35,13 @@ impl Format {
     }
 
     /// Calls `visit` with each frame after the first `known` bytes, up to one that is cut short
-    /// or fails its checksum, and returns the length of the good part. `visit` returns `None`
-    /// for a payload that it cannot read.
+    /// or damaged. `visit` returns `None` for a payload that it cannot read.
     pub fn read(
         &self,
         path: &Path,
         known: u64,
         mut visit: impl FnMut(&[u8]) -> Option<()>,
-    ) -> Result<u64, StoreError> {
+    ) -> Result<Extent, StoreError> {
         let file = File::open(path).context("open", path)?;
         let mut reader = BufReader::with_capacity(256 * 1024, file);
         let mut buffer = Vec::new();
@@ -45,7 +53,8 @@ impl Format {
         let damaged = || StoreError::Damaged { path: path.to_owned() };
 
         if !fill(&mut reader, &mut buffer, HEADER_LENGTH)? {
-            return if self.header().starts_with(&buffer) { Ok(0) } else { Err(damaged()) };
+            let empty = Extent { good: 0, damaged_to: None };
+            return self.header().starts_with(&buffer).then_some(empty).ok_or_else(damaged);
         }
         let found = buffer.strip_prefix(&self.magic).map(number).ok_or_else(damaged)?;
         if found > self.version {
@@ -63,7 +72,11 @@ impl Format {
             visit(&buffer).ok_or_else(damaged)?;
             good += FRAME_HEAD_LENGTH as u64 + u64::from(length);
         }
-        Ok(good)
+        buffer.clear();
+        reader.seek(SeekFrom::Start(good)).context("read", path)?;
+        reader.read_to_end(&mut buffer).context("read", path)?;
+        let damaged_to = damaged_length(&buffer, good).map(|length| good + length as u64);
+        Ok(Extent { good, damaged_to })
     }
 }
 
@@ -123,12 +136,12 @@ impl Frames {
     }
 }
 
-fn number(bytes: &[u8]) -> u32 {
+pub(super) fn number(bytes: &[u8]) -> u32 {
     bytes.first_chunk().copied().map_or(0, u32::from_le_bytes)
 }
 
 /// Covers the length too, so that a run of zeros is not a valid frame.
-fn checksum(length: u32, payload: &[u8]) -> u32 {
+pub(super) fn checksum(length: u32, payload: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
     hasher.update(&length.to_le_bytes());
     hasher.update(payload);

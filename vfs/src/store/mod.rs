@@ -3,6 +3,7 @@
 //! No name or symlink that a guest chose exists in it.
 
 pub mod contents;
+mod damage;
 pub mod frames;
 pub mod frozen;
 pub mod journal;
@@ -44,6 +45,28 @@ pub enum StoreError {
     Damaged {
         /// The file.
         path: PathBuf,
+    },
+    /// Some of a journal's records cannot be read, and it does not merely end early.
+    #[error(
+        "{path:?} is damaged at byte {offset}; the overlay has been left as it is, and \
+         `usrun fork NAME NEW` copies all that can still be read"
+    )]
+    JournalDamaged {
+        /// The journal.
+        path: PathBuf,
+        /// Where the first bad frame starts.
+        offset: u64,
+    },
+    /// An undo needs a file that its folder no longer holds.
+    #[error(
+        "nothing was undone, because {saved:?}, the saved version of {path:?}, is missing or \
+         incomplete; put it back from a backup, or revert the commit by hand"
+    )]
+    SavedFileLost {
+        /// What an undo would restore.
+        path: PathBuf,
+        /// Where it was saved.
+        saved: PathBuf,
     },
     /// The overlay's changes were made to another tree.
     #[error("the overlay in {path:?} was made over another root image")]

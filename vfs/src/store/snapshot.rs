@@ -71,25 +71,57 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn read(store: &Path, contents: &Contents) -> Result<Snapshot, StoreError> {
-        let mut snapshot = Snapshot { last_number: ROOT, ..Snapshot::default() };
+        let mut snapshot = Snapshot::default();
         snapshot.catch_up(store)?;
-        snapshot.present = contents.present()?;
-        let numbers = snapshot.present.iter().copied().filter(|&number| number < NUMBER_LIMIT);
-        snapshot.last_number = numbers.fold(snapshot.last_number, Number::max);
-        snapshot.drop_lost_content();
-        snapshot.drop_unreachable();
+        snapshot.tidy(contents)?;
+        // The journal is written before any content, which must not be swept up without it.
+        let path = journal::path_in(store);
+        if !snapshot.present.is_empty() && !path.exists() {
+            return Err(StoreError::Damaged { path });
+        }
         Ok(snapshot)
+    }
+
+    /// Replays every frame that can be read, passing over damage, and tidies nothing.
+    pub fn salvage(store: &Path) -> Result<Snapshot, StoreError> {
+        let mut snapshot = Snapshot::default();
+        while let Some(next_good) = snapshot.replay(store)? {
+            snapshot.length = next_good;
+        }
+        Ok(snapshot)
+    }
+
+    /// Makes what has been replayed a tree in which every stored file has content.
+    pub fn tidy(&mut self, contents: &Contents) -> Result<(), StoreError> {
+        self.present = contents.present()?;
+        let numbers = self.present.iter().copied().filter(|&number| number < NUMBER_LIMIT);
+        self.last_number = numbers.fold(self.last_number.max(ROOT), Number::max);
+        self.drop_lost_content();
+        self.drop_unreachable();
+        Ok(())
     }
 
     /// Replays what the journal has gained since it was last read, and tidies nothing.
     pub fn catch_up(&mut self, store: &Path) -> Result<(), StoreError> {
-        let path = journal::path_in(store);
-        if path.exists() {
-            self.length = JOURNAL_FORMAT.read(&path, self.length, |payload| {
-                each_value(payload, |record| self.apply(record))
-            })?;
+        match self.replay(store)? {
+            None => Ok(()),
+            Some(_) => Err(StoreError::JournalDamaged {
+                path: journal::path_in(store),
+                offset: self.length,
+            }),
         }
-        Ok(())
+    }
+
+    /// If it stops at damage, returns where that ends.
+    fn replay(&mut self, store: &Path) -> Result<Option<u64>, StoreError> {
+        let path = journal::path_in(store);
+        if !path.exists() {
+            return Ok(None);
+        }
+        let extent = JOURNAL_FORMAT
+            .read(&path, self.length, |payload| each_value(payload, |record| self.apply(record)))?;
+        self.length = extent.good;
+        Ok(extent.damaged_to)
     }
 
     /// The shortest journal that gives this snapshot.
@@ -236,9 +268,14 @@ impl Snapshot {
         stored.map(|(&number, _)| number).chain(saved).chain(self.frozen.content_in_use())
     }
 
+    /// The content files that exist, and that no record names.
+    pub fn unnamed_content(&self) -> impl Iterator<Item = Number> {
+        let in_use: FxHashSet<Number> = self.content_in_use().collect();
+        self.present.iter().copied().filter(move |number| !in_use.contains(number))
+    }
+
     /// Removes the content files that nothing needs. No sandbox may be using the store.
     pub fn sweep(&self, contents: &Contents) {
-        let in_use: FxHashSet<Number> = self.content_in_use().collect();
-        self.present.difference(&in_use).for_each(|&number| contents.remove(number));
+        self.unnamed_content().for_each(|number| contents.remove(number));
     }
 }

@@ -3,7 +3,7 @@
 //! A call first does its host I/O with no lock held: it walks the path, fills caches and makes
 //! content files. If it changes anything it then takes the edit lock, checks that what it found
 //! still holds, and updates memory and the journal's buffer together. Readers never take the
-//! edits, except to spell out a path.
+//! edit lock, except to spell out a path.
 //!
 //! Lock order: `freezing`, a node's `copying`, the journal or the inotify hub, the edit lock, one node's state,
 //! and then leaves.

@@ -11,14 +11,15 @@ use std::path::{Path, PathBuf};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use super::replaced::Replaced;
 use crate::upkeep::{self, real_path};
 use crate::{Result, git};
-use vfs::bytes_path::{as_bytes, as_path, join, split};
+use vfs::bytes_path::{as_bytes, as_path, below, join, split, tree_order};
 use vfs::store::frames::{Format, Frames, each_value};
 use vfs::store::{Context, StoreError};
 use vfs::{Kind, Stat, Time};
 
-const FORMAT: Format = Format { magic: *b"usrunund", version: 1 };
+const FORMAT: Format = Format { magic: *b"usrunund", version: 2 };
 const DRAFT: &str = "draft";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,12 +129,14 @@ impl Fingerprint {
 pub type Placed = FxHashMap<Vec<u8>, Fingerprint>;
 
 #[derive(Serialize, Deserialize)]
-enum Entry<P, F> {
+enum Entry<P, F, R> {
     Plan(P),
     /// What was staged, and a checksum of the journal that remains.
     Staged(F, u32),
     /// Where an undo puts the overlay.
     RestoreTo(Vec<u8>),
+    /// Since version 2, in one frame with `Staged`.
+    Replaced(R),
 }
 
 pub struct UndoLog {
@@ -142,6 +145,7 @@ pub struct UndoLog {
     pub phase: Phase,
     pub plan: Plan,
     pub placed: Placed,
+    pub replaced: Option<Replaced>,
     pub remaining_journal: Option<u32>,
     pub restore_to: Option<Vec<u8>>,
 }
@@ -163,7 +167,7 @@ impl UndoLog {
         let draft = log.folder.join(DRAFT);
         let written = folders.create(log.folder.join("old")).and_then(|()| {
             let mut frames = Frames::default();
-            frames.push(&Entry::<_, ()>::Plan(&log.plan));
+            frames.push(&Entry::<_, (), ()>::Plan(&log.plan));
             let bytes = [FORMAT.header(), frames.take()].concat();
             log.length = bytes.len() as u64;
             fs::write(&draft, bytes)?;
@@ -183,6 +187,7 @@ impl UndoLog {
             phase,
             plan,
             placed,
+            replaced: None,
             remaining_journal: None,
             restore_to: None,
         }
@@ -191,19 +196,22 @@ impl UndoLog {
     pub fn open(folder: &Path, phase: Phase) -> Result<UndoLog> {
         let mut log = UndoLog::new(real_path(folder)?, phase, Plan::default());
         let path = log.path();
-        log.length = FORMAT.read(&path, 0, |payload| {
-            each_value(payload, |entry: Entry<Plan, Placed>| {
+        let extent = FORMAT.read(&path, 0, |payload| {
+            each_value(payload, |entry: Entry<Plan, Placed, Replaced>| {
                 match entry {
                     Entry::Plan(plan) => log.plan = plan,
                     Entry::Staged(placed, sum) => {
                         (log.placed, log.remaining_journal) = (placed, Some(sum))
                     }
                     Entry::RestoreTo(store) => log.restore_to = Some(store),
+                    Entry::Replaced(replaced) => log.replaced = Some(replaced),
                 }
                 Some(())
             })
         })?;
-        let is_whole = !log.plan.token.is_empty()
+        log.length = extent.good;
+        let is_whole = extent.damaged_to.is_none()
+            && !log.plan.token.is_empty()
             && (phase == Phase::Planned || log.remaining_journal.is_some())
             && log.plan.moves.iter().all(|each| each.step < log.plan.steps.len());
         if is_whole { Ok(log) } else { Err(StoreError::Damaged { path }.into()) }
@@ -220,24 +228,35 @@ impl UndoLog {
         Ok(File::open(&self.folder).and_then(|folder| folder.sync_all()).context("sync", &path)?)
     }
 
-    pub fn note_staged(&mut self, placed: Placed, remaining_journal: u32) -> Result<()> {
-        self.append(&Entry::Staged(&placed, remaining_journal))?;
+    pub fn note_staged(
+        &mut self,
+        placed: Placed,
+        replaced: Replaced,
+        remaining_journal: u32,
+    ) -> Result<()> {
+        self.append(&[Entry::Staged(&placed, remaining_journal), Entry::Replaced(&replaced)])?;
+        self.replaced = Some(replaced);
         (self.placed, self.remaining_journal) = (placed, Some(remaining_journal));
         Ok(())
     }
 
     pub fn note_restore_to(&mut self, store: &Path) -> Result<()> {
-        self.append(&Entry::RestoreTo(as_bytes(store).to_vec()))?;
+        self.append(&[Entry::RestoreTo(as_bytes(store).to_vec())])?;
         self.restore_to = Some(as_bytes(store).to_vec());
         Ok(())
     }
 
-    fn append(&mut self, entry: &Entry<(), &Placed>) -> Result<()> {
+    fn append(&mut self, entries: &[Entry<(), &Placed, &Replaced>]) -> Result<()> {
         let mut frames = Frames::default();
-        frames.push(entry);
+        entries.iter().for_each(|entry| frames.push(entry));
         let (bytes, path) = (frames.take(), self.path());
         (File::options().write(true).open(&path))
-            .and_then(|file| file.write_all_at(&bytes, self.length).and_then(|()| file.sync_data()))
+            .and_then(|file| {
+                // A failed write may have left a part of a frame.
+                file.set_len(self.length)?;
+                file.write_all_at(&bytes, self.length)?;
+                file.sync_data()
+            })
             .context("write", &path)?;
         self.length += bytes.len() as u64;
         Ok(())
@@ -261,6 +280,11 @@ impl UndoLog {
         self.folder.join("before")
     }
 
+    /// Where a store is gathered that cannot be renamed in one step.
+    pub fn store_in_transit(&self, name: &str) -> PathBuf {
+        self.folder.join(format!("{name}.part"))
+    }
+
     /// Where a step's old file is kept.
     pub fn kept(&self, step: usize) -> Vec<u8> {
         as_bytes(&self.folder.join(format!("old/{step}"))).to_vec()
@@ -274,8 +298,10 @@ pub enum Beside {
     Old,
     /// A copy of the old file that is not yet whole.
     Partial,
-    /// A new file that the user edited before an interrupted commit was rolled back.
+    /// A new file that the user edited while it was being taken out.
     Edited,
+    /// An old file that could not be put back, because the user has written one in its place.
+    Earlier,
 }
 
 impl Plan {
@@ -296,6 +322,13 @@ impl Plan {
         })
     }
 
+    /// The step that covers `path`, and the rest of the path: empty, or starting with a slash.
+    pub fn step_at<'p>(&self, path: &'p [u8]) -> Option<(usize, &'p [u8])> {
+        let after = self.steps.partition_point(|step| tree_order(&step.path, path).is_le());
+        let top = &self.steps[after.checked_sub(1)?].path;
+        below(path, top).map(|_| (after - 1, &path[top.len()..]))
+    }
+
     pub fn beside(&self, step: usize, what: Beside) -> Vec<u8> {
         let token = &self.token;
         let name = match what {
@@ -303,6 +336,7 @@ impl Plan {
             Beside::Old => format!(".usrun-{token}-{step}.old"),
             Beside::Partial => format!(".usrun-{token}-{step}.part"),
             Beside::Edited => format!("usrun-{token}-{step}.edited"),
+            Beside::Earlier => format!("usrun-{token}-{step}.earlier"),
         };
         join(split(&self.steps[step].path).0, name.as_bytes())
     }
@@ -336,13 +370,63 @@ mod tests {
     }
 
     #[test]
+    fn version_2_is_read() {
+        let log = UndoLog::open(&fixture().with_file_name("undo-2"), Phase::Done).unwrap();
+        let replaced = log.replaced.unwrap();
+        let mut old: Vec<_> =
+            replaced.files.iter().map(|(path, old)| (split(path).1, old.is_folder())).collect();
+        old.sort();
+        assert_eq!(old, [(&b"changed"[..], false), (b"file", false), (b"gone", true)]);
+        assert_eq!((replaced.files[&log.plan.steps[0].path].size, replaced.content_files), (4, 2));
+    }
+
+    /// Version 1 renamed the old file out, then the new one in, and listed no replaced files.
+    #[test]
+    fn version_1_is_recovered_and_undone() {
+        for (phase, renames) in
+            [0, 1, 2].map(|it| (Phase::Swapping, it)).into_iter().chain([(Phase::Done, 2)])
+        {
+            let scratch = tempfile::tempdir().unwrap();
+            let top = scratch.path().canonicalize().unwrap();
+            let [file, undo, store] = ["file", "undo", "store"].map(|name| top.join(name));
+            let step = Step { path: as_bytes(&file).into(), has_old: true, has_new: true };
+            let plan =
+                Plan { token: Plan::token_at(Time::now()), steps: vec![step], ..Plan::default() };
+            let mut log = UndoLog::create(&undo, plan).unwrap();
+            let new = log.plan.beside(0, Beside::New);
+            fs::write(&file, "old").and(fs::write(as_path(&new), "newer")).unwrap();
+            let staged = Fingerprint::of(&new, &new, &crate::files::stat(&new).unwrap().unwrap());
+            let placed = Placed::from_iter([(as_bytes(&file).into(), staged)]);
+            log.append(&[Entry::Staged(&placed, 0)]).unwrap();
+            log.enter(phase).unwrap();
+            let header = Format { version: 1, ..FORMAT }.header();
+            File::options().write(true).open(log.path()).unwrap().write_all_at(&header, 0).unwrap();
+            for (from, to) in
+                [(&*file, as_path(&log.kept(0))), (as_path(&new), &file)].iter().take(renames)
+            {
+                fs::rename(from, to).unwrap();
+            }
+            if phase == Phase::Done {
+                upkeep::create_store(&log.store_before()).unwrap();
+                fs::write(log.store_before().join("journal"), "").unwrap();
+                crate::undo(&undo, &store, &mut |_| {}).unwrap();
+                fs::remove_dir_all(store).unwrap();
+            } else {
+                assert_eq!(crate::recover(&undo).unwrap(), crate::Recovery::RolledBack);
+            }
+            assert_eq!(fs::read(&file).unwrap(), b"old");
+            assert_eq!(top.read_dir().unwrap().count(), 1);
+        }
+    }
+
+    #[test]
     fn a_newer_version_is_refused() {
         let folder = tempfile::tempdir().unwrap();
         let newer = Format { version: FORMAT.version + 1, ..FORMAT };
         fs::write(folder.path().join(Phase::Swapping.file_name()), newer.header()).unwrap();
         let error = crate::recover(folder.path()).unwrap_err().to_string();
         assert!(
-            error.ends_with("has format 2, and this usrun reads up to 1: upgrade usrun"),
+            error.ends_with("has format 3, and this usrun reads up to 2: upgrade usrun"),
             "{error}"
         );
     }

@@ -7,21 +7,21 @@
 mod log;
 mod plan;
 mod rebase;
+mod replaced;
 mod select;
 mod stage;
+mod swap;
 mod transaction;
 
 use std::path::{Path, PathBuf};
 
 use self::log::{Phase, UndoLog};
-use self::select::Selection;
+use self::replaced::Replaced;
 use self::transaction::Transaction;
-use super::compare::Difference;
 use super::upkeep::{self, real_path};
-use super::{Change, Conflict, ConflictReason, Error, Guard, Overlay, Result, files};
+use super::{Change, Error, Guard, Overlay, Result};
 use vfs::bytes_path::as_path;
 use vfs::store::journal;
-use vfs::{Kind, Stat};
 
 /// What to commit.
 #[derive(Clone, Debug, Default)]
@@ -96,6 +96,7 @@ pub fn commit(
     let comparison = overlay.compare(None)?;
     let changes = overlay.describe(&comparison.differences, &options.guard);
     let selection = select::select(&overlay, &comparison, &changes, options)?;
+    comparison.warn_of_stranded_files(|index| selection.takes(index));
     let (applied, mut remaining): (Vec<_>, Vec<_>) =
         changes.into_iter().partition(|change| selection.takes(change.difference));
     remaining.retain(|change| selection.leaves(change.difference));
@@ -117,8 +118,8 @@ pub fn commit(
         transaction.unlock_folders()?;
         let is_small = transaction.log.plan.is_small;
         let placed = stage::stage(&overlay, builds, is_small, &mut meter)?;
-        check_host_is_unchanged(&comparison.differences, &selection)?;
-        transaction.apply(placed, journal, &mut meter)
+        let replaced = Replaced::of(&overlay, &comparison.differences, &selection);
+        transaction.apply(placed, replaced, journal, &mut meter)
     })();
     match outcome {
         Ok(()) => transaction.finish()?,
@@ -126,28 +127,6 @@ pub fn commit(
         Err(_) => {}
     }
     Ok(Committed { applied, merged, remaining })
-}
-
-/// Staging can take long, and an edit made meanwhile must not be swapped out unseen.
-fn check_host_is_unchanged(differences: &[Difference], selection: &Selection) -> Result<()> {
-    let mut conflicts = Vec::new();
-    for (index, difference) in differences.iter().enumerate() {
-        let is_folder_kept =
-            difference.old_kind() == Some(Kind::Directory) && !difference.removes_folder();
-        let Some(old) =
-            difference.old.as_ref().filter(|_| selection.takes(index) && !is_folder_kept)
-        else {
-            continue;
-        };
-        let version = |stat: &Stat| (stat.ino, stat.size, stat.mtime);
-        let reason = match files::stat(&difference.path)? {
-            None => ConflictReason::Removed,
-            Some(now) if version(&now) != version(&old.stat) => ConflictReason::Changed,
-            Some(_) => continue,
-        };
-        conflicts.push(Conflict { path: as_path(&difference.path).to_owned(), reason });
-    }
-    if conflicts.is_empty() { Ok(()) } else { Err(Error::Conflicts(conflicts)) }
 }
 
 /// Finishes or rolls back a commit or an undo that was cut off. It is cheap if none was.
@@ -174,6 +153,7 @@ pub fn undo(undo: &Path, store: &Path, progress: &mut dyn FnMut(Progress)) -> Re
             return Err(Error::StoreInUse(store));
         }
     }
+    transaction.check_saved_files()?;
     let edited = transaction.edited_since()?;
     if !edited.is_empty() {
         return Err(Error::EditedSince(edited));

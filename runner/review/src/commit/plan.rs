@@ -115,11 +115,8 @@ fn moves(plan: &Plan, differences: &[Difference], builds: &[Build]) -> Vec<Move>
         let Source::Guest { file, is_moved: true, .. } = build.source else { return None };
         let origin = file.origin_path().filter(|&origin| seen.insert(origin))?;
         position(differences, origin)?;
-        let after = plan.steps.partition_point(|step| tree_order(&step.path, origin).is_le());
-        let step = after.checked_sub(1)?;
-        below(origin, &plan.steps[step].path)?;
-        let suffix = origin[plan.steps[step].path.len()..].to_vec();
-        Some(Move { step, suffix, to: build.path.clone() })
+        let (step, suffix) = plan.step_at(origin)?;
+        Some(Move { step, suffix: suffix.to_vec(), to: build.path.clone() })
     });
     moved.collect()
 }

@@ -3,6 +3,7 @@
 //! Every function here can be cut off anywhere and run again: each asks the filesystem what is
 //! left to do in the log's phase. The filesystems are synced before each change of phase.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -10,14 +11,19 @@ use nix::errno::Errno;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::log::{Beside, Fingerprint, FolderChange, FolderStatus, Phase, Placed, Step, UndoLog};
+use super::replaced::{Replaced, refuse};
+use super::swap::Swap;
 use super::{Meter, Progress, Recovery};
 use crate::files::{self, Copier, exists, remove_tree};
 use crate::git::objects;
+use crate::moving::{is_refused, rename_folder};
 use crate::{Result, upkeep};
-use vfs::Kind;
 use vfs::bytes_path::{as_bytes, as_path, below, split};
 use vfs::host::{self, if_present};
-use vfs::store::Context;
+use vfs::store::contents::Contents;
+use vfs::store::snapshot::Snapshot;
+use vfs::store::{Context, StoreError, journal};
+use vfs::{Kind, Stat};
 
 pub struct Transaction {
     pub log: UndoLog,
@@ -30,6 +36,10 @@ impl Transaction {
 
     fn steps(&self) -> impl Iterator<Item = (usize, &Step)> {
         self.log.plan.steps.iter().enumerate()
+    }
+
+    fn swaps(&self) -> impl Iterator<Item = Swap<'_>> {
+        self.steps().map(|(index, _)| Swap::new(&self.log, index))
     }
 
     fn beside(&self, step: usize, what: Beside) -> Vec<u8> {
@@ -51,46 +61,51 @@ impl Transaction {
         Ok(Recovery::Finished)
     }
 
-    /// Swaps the staged files in. When this returns, the commit stands.
+    /// Swaps the staged files in, unless the user edits what they replace. When this returns,
+    /// the commit stands.
     pub fn apply(
         &mut self,
         placed: Placed,
+        replaced: Replaced,
         remaining_journal: u32,
         meter: &mut Meter,
     ) -> Result<()> {
-        self.log.note_staged(placed, remaining_journal)?;
+        self.log.note_staged(placed, replaced, remaining_journal)?;
+        // Staging can take long. Stopping here disturbs nothing, and names every conflict.
+        self.check_old_files(|swap| &swap.step.path)?;
         self.enter(Phase::Swapping)?;
         let first_kept = self.log.kept(0);
         let keep = host::open(split(&first_kept).0, host::FOLDER_HANDLE);
         let keep = keep.context("open", self.log.folder())?;
-        let mut to_copy = Vec::new();
-        for (index, step) in self.steps() {
-            files::at(&step.path, |folder, name| {
-                let kept = self.log.kept(index);
-                match step.has_old.then(|| files::rename_at(folder, name, &keep, split(&kept).1)) {
-                    Some(Err(error)) if needs_copy(error) => {
-                        let old = self.beside(index, Beside::Old);
-                        files::rename_at(folder, name, folder, split(&old).1)?;
-                        to_copy.push((old, kept));
-                    }
-                    moved => moved.unwrap_or(Ok(()))?,
-                }
-                if step.has_new {
-                    let new = self.beside(index, Beside::New);
-                    files::rename_at(folder, split(&new).1, folder, name)?;
-                }
-                Ok(())
-            })
-            .context("replace", as_path(&step.path))?;
+        let mut beside = BTreeMap::new();
+        for swap in self.swaps() {
+            if swap.place(&keep)? {
+                beside.insert(swap.old, swap.kept);
+            }
             meter.step();
         }
         let mut copier = Copier::default();
-        for (old, kept) in to_copy {
-            copier.copy(&old, &[&kept, &b".part"[..]].concat(), &kept)?;
+        for (old, kept) in &beside {
+            copier.copy(old, &[kept, &b".part"[..]].concat(), kept)?;
         }
         // Now, while a failure can still be rolled back.
         self.set_folders(|folder| &folder.after)?;
-        self.enter(Phase::Applied)
+        self.sync()?;
+        // Last of all: a program that had opened a file writes to the one that was taken out.
+        self.check_old_files(
+            |swap| if beside.contains_key(&swap.old) { &swap.old } else { &swap.kept },
+        )?;
+        self.log.enter(Phase::Applied)
+    }
+
+    /// Fails if the old files, each at the path that `now_at` gives, are not as they were compared.
+    fn check_old_files(&self, now_at: impl for<'s> Fn(&'s Swap) -> &'s [u8]) -> Result<()> {
+        let Some(replaced) = &self.log.replaced else { return Ok(()) };
+        let mut conflicts = Vec::new();
+        for swap in self.swaps().filter(|swap| swap.step.has_old) {
+            conflicts.extend(replaced.edits(&swap.step.path, now_at(&swap))?);
+        }
+        refuse(conflicts)
     }
 
     /// Tidies up after a commit that stands, and puts the remaining overlay in its store.
@@ -122,8 +137,8 @@ impl Transaction {
         let store = as_path(&self.log.plan.store);
         let (remaining, before) = (self.log.remaining_store(), self.log.store_before());
         if remaining.exists() {
-            if !before.exists() && store.exists() {
-                std::fs::rename(store, &before).context("move", store)?;
+            if !before.exists() {
+                self.rename_store(store, "before", &before)?;
             }
             if let Some(above) = store.parent().filter(|above| above.exists()) {
                 std::fs::rename(&remaining, store).context("replace", store)?;
@@ -131,6 +146,10 @@ impl Transaction {
             }
         }
         self.log.enter(Phase::Done)
+    }
+
+    fn rename_store(&self, from: &Path, name: &str, to: &Path) -> Result<()> {
+        rename_folder(as_bytes(from), as_bytes(&self.log.store_in_transit(name)), as_bytes(to))
     }
 
     /// The steps that an undo leaves standing: git objects added to a repository that has been
@@ -155,16 +174,20 @@ impl Transaction {
         let mut edited = Vec::new();
         let mut seen = FxHashSet::default();
         let standing = self.needed_objects();
-        for (_, step) in self.steps().filter(|(index, _)| !standing.contains(index)) {
-            match self.edits_in(step, &step.path, &mut seen) {
+        for (index, step) in self.steps().filter(|(index, _)| !standing.contains(index)) {
+            let walked = Swap::new(&self.log, index).walk_new(&step.path, |path, is_staged| {
+                edited.extend((!is_staged).then(|| as_path(&path).to_owned()));
+                seen.insert(path);
+            });
+            match walked {
                 // Nothing can be put back where the folder is gone, or has become a symlink.
-                Ok(_)
+                Ok(())
                     if step.has_old
                         && if_present(files::at(&step.path, |_, _| Ok(()))) == Ok(None) =>
                 {
                     edited.push(as_path(&step.path).to_owned());
                 }
-                Ok(found) => edited.extend(found),
+                Ok(()) => {}
                 Err(_) if self.is_below_closed_folder(&step.path) => {}
                 Err(error) => return Err(error),
             }
@@ -186,23 +209,40 @@ impl Transaction {
         closed.any(|folder| below(path, &folder.path).is_some())
     }
 
-    /// The files in a step's new tree, which is now at `top`, that the commit did not put there.
-    fn edits_in(
-        &self,
-        step: &Step,
-        top: &[u8],
-        seen: &mut FxHashSet<Vec<u8>>,
-    ) -> Result<Vec<PathBuf>> {
-        let mut edited = Vec::new();
-        files::walk(top, |now_at, found| {
-            let path = [&step.path, &now_at[top.len()..]].concat();
-            if self.log.placed.get(&path) != Some(&Fingerprint::of(&path, now_at, found)) {
-                edited.push(as_path(&path).to_owned());
+    /// Fails if the undo folder has lost something that an undo would put back.
+    pub fn check_saved_files(&self) -> Result<()> {
+        let lost = |path: &[u8], saved: &[u8]| {
+            let [path, saved] = [path, saved].map(|path| as_path(path).to_owned());
+            Err(StoreError::SavedFileLost { path, saved }.into())
+        };
+        let plan = &self.log.plan;
+        let moved: FxHashSet<Vec<u8>> = plan
+            .moves
+            .iter()
+            .map(|it| [&plan.steps[it.step].path[..], &it.suffix].concat())
+            .collect();
+        for swap in self.swaps().filter(|swap| swap.step.has_old) {
+            if !moved.contains(&swap.step.path) && !exists(&swap.kept)? {
+                return lost(&swap.step.path, &swap.kept);
             }
-            seen.insert(path);
-            Ok(())
-        })?;
-        Ok(edited)
+        }
+        let old_files = self.log.replaced.iter().flat_map(|replaced| &replaced.files);
+        for (path, old) in old_files.filter(|(path, _)| !moved.contains(*path)) {
+            let Some((step, suffix)) = plan.step_at(path) else { continue };
+            let saved = [&self.log.kept(step), suffix].concat();
+            // A folder that the user cannot enter was saved by a rename, and comes back by one.
+            if files::stat(&saved).is_ok_and(|it| it.is_none_or(|it| !old.is_whole_in(&it))) {
+                return lost(path, &saved);
+            }
+        }
+        // Without the overlay, an undo would destroy the only copy of the guest's work.
+        let before = self.log.store_before();
+        let needed = self.log.replaced.as_ref().map_or(0, |replaced| replaced.content_files);
+        let count = || Snapshot::read(&before, &Contents::open(&before)?);
+        if !journal::path_in(&before).exists() || count()?.content_in_use().count() < needed {
+            return lost(&plan.store, as_bytes(&before));
+        }
+        Ok(())
     }
 
     /// Takes back a finished commit, and puts the overlay at `store`.
@@ -237,7 +277,7 @@ impl Transaction {
             let (kept, old) = (self.log.kept(index), self.beside(index, Beside::Old));
             if exists(&kept)? && !exists(&old)? {
                 match files::rename(&kept, &old) {
-                    Err(error) if needs_copy(error) => {
+                    Err(error) if is_refused(error) => {
                         copier.copy(&kept, &self.beside(index, Beside::Partial), &old)?;
                     }
                     moved => moved.context("move", as_path(&kept))?,
@@ -252,51 +292,47 @@ impl Transaction {
         if matches!(self.log.phase, Phase::Swapping | Phase::Reverting) {
             self.fetch_old_files()?;
             let standing = self.needed_objects();
-            for (index, step) in self.steps() {
-                let new = self.beside(index, Beside::New);
-                if step.has_new && !standing.contains(&index) && !exists(&new)? {
-                    if_present(files::rename(&step.path, &new))
-                        .context("take back", as_path(&step.path))?;
+            for (index, swap) in self.swaps().enumerate() {
+                if !standing.contains(&index) {
+                    swap.withdraw()?;
                 }
                 meter.step();
             }
             self.enter(Phase::Withdrawn)?;
         }
-        for (index, step) in self.steps() {
-            let (old, new) = (self.beside(index, Beside::Old), self.beside(index, Beside::New));
-            let edited = self.beside(index, Beside::Edited);
-            // The user may have been at work between a cut and this recovery.
-            let put_back = match files::rename(&old, &step.path) {
-                Err(Errno::EEXIST) => {
-                    files::rename(&step.path, &[&edited, &b"-later"[..]].concat())
-                        .and_then(|()| files::rename(&old, &step.path))
-                }
-                other => other,
-            };
-            if_present(put_back).context("put back", as_path(&step.path))?;
-            if self.log.phase == Phase::Withdrawn
-                && !self.edits_in(step, &new, &mut FxHashSet::default())?.is_empty()
-            {
-                files::rename(&new, &edited).context("keep", as_path(&step.path))?;
-                tracing::warn!(
-                    "{:?} was edited during a commit: see {:?}",
-                    as_path(&step.path),
-                    as_path(&edited)
-                );
-            }
-            remove_tree(&new)?;
+        self.swaps().try_for_each(|swap| swap.put_back())?;
+        if self.log.phase == Phase::Withdrawn {
+            self.restore_folder_modes()?;
         }
         self.set_folders(|folder| &folder.before)?;
         if self.log.phase == Phase::Withdrawn {
             self.sync()?;
         }
         let before = self.log.store_before();
-        if let Some(store) = self.log.restore_to.as_deref().map(as_path).filter(|_| before.exists())
+        if let Some(store) = self.log.restore_to.as_deref().map(as_path)
+            && (before.exists() || self.log.store_in_transit("restored").exists())
         {
             upkeep::remove(store)?;
-            std::fs::rename(&before, store).context("restore", store)?;
+            self.rename_store(&before, "restored", store)?;
         }
         self.log.remove()
+    }
+
+    /// A folder that is moved piece by piece is writable meanwhile, and a cut leaves it so.
+    fn restore_folder_modes(&self) -> Result<()> {
+        let old_files = self.log.replaced.iter().flat_map(|replaced| &replaced.files);
+        let mut folders: Vec<_> = old_files.filter(|(_, old)| old.is_folder()).collect();
+        folders.sort_by(|one, other| other.0.cmp(one.0));
+        for (path, old) in folders {
+            let is_unlocked = |found: Stat| {
+                found.mode != old.mode
+                    && [old.mode | 0o700, libc::S_IFDIR | 0o700].contains(&found.mode)
+            };
+            if files::stat(path).is_ok_and(|found| found.is_some_and(is_unlocked)) {
+                files::set_mode(path, old.mode).context("set the mode of", as_path(path))?;
+            }
+        }
+        Ok(())
     }
 
     pub fn unlock_folders(&self) -> Result<()> {
@@ -373,9 +409,4 @@ impl Transaction {
         }
         Ok(())
     }
-}
-
-/// A move is refused across filesystems, and for a read-only folder, whose `..` would change.
-fn needs_copy(error: Errno) -> bool {
-    matches!(error, Errno::EXDEV | Errno::EACCES)
 }

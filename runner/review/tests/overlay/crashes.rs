@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use nix::fcntl::OFlag;
+use nix::mount::{MsFlags, mount, umount};
 use nix::sys::ptrace::{self, Options};
 use nix::sys::signal::{Signal, kill, raise};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
@@ -20,6 +21,9 @@ use crate::fixture::{Guest, Scratch, User};
 use crate::picture::Picture;
 
 const CHILD_SETTINGS: &str = "USRUN_TEST_VICTIM";
+/// Holds the option of `unshare` that a test was started again under.
+const NAMESPACE: &str = "USRUN_TEST_NAMESPACE";
+const OTHER_FILESYSTEM: &str = "/dev/shm";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -166,7 +170,7 @@ fn writes(registers: &libc::user_regs_struct) -> Option<bool> {
 
 /// A project and an overlay with one of each kind of step, with the state in `elsewhere`.
 fn prepare(user: User, elsewhere: Option<&Path>) -> (Scratch, Option<tempfile::TempDir>, Victim) {
-    let files = ["changed", "deleted/file", "folder/moved", "locked/file", "swapped"];
+    let files = ["changed", "deleted/deep/file", "folder/moved", "locked/file", "swapped"];
     let scratch = Scratch::with(&files.map(|path| (path, path)));
     fs::set_permissions(scratch.project.join("locked"), fs::Permissions::from_mode(0o555)).unwrap();
     let other = elsewhere.map(|folder| tempfile::tempdir_in(folder).unwrap());
@@ -184,16 +188,71 @@ fn prepare(user: User, elsewhere: Option<&Path>) -> (Scratch, Option<tempfile::T
     (scratch, other, victim)
 }
 
-/// Cuts `test`'s child at each step. `is_undo` says that the child starts from a commit.
-fn cut_everywhere(test: &str, is_undo: bool) {
-    let other_filesystem = Path::new("/dev/shm");
-    let here = std::env::temp_dir().metadata().unwrap().dev();
-    assert_ne!(other_filesystem.metadata().unwrap().dev(), here, "two filesystems are needed");
+/// Where a commit's project and state lie.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Layout {
+    OneFilesystem,
+    TwoFilesystems,
+    /// Both in a lower layer of overlayfs.
+    LowerLayer,
+}
+
+/// An overlayfs mount over a folder, whose files become its lower layer.
+struct Layer {
+    top: PathBuf,
+    _upper: tempfile::TempDir,
+}
+
+impl Layer {
+    fn over(top: &Path, user: User) -> Layer {
+        let folder = user.act(|| tempfile::tempdir().unwrap());
+        let [upper, work] = ["upper", "work"].map(|name| folder.path().join(name));
+        user.act(|| [&upper, &work].iter().for_each(|path| fs::create_dir(path).unwrap()));
+        let [lower, upper, work] = [top, &upper, &work].map(Path::display);
+        let options = format!("userxattr,lowerdir={lower},upperdir={upper},workdir={work}");
+        mount(Some("none"), top, Some("overlay"), MsFlags::empty(), Some(&*options)).unwrap();
+        Layer { top: top.to_owned(), _upper: folder }
+    }
+}
+
+impl Drop for Layer {
+    fn drop(&mut self) {
+        umount(&self.top).unwrap();
+    }
+}
+
+/// Runs `test` again in a mount namespace of its own, where it is cut on overlayfs.
+fn cut_on_overlayfs(test: &str, is_undo: bool) {
     let user = *User::all().last().unwrap();
+    match std::env::var(NAMESPACE).as_deref() {
+        Ok("--mount") => cut_everywhere(test, is_undo, user, &[Layout::LowerLayer]),
+        Ok(_) => cut_everywhere(test, is_undo, User::current(), &[Layout::LowerLayer]),
+        Err(_) => {
+            let option = if user == User::current() { "--map-root-user" } else { "--mount" };
+            let mut again = Command::new("unshare");
+            again.args(["--mount", option]).arg(std::env::current_exe().unwrap());
+            again.args(["--exact", &format!("crashes::{test}")]).env(NAMESPACE, option);
+            let output = again.output().unwrap();
+            assert!(String::from_utf8_lossy(&output.stdout).contains(" 1 passed"), "{output:?}");
+        }
+    }
+}
+
+fn cut_on_plain_filesystems(test: &str, is_undo: bool) {
+    let here = std::env::temp_dir().metadata().unwrap().dev();
+    assert_ne!(fs::metadata(OTHER_FILESYSTEM).unwrap().dev(), here, "two filesystems are needed");
+    let layouts = [Layout::OneFilesystem, Layout::TwoFilesystems];
+    cut_everywhere(test, is_undo, *User::all().last().unwrap(), &layouts);
+}
+
+/// Cuts `test`'s child at each step. `is_undo` says that the child starts from a commit.
+fn cut_everywhere(test: &str, is_undo: bool, user: User, layouts: &[Layout]) {
     let faults = [Fault::Kill, Fault::FullOnce, Fault::FullFromThenOn];
-    for (elsewhere, fault) in
-        [None, Some(other_filesystem)].into_iter().flat_map(|at| faults.map(|f| (at, f)))
-    {
+    for (layout, fault) in layouts.iter().flat_map(|&layout| faults.map(|fault| (layout, fault))) {
+        if layout == Layout::LowerLayer && fault == Fault::FullFromThenOn {
+            continue;
+        }
+        let elsewhere = (layout == Layout::TwoFilesystems).then_some(Path::new(OTHER_FILESYSTEM));
         let mut ends = [0, 0];
         for nth in 0.. {
             let (scratch, _other, victim) = user.act(|| prepare(user, elsewhere));
@@ -204,8 +263,13 @@ fn cut_everywhere(test: &str, is_undo: bool) {
             if is_undo {
                 user.act(|| victim.commit().unwrap());
             }
+            let _layer = (layout == Layout::LowerLayer).then(|| Layer::over(&scratch.top, user));
             let (was_cut, succeeded) = victim.run(test, fault, nth);
-            let what = format!("{fault:?} at call {nth}, state in {elsewhere:?}");
+            let what = format!("{fault:?} at call {nth}, {layout:?}");
+            for replaced in ["changed", "locked/file", "swapped"] {
+                let found = scratch.project.join(replaced).symlink_metadata();
+                assert!(found.is_ok(), "{what}: {replaced} is missing");
+            }
             user.act(|| {
                 review::recover(&victim.undo_folder()).expect(&what);
                 let stands = victim.undo_folder().exists();
@@ -230,13 +294,25 @@ fn cut_everywhere(test: &str, is_undo: bool) {
 #[test]
 fn a_commit_that_is_cut_off_ends_wholly_before_or_after() {
     Victim::if_child(|victim| victim.commit().is_ok());
-    cut_everywhere("a_commit_that_is_cut_off_ends_wholly_before_or_after", false);
+    cut_on_plain_filesystems("a_commit_that_is_cut_off_ends_wholly_before_or_after", false);
 }
 
 #[test]
 fn an_undo_that_is_cut_off_ends_wholly_before_or_after() {
     Victim::if_child(|it| review::undo(&it.undo_folder(), &it.store(), &mut |_| {}).is_ok());
-    cut_everywhere("an_undo_that_is_cut_off_ends_wholly_before_or_after", true);
+    cut_on_plain_filesystems("an_undo_that_is_cut_off_ends_wholly_before_or_after", true);
+}
+
+#[test]
+fn a_commit_on_overlayfs_ends_wholly_before_or_after() {
+    Victim::if_child(|victim| victim.commit().is_ok());
+    cut_on_overlayfs("a_commit_on_overlayfs_ends_wholly_before_or_after", false);
+}
+
+#[test]
+fn an_undo_on_overlayfs_ends_wholly_before_or_after() {
+    Victim::if_child(|it| review::undo(&it.undo_folder(), &it.store(), &mut |_| {}).is_ok());
+    cut_on_overlayfs("an_undo_on_overlayfs_ends_wholly_before_or_after", true);
 }
 
 /// Saves numbered versions of a file as a careful program does, and notes each that is synced.

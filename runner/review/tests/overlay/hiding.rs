@@ -128,3 +128,65 @@ fn a_private_folder_starts_empty_and_never_reaches_the_host() {
     assert_eq!(guest.read("../source/file").unwrap(), "text");
     assert_eq!(guest.read("../neighbour").unwrap(), "private");
 }
+
+fn hiding_env_files(scratch: &Scratch) -> View {
+    let mut view = View::new(&scratch.project);
+    view.hide_env_files(&scratch.project);
+    view
+}
+
+#[test]
+fn a_packages_env_file_goes_with_its_package() {
+    for package in ["node_modules/a", "node_modules/@b/c", "venv/lib/site-packages/d"] {
+        for shipped in [Some("old"), Some("upgraded"), None] {
+            let [env, code] = [".env", "code"].map(|name| format!("{package}/{name}"));
+            let scratch = Scratch::with(&[(&env, "old"), (&code, "old")]);
+            let guest = scratch.guest_with(hiding_env_files(&scratch));
+            assert_eq!(guest.read(&env), Err(Errno::ENOENT));
+            guest.remove(package);
+            guest.write("other", "");
+            shipped.inspect(|text| [&env, &code].iter().for_each(|path| guest.write(path, text)));
+            drop(guest);
+            let paths = vec![scratch.project.join("other")];
+            scratch.commit_with("part", &CommitOptions { paths, ..Default::default() }).unwrap();
+            let committed = scratch.commit().unwrap();
+            assert!(committed.remaining.is_empty(), "{:?}", committed.remaining);
+            assert_eq!(scratch.read(&env).as_deref(), shipped);
+            assert_eq!(scratch.project.join(package).exists(), shipped.is_some());
+            if !committed.applied.is_empty() {
+                scratch.undo("last").unwrap();
+            }
+            assert_eq!(scratch.read(&env).unwrap(), "old");
+        }
+    }
+}
+
+#[test]
+fn no_other_env_file_is_replaced() {
+    let files = ["app/.env", "node_modules/.env", "node_modules/named/.env", "vendor/mine/.env"];
+    let scratch = Scratch::with(&files.map(|path| (path, "KEY=dummy")));
+    scratch.write("vendor/same/.env", "guest");
+    scratch.write("node_modules/moved/.env", "KEY=dummy");
+    let mut view = hiding_env_files(&scratch);
+    view.hide(scratch.project.join(files[2]));
+    let guest = scratch.guest_with(view);
+    files.iter().chain(&["vendor/same/.env"]).for_each(|path| guest.write(path, "guest"));
+    guest.rename("node_modules/moved", "public");
+    drop(guest);
+    let remaining = scratch.commit_with("all", &everything()).unwrap().remaining;
+    let paths: Vec<_> = remaining.into_iter().map(|change| change.path).collect();
+    assert_eq!(paths, files.map(|path| scratch.project.join(path)));
+    for path in files.iter().chain(&["node_modules/moved/.env"]) {
+        assert_eq!(scratch.read(path).unwrap(), "KEY=dummy");
+    }
+    assert_eq!(scratch.read("public/.env"), None);
+}
+
+#[test]
+fn a_packages_env_file_that_the_user_edits_later_is_a_conflict() {
+    let scratch = Scratch::with(&[("node_modules/a/.env", "old")]);
+    scratch.guest_with(hiding_env_files(&scratch)).write("node_modules/a/.env", "new");
+    crate::fixture::next_tick();
+    scratch.write("node_modules/a/.env", "the user's");
+    assert!(matches!(scratch.commit(), Err(Error::Conflicts(_))));
+}
