@@ -6,6 +6,7 @@
 //! | To | Use |
 //! |---|---|
 //! | Choose what commands see, reach and may use | [`Builder`], [`Network`], [`Limits`] |
+//! | Apply the user's policy files and profiles | [`Policy`], [`Spec`] |
 //! | Run a command, feed it, read it and signal it | [`Command`], [`Sandbox::spawn`], [`Process`] |
 //! | Run one in another process's sandbox | [`Overlay::join`] |
 //! | Follow what commands do and are refused | [`Sandbox::events`], [`Builder::ask`] |
@@ -50,11 +51,12 @@ mod lock;
 mod network;
 mod overlay;
 mod persist;
-mod policy;
+pub mod policy;
 mod reserve;
 mod sandbox;
 mod secrets;
 mod server;
+pub mod spec;
 mod state;
 mod text;
 mod threads;
@@ -68,10 +70,12 @@ pub use gc::Collected;
 pub use limits::{Limit, Limits};
 pub use network::Network;
 pub use overlay::{LockedOverlay, Overlay};
+pub use policy::Policy;
 pub use review::{
     Change, ChangeKind, Committed, Conflict, Error as ReviewError, Hold, Mark, Progress, Version,
 };
 pub use sandbox::{Builder, Command, Exit, Output, Process, ProcessEvent, Sandbox, Stopped};
+pub use spec::{Setting, Spec};
 pub use state::State;
 pub use vfs::{Kind, StoreError};
 

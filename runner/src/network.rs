@@ -1,24 +1,23 @@
 //! A sandbox's network settings, and its gateway from start to closing summary.
 
-use std::net::{IpAddr, SocketAddr};
+use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 
 use netstack::{
-    Activity, FromGateway, Gateway, Overseer, Policy, Proxies, Reason, Rule, RuleError, ToGateway,
-    Verdict,
+    Activity, FromGateway, Gateway, Overseer, Policy, Proxies, Reason, ToGateway, Verdict,
 };
 use sentry::protocol::Request;
 
 use crate::ask::Questions;
 use crate::audit::Recorder;
-use crate::audit::record::Routes;
 use crate::error::{Context, Error, Result};
+use crate::policy::Place;
 use crate::sandbox::Control;
-use crate::secrets::{Site, Vault};
+use crate::secrets::Vault;
+use crate::spec::{Key, Spec};
 use crate::text::{display, escape};
 
 /// The most refusals that the closing summary names.
@@ -30,134 +29,107 @@ const MAX_NAMED: usize = 20;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Network {
-    allowed: Vec<String>,
-    denied: Vec<String>,
-    secrets: Vec<String>,
-    requests: Vec<String>,
-    hosts: Vec<String>,
-    published: Vec<String>,
-    sockets: Vec<PathBuf>,
-    capture: Option<PathBuf>,
-    name_server: Option<String>,
-    /// For where those who answer questions do not own the host.
-    pub(crate) asks_only_public: bool,
+    values: Vec<(Key, OsString)>,
 }
 
 impl Network {
     /// Allows a name, `*.name`, an address or a CIDR block, each with an optional `:PORT`.
-    pub fn allow(mut self, rule: impl Into<String>) -> Self {
-        self.allowed.push(rule.into());
-        self
+    pub fn allow(self, rule: impl Into<String>) -> Self {
+        self.with(Key::AllowNet, rule.into())
     }
 
     /// Refuses what the rule covers, whatever allows it.
-    pub fn deny(mut self, rule: impl Into<String>) -> Self {
-        self.denied.push(rule.into());
-        self
+    pub fn deny(self, rule: impl Into<String>) -> Self {
+        self.with(Key::DenyNet, rule.into())
     }
 
     /// Given `NAME@HOST`: commands find a placeholder in this process's variable `NAME`, and the
     /// value takes its place in the headers of their requests to `HOST`, which is allowed.
-    pub fn secret(mut self, binding: impl Into<String>) -> Self {
-        self.secrets.push(binding.into());
-        self
+    pub fn secret(self, binding: impl Into<String>) -> Self {
+        self.with(Key::Secrets, binding.into())
     }
 
     /// Allows requests such as `GET,HEAD example.org/v1/*`, and refuses the host all others.
-    pub fn allow_http(mut self, rule: impl Into<String>) -> Self {
-        self.requests.push(rule.into());
-        self
+    pub fn allow_http(self, rule: impl Into<String>) -> Self {
+        self.with(Key::AllowHttp, rule.into())
     }
 
     /// Dials `ADDRESS` for `NAME`, given as `NAME:ADDRESS`. It allows nothing by itself.
-    pub fn add_host(mut self, entry: impl Into<String>) -> Self {
-        self.hosts.push(entry.into());
-        self
+    pub fn add_host(self, entry: impl Into<String>) -> Self {
+        self.with(Key::AddHost, entry.into())
     }
 
     /// Leads a port of the host to one of the sandbox, given as `[ADDRESS:]HOSTPORT:PORT`.
-    pub fn publish(mut self, ports: impl Into<String>) -> Self {
-        self.published.push(ports.into());
-        self
+    pub fn publish(self, ports: impl Into<String>) -> Self {
+        self.with(Key::Publish, ports.into())
     }
 
     /// Lets commands connect to a unix socket of the host.
-    pub fn allow_socket(mut self, path: impl Into<PathBuf>) -> Self {
-        self.sockets.push(path.into());
-        self
+    pub fn allow_socket(self, path: impl Into<PathBuf>) -> Self {
+        self.with(Key::AllowSocket, path.into())
     }
 
     /// Writes the sandbox's packets to a pcap file.
-    pub fn capture(mut self, path: impl Into<PathBuf>) -> Self {
-        self.capture = Some(path.into());
-        self
+    pub fn capture(self, path: impl Into<PathBuf>) -> Self {
+        self.with(Key::Pcap, path.into())
     }
 
     /// Looks allowed names up at `ADDRESS[:PORT]` rather than as the host does.
-    pub fn name_server(mut self, address: impl Into<String>) -> Self {
-        self.name_server = Some(address.into());
+    pub fn name_server(self, address: impl Into<String>) -> Self {
+        self.with(Key::Dns, address.into())
+    }
+
+    fn with(mut self, key: Key, value: impl Into<OsString>) -> Self {
+        self.values.push((key, value.into()));
         self
     }
 
-    /// The host's sockets as they were named, which the view must show.
-    pub(crate) fn socket_paths(&self) -> &[PathBuf] {
-        &self.sockets
-    }
-
-    /// The rules that allow, and those that deny.
-    pub(crate) fn rules(&self) -> (&[String], &[String]) {
-        (&self.allowed, &self.denied)
-    }
-
-    pub(crate) fn routes(&self) -> Routes {
-        Routes {
-            add_host: self.hosts.clone(),
-            dns: self.name_server.clone(),
-            secrets: self.secrets.clone(),
-            allow_http: self.requests.clone(),
+    /// Checks its values and adds them to `spec`.
+    pub(crate) fn add_to(&self, spec: &mut Spec, origin: &str) -> Result<()> {
+        for (key, value) in &self.values {
+            spec.add(key.parse(value)?, origin);
         }
-    }
-
-    fn policy(&self, folder: &Path, vault: Option<&Arc<Vault>>, asks: bool) -> Result<Policy> {
-        let mut policy = Policy::default();
-        policy.allow = parse_all("--allow-net", &self.allowed)?;
-        if let Some(vault) = vault {
-            let sites: Vec<String> = vault.sites().map(Site::net_rule).collect();
-            policy.allow.extend(parse_all::<Rule>("--secret", &sites)?);
-            policy.trust_files = vault.trust_files();
-            policy.interceptor = Some(Arc::<Vault>::clone(vault));
-        }
-        policy.deny = parse_all("--deny-net", &self.denied)?;
-        policy.hosts = parse_all("--add-host", &self.hosts)?;
-        policy.published = parse_all("--publish", &self.published)?;
-        policy.capture = self.capture.as_ref().map(|path| folder.join(path));
-        policy.name_server = self.name_server.as_deref().map(name_server).transpose()?;
-        for path in &self.sockets {
-            policy.host_sockets.push(host_socket(&folder.join(path))?);
-        }
-        (policy.asks, policy.asks_only_public) = (asks, self.asks_only_public);
-        if asks || !policy.allow.is_empty() {
-            let proxies = Proxies::from_variables(|name| std::env::var(name).ok());
-            policy.proxies = proxies.map_err(|error| Error::BadOption(error.to_string()))?;
-        }
-        Ok(policy)
+        Ok(())
     }
 }
 
-fn parse_all<T: FromStr<Err = RuleError>>(flag: &str, values: &[String]) -> Result<Vec<T>> {
-    let explain = |value, error| Error::BadOption(format!("{flag} {}: {error}", display(value)));
-    values.iter().map(|value| value.parse().map_err(|error| explain(value, error))).collect()
+/// Which connections wait for an answer when no rule decides them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Asking {
+    Never,
+    /// For where those who answer do not own the host.
+    PublicOnly,
+    Always,
 }
 
-pub(crate) fn name_server(text: &str) -> Result<SocketAddr> {
-    text.parse().or_else(|_| text.parse().map(|address: IpAddr| (address, 53).into())).map_err(
-        |_| {
-            Error::BadOption(format!(
-                "--dns {}: write an address, such as 192.0.2.53",
-                display(text)
-            ))
-        },
-    )
+fn gateway_policy(
+    spec: &Spec,
+    place: &Place,
+    vault: Option<&Arc<Vault>>,
+    asking: Asking,
+) -> Result<Policy> {
+    let mut policy = Policy::default();
+    policy.allow = spec.allowed().map(|rule| rule.parsed.clone()).collect();
+    if let Some(vault) = vault {
+        policy.allow.extend(vault.sites().map(|site| site.net_rule().parsed));
+        policy.trust_files = vault.trust_files();
+        policy.interceptor = Some(Arc::<Vault>::clone(vault));
+    }
+    policy.deny = spec.denied().map(|rule| rule.parsed.clone()).collect();
+    policy.hosts = spec.added_hosts().map(|entry| entry.parsed.clone()).collect();
+    policy.published = spec.published().map(|ports| ports.parsed.clone()).collect();
+    policy.capture = spec.pcap().map(|path| place.absolute(path));
+    policy.name_server = spec.name_server().copied();
+    for path in spec.sockets() {
+        policy.host_sockets.push(host_socket(&place.absolute(path))?);
+    }
+    policy.asks = asking != Asking::Never;
+    policy.asks_only_public = asking == Asking::PublicOnly;
+    if policy.asks || !policy.allow.is_empty() {
+        let proxies = Proxies::from_variables(|name| std::env::var(name).ok());
+        policy.proxies = proxies.map_err(|error| Error::BadOption(error.to_string()))?;
+    }
+    Ok(policy)
 }
 
 fn host_socket(path: &Path) -> Result<PathBuf> {
@@ -199,10 +171,10 @@ pub(crate) struct Uplink {
 }
 
 impl Uplink {
-    /// Checks the settings and opens the published ports. Relative paths start at `folder`.
-    pub(crate) fn open(network: &Network, folder: &Path, asks: bool) -> Result<Uplink> {
-        let vault = Vault::open(&network.secrets, &network.requests)?;
-        let policy = network.policy(folder, vault.as_ref(), asks)?;
+    /// Starts the gateway, which opens the published ports.
+    pub(crate) fn open(spec: &Spec, place: &Place, asking: Asking) -> Result<Uplink> {
+        let vault = Vault::open(spec)?;
+        let policy = gateway_policy(spec, place, vault.as_ref(), asking)?;
         let warnings =
             policy.warnings().iter().map(|text| escape(text.as_bytes()).into_owned()).collect();
         let sentry = Arc::<OnceLock<Arc<Control>>>::default();

@@ -144,6 +144,24 @@ pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "expected a whole number and one of s, m, h, d, w, as in 7d".to_owned())
 }
 
+/// Reads `512m`, `2G`, `1.5 GiB`, `100mb` or a number of bytes. Every unit is a power of 1,024.
+pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
+    let lower = text.trim().to_ascii_lowercase();
+    let (number, unit) = lower
+        .split_at(lower.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(lower.len()));
+    let unit = unit.trim_start().strip_suffix('b').unwrap_or(unit.trim_start());
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|prefix| unit == *prefix || !prefix.is_empty() && unit == format!("{prefix}i"));
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let bytes = || {
+        let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+        let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
+        u64::try_from(digits.checked_mul(1 << (10 * power?))? / scale).ok()
+    };
+    bytes().ok_or_else(|| "expected a size such as 512M, 2G or 1.5 GiB".to_owned())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -179,5 +197,18 @@ mod tests {
         assert_eq!(parse_duration("0"), Ok(Duration::ZERO));
         assert!(parse_duration("soon").is_err());
         assert!(parse_duration("99999999999999999w").is_err());
+    }
+
+    #[test]
+    fn sizes_read_as_people_write_them() {
+        for text in
+            ["2G", "2g", "2 GiB", "2gb", " 2Gi ", "2048m", "2.0G", "2147483648", "2147483648 B"]
+        {
+            assert_eq!(parse_size(text), Ok(2 << 30), "{text}");
+        }
+        assert_eq!(parse_size("1.5k"), Ok(1536));
+        for text in ["", "G", "-1G", "1,5G", "2 gigs", "1.2.3M", "2i", "99999999999T"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
     }
 }

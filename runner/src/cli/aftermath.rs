@@ -1,6 +1,6 @@
 //! What becomes of an overlay when its run is over, and the closing summary.
 
-use super::args::{DisplayOptions, RunOptions};
+use super::args::DisplayOptions;
 use super::diagnostics::say;
 use super::output::Output;
 use super::prompt::{self, Answer};
@@ -10,42 +10,48 @@ use crate::changes::{Changes, Fold};
 use crate::commits::CommitOptions;
 use crate::error::Result;
 use crate::overlay::LockedOverlay;
-use crate::policy::Resolved;
+use crate::policy::Policy;
+use crate::spec::{Afterwards, Key};
 use crate::text::count;
 
 /// Returns false if `--commit` left some of the project's changes behind.
-pub(super) fn settle(finished: Finished, options: &RunOptions, policy: &Resolved) -> Result<bool> {
-    let (afterwards, is_quiet) = (options.afterwards, options.messages.quiet);
+pub(super) fn settle(finished: Finished, policy: &Policy) -> Result<bool> {
+    let afterwards = policy.spec.afterwards().copied();
+    let is_quiet = policy.spec.is_on(Key::Quiet);
     if !is_quiet {
         tell_refusals(&finished);
-        super::layered::offer_hosts(policy, &finished.stopped.missing_rules);
+        super::run::offer_hosts(policy, &finished.stopped.missing_rules);
     }
     let Finished { stopped, is_resumed, succeeded, .. } = finished;
     let overlay = stopped.overlay;
-    if afterwards.discard && !is_resumed {
+    if afterwards == Some(Afterwards::Discard) && !is_resumed {
         if !is_quiet && let Some(summary) = overlay.changes().ok().as_ref().and_then(summary) {
             say!("discarded: {summary}");
         }
         return overlay.discard().map(|()| true);
-    } else if afterwards.commit && succeeded {
+    } else if afterwards == Some(Afterwards::Commit) && succeeded {
         return commit::apply(overlay, &CommitOptions::default(), is_quiet);
     }
 
     let changes = overlay.changes()?;
-    if changes.all().is_empty() && options.name.is_none() && !afterwards.keep {
+    if changes.all().is_empty()
+        && policy.spec.name().is_none()
+        && afterwards != Some(Afterwards::Keep)
+    {
         if !is_quiet {
             say!("no changes");
         }
         return overlay.discard().map(|()| true);
     }
-    let is_asked =
-        !afterwards.keep && !afterwards.commit && changes.touch_project() && prompt::is_possible();
+    let is_asked = !matches!(afterwards, Some(Afterwards::Keep | Afterwards::Commit))
+        && changes.touch_project()
+        && prompt::is_possible();
     if is_asked || !is_quiet {
         tell_changes(&changes, overlay.name());
     }
     if is_asked {
         return ask(overlay, &changes).map(|()| true);
-    } else if afterwards.commit {
+    } else if afterwards == Some(Afterwards::Commit) {
         say!("the command failed, so nothing was committed from overlay {}", overlay.name());
     }
     keep(&overlay, &changes, is_quiet);

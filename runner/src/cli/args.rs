@@ -328,7 +328,7 @@ pub(super) struct NetworkOptions {
 #[derive(Args, Clone, Copy)]
 pub(super) struct LimitOptions {
     /// Resident memory, such as 2G; past it the largest process is killed
-    #[arg(long, value_name = "SIZE", value_parser = crate::limits::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = crate::text::parse_size)]
     pub(super) memory: Option<u64>,
 
     /// Processes and threads [default: 16384]
@@ -340,7 +340,7 @@ pub(super) struct LimitOptions {
     pub(super) cpus: Option<f64>,
 
     /// The overlay's size; past it the command is killed
-    #[arg(long, value_name = "SIZE", value_parser = crate::limits::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = crate::text::parse_size)]
     pub(super) disk: Option<u64>,
 
     /// End the command after this time, such as 90s or 2h, and exit 124

@@ -7,7 +7,7 @@ use clap::Args;
 use super::diagnostics::say;
 use super::signals::{Forwarder, Inherited};
 use super::streams::Streams;
-use super::{EXIT_TIMED_OUT, run, selection};
+use super::{EXIT_TIMED_OUT, flags, selection};
 use crate::error::{Context, Result};
 use crate::limits::Limit;
 use crate::overlay::Overlay;
@@ -41,7 +41,7 @@ pub(super) fn exec(state: &State, options: &ExecOptions) -> Result<u8> {
     let mut command = inherited.apply(Command::new(&options.command));
     let settings = TERMINAL_VARIABLES.map(OsString::from);
     for setting in settings.iter().chain(&options.env) {
-        let (name, value) = run::variable(setting)?;
+        let (name, value) = flags::variable(setting)?;
         if let Some(value) = value.map(OsString::from).or_else(|| std::env::var_os(name)) {
             command = command.env(name, value);
         }

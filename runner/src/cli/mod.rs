@@ -9,8 +9,8 @@ pub(crate) mod diagnostics;
 mod diff;
 mod doctor;
 mod exec;
+mod flags;
 mod interrupt;
-mod layered;
 mod log;
 mod output;
 mod overlays;
@@ -29,8 +29,8 @@ mod syscalls;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
+use clap::Parser;
 use clap::error::ErrorKind::{InvalidSubcommand, UnknownArgument};
-use clap::{ArgMatches, CommandFactory, FromArgMatches};
 
 use self::args::{Action, Arguments};
 use self::diagnostics::say;
@@ -52,11 +52,8 @@ pub fn main() -> ExitCode {
     crate::init();
     diagnostics::init();
     diagnostics::restore_terminal_on_panic();
-    let parsed = Arguments::command()
-        .try_get_matches()
-        .and_then(|matches| Ok((Arguments::from_arg_matches(&matches)?, matches)));
-    let (arguments, matches) = match parsed {
-        Ok(parsed) => parsed,
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
         Err(error) => {
             let _ = error.print();
             let is_misplaced = matches!(error.kind(), UnknownArgument | InvalidSubcommand);
@@ -66,23 +63,20 @@ pub fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() { EXIT_FAILED } else { 0 });
         }
     };
-    let status = dispatch(arguments, &matches).unwrap_or_else(|error| report(&error));
+    let status = dispatch(arguments).unwrap_or_else(|error| report(&error));
     if status == EXIT_INTERRUPTED {
         interrupt::pass_on();
     }
     ExitCode::from(status)
 }
 
-fn dispatch(arguments: Arguments, mut matches: &ArgMatches) -> Result<u8> {
-    while let Some((_, inner)) = matches.subcommand() {
-        matches = inner;
-    }
+fn dispatch(arguments: Arguments) -> Result<u8> {
     let done = |()| 0;
     let complete = |is_complete| if is_complete { 0 } else { EXIT_INCOMPLETE };
     match arguments.action.unwrap_or(Action::Run(Box::new(arguments.run))) {
-        Action::Run(options) => run::run(state()?, *options, matches),
+        Action::Run(options) => run::run(state()?, *options),
         Action::Exec(options) => exec::exec(&state()?, &options),
-        Action::Policy(action) => policy::policy(&state()?, action, matches),
+        Action::Policy(action) => policy::policy(&state()?, action),
         Action::List { json } => overlays::list(&state()?, json).map(done),
         Action::Status(options) => status::status(&state()?, &options).map(done),
         Action::Diff(options) => diff::diff(&state()?, &options).map(done),

@@ -2,16 +2,17 @@
 
 use std::path::PathBuf;
 
-use clap::{ArgMatches, Subcommand};
+use clap::Subcommand;
 
 use super::EXIT_INCOMPLETE;
 use super::args::RunOptions;
 use super::diagnostics::{self, say};
-use super::layered;
+use super::flags;
 use super::log::LogChoice;
 use super::output::Output;
 use crate::error::{Error, Result};
-use crate::policy::{self, Key, Kind, Place, Profile, Reader, Scope};
+use crate::policy::{self, Place, PolicyFile};
+use crate::spec::{Entry, NetRule};
 use crate::state::State;
 use crate::text::display;
 
@@ -54,51 +55,42 @@ pub(super) enum PolicyAction {
     },
 }
 
-/// `matches` are those of the innermost subcommand.
-pub(super) fn policy(state: &State, action: PolicyAction, matches: &ArgMatches) -> Result<u8> {
+pub(super) fn policy(state: &State, action: PolicyAction) -> Result<u8> {
     let place = Place::here()?;
     match action {
-        PolicyAction::Show { json, run } => show(state, &place, &run, matches, json),
+        PolicyAction::Show { json, run } => show(state, *run, json),
         PolicyAction::Check { files } => return Ok(check(&place, files)),
         PolicyAction::Learn(choice) => learn(state, &place, &choice),
         PolicyAction::Trust { revoke: false } => trust(state, &place),
-        PolicyAction::Trust { revoke: true } => policy::set_trust(state, &place.project, &[]),
+        PolicyAction::Trust { revoke: true } => policy::revoke_trust(state, &place),
         PolicyAction::Allow { profile, rules } => allow(state, &place, profile.as_deref(), &rules),
     }
     .map(|()| 0)
 }
 
-fn show(
-    state: &State,
-    place: &Place,
-    options: &RunOptions,
-    matches: &ArgMatches,
-    is_json: bool,
-) -> Result<()> {
-    let resolved = layered::resolve(state, place, options, matches)?;
-    resolved.notices.iter().for_each(|notice| say!("{notice}"));
+fn show(state: &State, options: RunOptions, is_json: bool) -> Result<()> {
+    let (policy, _) = flags::load(state, options)?;
+    policy.notices.iter().for_each(|notice| say!("{notice}"));
     let mut output = Output::short();
     if is_json {
-        let rules = resolved.policy.entries().iter().map(|entry| {
-            let value = crate::overlay::Bytes::new(&entry.value);
-            serde_json::json!({ "key": entry.key.full_name(), "value": value, "origin": entry.origin })
+        let rules = policy.spec.entries().iter().map(|Entry { setting, origin, .. }| {
+            let value = crate::overlay::Bytes::new(setting.text());
+            serde_json::json!({ "key": setting.key().full_name(), "value": value, "origin": origin })
         });
         return output.json(&rules.collect::<Vec<_>>());
     }
     let mut text =
         "# On top of the built-in policy: the default view, and no network.\n".to_owned();
-    if !resolved.arguments.is_empty() {
-        let words: Vec<String> = resolved.arguments.iter().map(crate::text::shell_quote).collect();
+    if !policy.arguments.is_empty() {
+        let words: Vec<String> = policy.arguments.iter().map(crate::text::shell_quote).collect();
         text += &format!("# The command's profile adds the arguments {}\n", words.join(" "));
     }
-    output.raw(|out| out.write_all((text + &resolved.policy.to_toml()).as_bytes()))?;
+    output.raw(|out| out.write_all((text + &policy.spec.to_toml()).as_bytes()))?;
     output.finish()
 }
 
 fn learn(state: &State, place: &Place, choice: &LogChoice) -> Result<()> {
-    let mut reader = choice.find(state)?.read()?;
-    let records = reader.records()?;
-    let text = policy::learn(&reader.start, &records, place.home.as_deref());
+    let text = policy::learn(&choice.find(state)?, place)?;
     let mut output = Output::short();
     output.raw(|out| out.write_all(text.as_bytes()))?;
     output.finish()
@@ -113,7 +105,7 @@ fn check(place: &Place, mut files: Vec<PathBuf>) -> u8 {
     }
     let mut status = 0;
     for file in files {
-        match read_whole(&mut Reader::new(place), place, &file) {
+        match PolicyFile::check(place, &file) {
             Ok(_) => say!("{} is a valid policy", display(&file)),
             Err(error) => {
                 diagnostics::line(&error.to_string());
@@ -124,45 +116,19 @@ fn check(place: &Place, mut files: Vec<PathBuf>) -> u8 {
     status
 }
 
-/// Reads a file, and checks that the profiles it names exist.
-fn read_whole(
-    reader: &mut Reader,
-    place: &Place,
-    file: &std::path::Path,
-) -> Result<policy::Policy> {
-    let policy = reader.read(file)?;
-    for entry in policy.entries().iter().filter(|entry| entry.key == Key::Profiles) {
-        let name = entry.value.to_string_lossy();
-        if name != policy::NO_PROFILE {
-            Profile::load(&name, place, &mut Reader::new(place))
-                .map_err(|error| Error::BadOption(format!("{}: {error}", entry.origin)))?;
-        }
-    }
-    Ok(policy)
-}
-
 fn trust(state: &State, place: &Place) -> Result<()> {
-    let file = policy::project_file(place).ok_or_else(|| {
-        Error::BadOption(format!("{} has no usrun.toml to trust", display(&place.project)))
-    })?;
-    let mut reader = Reader::new(place);
-    let policy = read_whole(&mut reader, place, &file)?;
-    policy::set_trust(state, &place.project, &reader.files)?;
+    let (file, spec) = policy::trust(state, place)?;
     say!("trusted {} until it changes. It says:", display(&file));
-    diagnostics::line(policy.to_toml().trim_end());
+    diagnostics::line(spec.to_toml().trim_end());
     Ok(())
 }
 
 fn allow(state: &State, place: &Place, profile: Option<&str>, rules: &[String]) -> Result<()> {
-    if let Some(name) = profile {
-        Profile::load(name, place, &mut Reader::new(place))?;
-    }
-    let scope = profile.map_or(Scope::Project(&place.project), Scope::Profile);
-    let rules = rules.iter().map(|rule| Kind::NetRule.clean(rule));
-    let rules: Result<Vec<String>, String> = rules.collect();
+    let rules: Result<Vec<NetRule>, String> = rules.iter().map(|rule| rule.parse()).collect();
     for rule in rules.map_err(|problem| Error::BadOption(display(problem)))? {
-        let file = policy::remember_for(state, scope, Key::AllowNet, &rule)?;
-        say!("allowed {} from now on; to take it back, edit {}", display(&rule), display(file));
+        let text = display(rule.to_string());
+        let file = policy::allow(state, place, profile, rule)?;
+        say!("allowed {text} from now on; to take it back, edit {}", display(file));
     }
     Ok(())
 }

@@ -8,8 +8,9 @@ use vfs::View;
 
 use super::{Metadata, Overlay, Run, STORE_NAME};
 use crate::error::Result;
-use crate::policy::{self, Key, Place, Policy};
+use crate::policy::{Place, Policy};
 use crate::sandbox::Builder;
+use crate::spec::{Key, Spec};
 use crate::state;
 
 /// The metadata of the overlay in `folder`, whose `overlay.json` is damaged.
@@ -36,10 +37,11 @@ pub(super) fn view(overlay: &Overlay) -> Result<View> {
     } else {
         let project = overlay.project().to_owned();
         let place = Place { folder: project.clone(), project, home: state::home() };
-        let policy = todays_policy(overlay, &place);
-        let paths = policy.values(Key::Show).chain(policy.values(Key::Persist));
+        let mut policy = todays_policy(overlay, &place);
+        let paths = policy.shown().chain(policy.persisted());
         shown.extend(paths.map(|path| vfs::view::resolve(&place.absolute(path))));
-        builder = policy.values(Key::Hide).fold(builder, Builder::hide);
+        policy.retain(|setting| setting.key() == Key::Hide);
+        builder = builder.spec(policy);
     }
     let persisted: Vec<PathBuf> =
         overlay.metadata.persisted.iter().map(|path| (&path.0).into()).collect();
@@ -54,10 +56,10 @@ pub(super) fn view(overlay: &Overlay) -> Result<View> {
 }
 
 /// A faulty policy stops new runs, but must not keep the user from earlier work.
-fn todays_policy(overlay: &Overlay, place: &Place) -> Policy {
-    policy::resolve(&overlay.state, place, &[], Policy::default(), overlay.command().next())
+fn todays_policy(overlay: &Overlay, place: &Place) -> Spec {
+    Policy::load(&overlay.state, place, &[], Spec::default(), overlay.command().next())
         .inspect_err(|error| tracing::debug!(%error, "reviewing without today's policy"))
-        .map_or_else(|_| Policy::default(), |resolved| resolved.policy)
+        .map_or_else(|_| Spec::default(), |policy| policy.spec)
 }
 
 /// What the audit logs say the user has shown in this project. A fork has no log of its own.

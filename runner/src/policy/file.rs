@@ -8,32 +8,34 @@ use std::path::{Path, PathBuf};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{Key, Place, Policy, Shape, VERSION};
+use super::Place;
+use super::field::{Document, Field};
 use crate::error::{Context, Error, Result};
+use crate::spec::{FILE_VERSION, Shape};
 use crate::text::display;
 
 const MAX_SIZE: u64 = 1 << 20;
 /// The most files that one policy may be made of.
 const MAX_FILES: usize = 64;
 /// How alike a misspelt key and its suggestion are at least, from 0 to 1.
-const LEAST_LIKENESS: f64 = 0.75;
+const MIN_SIMILARITY: f64 = 0.75;
 
 /// Reads files, and keeps what it has read.
-pub(crate) struct Reader<'a> {
+pub(super) struct Reader<'a> {
     place: &'a Place,
     /// Each file with the very bytes that were parsed.
-    pub(crate) files: Vec<(PathBuf, Vec<u8>)>,
+    pub(super) files: Vec<(PathBuf, Vec<u8>)>,
     /// The files being read, each extended by the one before.
     chain: Vec<PathBuf>,
 }
 
 impl<'a> Reader<'a> {
-    pub(crate) fn new(place: &'a Place) -> Self {
+    pub(super) fn new(place: &'a Place) -> Self {
         Reader { place, files: Vec::new(), chain: Vec::new() }
     }
 
     /// The file's policy on top of those that it extends.
-    pub(crate) fn read(&mut self, path: &Path) -> Result<Policy> {
+    pub(super) fn read(&mut self, path: &Path) -> Result<Document> {
         let is_profile = path.parent().is_some_and(|folder| {
             self.place.settings().is_some_and(|settings| folder == settings.join("profiles"))
         });
@@ -47,19 +49,17 @@ impl<'a> Reader<'a> {
         let own = parse(&bytes, &display(path), is_profile)?;
         self.files.push((path.to_owned(), bytes));
 
-        let mut policy = Policy::default();
+        let mut document = Document::default();
         let folder = real.parent().unwrap_or(&real).to_owned();
         self.chain.push(real);
-        for entry in own.entries_of(Key::Extends) {
-            let base = self.read(&self.place.expand(&entry.value, &folder));
-            policy.extend(base.map_err(|error| {
-                Error::BadOption(format!("{error}\n  (extended at {})", entry.origin))
-            })?);
+        for (base, origin) in &own.extends {
+            let base = self.read(&self.place.expand(base, &folder));
+            let explain = |error| Error::BadOption(format!("{error}\n  (extended at {origin})"));
+            document.extend(base.map_err(explain)?);
         }
         self.chain.pop();
-        policy.extend(own);
-        policy.entries.retain(|entry| entry.key != Key::Extends);
-        Ok(policy)
+        document.extend(own);
+        Ok(document)
     }
 }
 
@@ -74,21 +74,21 @@ fn read_bounded(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// One file's own settings. The error names every fault, a line each.
-pub(super) fn parse(bytes: &[u8], name: &str, is_profile: bool) -> Result<Policy> {
+pub(super) fn parse(bytes: &[u8], name: &str, is_profile: bool) -> Result<Document> {
     let text = decode(bytes).map_err(|line| {
         Error::BadOption(format!("{name}:{line}: this is not UTF-8; save the file as UTF-8"))
     })?;
     let mut parser =
-        Parser { text: &text, name, is_profile, policy: Policy::default(), faults: Vec::new() };
+        Parser { text: &text, name, is_profile, document: Document::default(), faults: Vec::new() };
     match DeTable::parse(&text) {
-        Ok(table) => parser.document(table.get_ref()),
+        Ok(table) => parser.top_level(table.get_ref()),
         Err(error) => parser.syntax_fault(&error),
     }
     parser.faults.sort();
     let faults: Vec<String> = (parser.faults.iter())
         .map(|(line, fault)| format!("{name}:{line}: {}", display(fault)))
         .collect();
-    if faults.is_empty() { Ok(parser.policy) } else { Err(Error::BadOption(faults.join("\n"))) }
+    if faults.is_empty() { Ok(parser.document) } else { Err(Error::BadOption(faults.join("\n"))) }
 }
 
 /// The text as editors save it, with plain line ends; or the line where it stops being text.
@@ -111,7 +111,7 @@ struct Parser<'a> {
     text: &'a str,
     name: &'a str,
     is_profile: bool,
-    policy: Policy,
+    document: Document,
     faults: Vec<(usize, String)>,
 }
 
@@ -137,21 +137,21 @@ impl Parser<'_> {
         self.fault(span, format!("not valid TOML: {}{hint}", error.message()));
     }
 
-    fn keys(&self) -> impl Iterator<Item = Key> {
-        Key::ALL.iter().copied().filter(|key| self.is_profile || !key.is_for_profiles())
+    fn keys(&self) -> impl Iterator<Item = Field> + use<> {
+        Field::all(self.is_profile)
     }
 
-    fn document(&mut self, table: &DeTable) {
+    fn top_level(&mut self, table: &DeTable) {
         // A newer format's keys would only be reported as misspelt.
         if let Some(version) = table.get("version")
             && let Some(newer) = scalar(version.get_ref()).and_then(|text| text.parse().ok())
-            && VERSION < newer
+            && FILE_VERSION < newer
         {
-            let message = format!("format {newer} needs a newer usrun; this one reads {VERSION}");
+            let message =
+                format!("format {newer} needs a newer usrun; this one reads {FILE_VERSION}");
             return self.fault(version.span(), message);
         }
         self.section("", table);
-        self.policy.entries.retain(|entry| entry.key != Key::Version);
     }
 
     fn section(&mut self, section: &str, table: &DeTable) {
@@ -172,14 +172,14 @@ impl Parser<'_> {
 
     fn unknown(&self, section: &str, name: &str, is_table: bool) -> String {
         let written = name.to_ascii_lowercase().replace('-', "_");
-        let likeness = |known: &str| strsim::jaro_winkler(&written, &known.replace('-', "_"));
+        let similarity = |known: &str| strsim::jaro_winkler(&written, &known.replace('-', "_"));
         let is_heading = section.is_empty() && is_table;
         let scored = self.keys().map(|key| match key.row() {
             row if is_heading && !row.section.is_empty() => {
-                (likeness(row.section), format!("[{}]", row.section))
+                (similarity(row.section), format!("[{}]", row.section))
             }
             row => {
-                let score = likeness(row.name).max(row.flag.map_or(0.0, likeness));
+                let score = similarity(row.name).max(row.flag.map_or(0.0, similarity));
                 match row.section {
                     own if own == section => (score + 0.01, format!("`{}`", row.name)),
                     "" => (score, format!("`{}` above the first section", row.name)),
@@ -193,11 +193,11 @@ impl Parser<'_> {
             _ => format!("unknown key `{name}` under [{section}]"),
         };
         match scored.max_by(|one, other| one.0.total_cmp(&other.0)) {
-            Some((score, meant)) if score >= LEAST_LIKENESS => {
+            Some((score, meant)) if score >= MIN_SIMILARITY => {
                 format!("{what}; did you mean {meant}?")
             }
             _ => {
-                let rows = self.keys().map(Key::row);
+                let rows = self.keys().map(Field::row);
                 let mut known: Vec<&str> = rows
                     .filter(|row| section.is_empty() || row.section == section)
                     .map(|row| if row.section == section { row.name } else { row.section })
@@ -208,10 +208,10 @@ impl Parser<'_> {
         }
     }
 
-    fn setting(&mut self, key: Key, value: &Spanned<DeValue>) {
+    fn setting(&mut self, key: Field, value: &Spanned<DeValue>) {
         match (key.row().shape, value.get_ref()) {
             (Shape::List, DeValue::Array(items)) => {
-                items.iter().for_each(|item| self.value(key, "", item))
+                items.iter().for_each(|item| self.value(key, None, item))
             }
             (Shape::Table, DeValue::Table(table)) => {
                 for (name, item) in table {
@@ -219,29 +219,27 @@ impl Parser<'_> {
                         text if text.is_empty() || text.contains(['=', '\0']) => {
                             self.fault(name.span(), format!("{text:?} cannot be a name"))
                         }
-                        text => self.value(key, &format!("{text}="), item),
+                        text => self.value(key, Some(text), item),
                     }
                 }
             }
             (Shape::Table, _) => {
-                let message = format!("{} takes a table: {{ NAME = \"value\" }}", key.full_name());
+                let message =
+                    format!("{} takes a table: {{ NAME = \"value\" }}", key.row().full_name());
                 self.fault(value.span(), message)
             }
-            _ => self.value(key, "", value),
+            _ => self.value(key, None, value),
         }
     }
 
-    fn value(&mut self, key: Key, prefix: &str, value: &Spanned<DeValue>) {
-        let clean = match scalar(value.get_ref()) {
-            Some(text) => key.row().kind.clean(&text),
+    fn value(&mut self, key: Field, name: Option<&str>, value: &Spanned<DeValue>) {
+        let origin = format!("{}:{}", self.name, self.line(&value.span()));
+        let added = match scalar(value.get_ref()) {
+            Some(text) => self.document.add(key, name, &text, origin),
             None => Err(format!("expected one value, not this {}", value.get_ref().type_str())),
         };
-        match clean {
-            Ok(clean) => {
-                let origin = format!("{}:{}", self.name, self.line(&value.span()));
-                self.policy.add(key, format!("{prefix}{clean}"), &origin);
-            }
-            Err(problem) => self.fault(value.span(), format!("{}: {problem}", key.full_name())),
+        if let Err(problem) = added {
+            self.fault(value.span(), format!("{}: {problem}", key.row().full_name()));
         }
     }
 }

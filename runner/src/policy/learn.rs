@@ -8,18 +8,18 @@ use std::path::{Path, PathBuf};
 
 use netstack::{Rule, authority, is_public};
 
-use super::{Key, Policy};
 use crate::audit::record::{
     Event, FileRefusal, FileRule, NetRefusal, NetRule, Record, Routes, Start,
 };
 use crate::secrets::{Binding, HttpRule};
+use crate::spec::{Key, Pattern, Setting, Spec};
 use crate::text::display;
 
 /// A policy file, with the reason for each rule as its comment.
-pub(crate) fn learn(start: &Start, records: &[Record], home: Option<&Path>) -> String {
+pub(super) fn learn(start: &Start, records: &[Record], home: Option<&Path>) -> String {
     let mut needs = Needs::default();
     records.iter().for_each(|record| needs.note(start, &record.event));
-    let mut policy = Policy::default();
+    let mut spec = Spec::default();
     let portable = |path: &Path| match (path.strip_prefix(&start.project.0), home) {
         (Ok(rest), _) => Path::new(".").join(rest),
         (_, Some(home)) => {
@@ -28,18 +28,21 @@ pub(crate) fn learn(start: &Start, records: &[Record], home: Option<&Path>) -> S
         _ => path.to_owned(),
     };
     if let Some(image) = &start.rootfs {
-        policy.add(Key::Rootfs, portable(image.0.as_ref()), "the run's image");
+        spec.add(Setting::Rootfs(portable(image.0.as_ref())), "the run's image");
     }
     for (path, reason) in needs.narrowest_paths() {
-        policy.add(Key::Show, portable(path), reason);
+        spec.add(Setting::Show(portable(path)), reason);
     }
     for pattern in &needs.hidden {
-        policy.add(Key::Hide, portable(pattern), "hidden in the run, and asked for");
+        spec.add(
+            Setting::Hide(Pattern::new(portable(pattern))),
+            "hidden in the run, and asked for",
+        );
     }
-    needs.add_hosts(&mut policy);
-    needs.add_routes(&start.routes, &mut policy);
+    needs.add_hosts(&mut spec);
+    needs.add_routes(&start.routes, &mut spec);
     for path in &needs.sockets {
-        policy.add(Key::AllowSocket, portable(path), "connected to");
+        spec.add(Setting::AllowSocket(portable(path)), "connected to");
     }
     if !records.iter().any(|record| record.event == Event::End) {
         needs.remarks.insert("The log has no end, so rules may be missing.".to_owned());
@@ -49,7 +52,7 @@ pub(crate) fn learn(start: &Start, records: &[Record], home: Option<&Path>) -> S
         "# Learned from a run of overlay {}. The command chose these names: read them before use.\n\
          {remarks}{}",
         display(&start.overlay),
-        policy.to_toml()
+        spec.to_toml()
     )
 }
 
@@ -151,7 +154,7 @@ impl<'a> Needs<'a> {
             .map(|((path, reason), _)| (path.as_path(), *reason))
     }
 
-    fn add_hosts(&self, policy: &mut Policy) {
+    fn add_hosts(&self, spec: &mut Spec) {
         for (host, ports) in &self.hosts {
             let mut ports = ports.clone();
             if ports.is_empty() {
@@ -159,27 +162,32 @@ impl<'a> Needs<'a> {
                 ports.extend(named.map(|port| (port, "refused; a command line names the port")));
             }
             if ports.is_empty() {
-                policy.add(Key::AllowNet, host, "refused before it named a port; learn again");
+                add_logged(
+                    spec,
+                    Key::AllowNet,
+                    host,
+                    "refused before it named a port; learn again",
+                );
             }
             for (port, reason) in ports {
-                policy.add(Key::AllowNet, authority(host, Some(port)), reason);
+                add_logged(spec, Key::AllowNet, &authority(host, Some(port)), reason);
             }
         }
     }
 
     /// Keeps the run's own settings for the hosts that it needs.
-    fn add_routes(&self, routes: &Routes, policy: &mut Policy) {
+    fn add_routes(&self, routes: &Routes, spec: &mut Spec) {
         const KEPT: &str = "as in the run";
         let hosts = || self.hosts.keys();
         for entry in routes.add_host.iter().filter(|entry| hosts().any(|host| names(entry, host))) {
-            policy.add(Key::AddHost, entry, KEPT);
+            add_logged(spec, Key::AddHost, entry, KEPT);
         }
         for server in routes.dns.iter().filter(|_| !self.hosts.is_empty()) {
-            policy.add(Key::Dns, server, KEPT);
+            add_logged(spec, Key::Dns, server, KEPT);
         }
         for binding in routes.secrets.iter().filter_map(|text| text.parse::<Binding>().ok()) {
             if hosts().any(|host| binding.site.has_host(host)) {
-                policy.add(Key::Secrets, binding.to_string(), KEPT);
+                spec.add(Setting::Secrets(binding), KEPT);
             }
         }
         let kept = routes.allow_http.iter().map(|rule| (rule, KEPT));
@@ -187,9 +195,16 @@ impl<'a> Needs<'a> {
             if let Ok(rule) = text.parse::<HttpRule>()
                 && hosts().any(|host| rule.site.has_host(host))
             {
-                policy.add(Key::AllowHttp, rule.to_string(), reason);
+                spec.add(Setting::AllowHttp(rule), reason);
             }
         }
+    }
+}
+
+/// Adds a value as the log spells it. One that is not valid can have had no effect in the run.
+fn add_logged(spec: &mut Spec, key: Key, text: &str, reason: &str) {
+    if let Ok(setting) = key.parse(text) {
+        spec.add(setting, reason);
     }
 }
 
@@ -244,8 +259,7 @@ mod tests {
         let records: Vec<Record> = log.lines().map(|l| serde_json::from_str(l).unwrap()).collect();
         let Event::Start(start) = &records[0].event else { panic!() };
         let policy = super::super::file::parse(learn(start, &records, None).as_bytes(), "", false);
-        let policy = policy.unwrap();
-        let values: Vec<_> = policy.entries().iter().map(|entry| &entry.value).collect();
+        let values: Vec<_> = policy.unwrap().spec.settings().map(Setting::text).collect();
         assert_eq!(
             values,
             [

@@ -1,11 +1,22 @@
-//! A run's policy: every setting of the command line, gathered from layers, each with its origin.
+//! The user's policy: the files and profiles that the `usrun` command reads, as a [`Spec`].
 //!
-//! [`key`] is the table of settings, [`file`] reads the TOML format, [`layers`] stacks the files,
-//! [`profile`] turns a profile into plain settings, [`learn`] makes a policy from a log, and
-//! [`store`] keeps what the user has trusted or allowed. The result goes back to the command line as flags.
+//! [`Policy::load`] stacks the layers as the command does, and
+//! [`Builder::policy`](crate::Builder::policy) applies them.
+//!
+//! ```no_run
+//! use usrun::policy::Place;
+//! use usrun::{Policy, Sandbox, Spec, State};
+//!
+//! # async fn example() -> usrun::Result<()> {
+//! let state = State::from_env()?;
+//! let policy = Policy::load(&state, &Place::here()?, &[], Spec::default(), None)?;
+//! let sandbox = Sandbox::builder().state(state).policy(&policy).start().await?;
+//! # Ok(())
+//! # }
+//! ```
 
+mod field;
 mod file;
-mod key;
 mod layers;
 mod learn;
 mod place;
@@ -15,155 +26,92 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-use std::ffi::{OsStr, OsString};
-use std::fmt::Write;
-use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
-pub(crate) use self::file::Reader;
-use self::key::Shape;
-pub(crate) use self::key::{Key, Kind};
-pub(crate) use self::layers::{Resolved, project_file, resolve, user_file};
-pub(crate) use self::learn::learn;
-pub(crate) use self::place::Place;
-pub(crate) use self::profile::{NONE as NO_PROFILE, Profile};
-pub(crate) use self::store::{Scope, files_in_use, note_in_use, remember_for, set_trust};
-use crate::text::{display, is_unsafe};
+use self::file::Reader;
+pub use self::layers::{Policy, project_file, user_file};
+pub use self::place::Place;
+use self::profile::Profile;
+use self::store::Scope;
+pub(crate) use self::store::{files_in_use, note_in_use};
+use crate::audit::Log;
+use crate::error::{Error, Result};
+use crate::spec::{NetRule, Setting, Spec};
+use crate::state::State;
+use crate::text::display;
 
-/// The newest format of a policy file.
-const VERSION: u32 = 1;
-
-/// One value of a key. A relative path starts at the project's top.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Entry {
-    pub(crate) key: Key,
-    pub(crate) value: OsString,
-    /// Where it came from, such as a file and line.
-    pub(crate) origin: String,
+/// One policy file, on top of those that it extends.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct PolicyFile {
+    /// Its settings. The profiles that it names have not been applied.
+    pub spec: Spec,
+    /// The files that were read, each with the very bytes that were parsed.
+    files: Vec<(PathBuf, Vec<u8>)>,
 }
 
-impl Entry {
-    /// The name and value of a table's entry.
-    fn pair(&self) -> (&OsStr, &OsStr) {
-        let mut parts = self.value.as_bytes().splitn(2, |byte| *byte == b'=');
-        let mut next = || OsStr::from_bytes(parts.next().unwrap_or_default());
-        (next(), next())
+impl PolicyFile {
+    /// Reads the file at `path`. The error names every fault, a line each.
+    pub fn read(place: &Place, path: &Path) -> Result<PolicyFile> {
+        let mut reader = Reader::new(place);
+        let spec = reader.read(path)?.spec;
+        Ok(PolicyFile { spec, files: reader.files })
     }
 
-    fn replaces(&self, earlier: &Entry) -> bool {
-        match (self.key, earlier.key) {
-            (Key::PassEnv, Key::SetEnv) => self.value == earlier.pair().0,
-            (own, other) if own != other => false,
-            _ => match self.key.row().shape {
-                Shape::List => false,
-                Shape::Table => self.pair().0 == earlier.pair().0,
-                Shape::Single => true,
-            },
-        }
-    }
-}
-
-/// Settings, in the order of their layers.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Policy {
-    entries: Vec<Entry>,
-}
-
-impl Policy {
-    /// Adds a value on top of those so far. `origin` becomes its comment in [`Self::to_toml`].
-    pub(crate) fn add(&mut self, key: Key, value: impl Into<OsString>, origin: &str) {
-        let entry = Entry { key, value: value.into(), origin: origin.to_owned() };
-        // In these two lists the order matters, so a repeat is news.
-        let is_known = !matches!(key, Key::Arguments | Key::Profiles)
-            && self.values(key).any(|known| known == entry.value);
-        // No layer takes back what another requires.
-        let is_required =
-            matches!(key, Key::RequireLandlock | Key::RequireCgroups) && self.is_on(key);
-        if !is_known && !is_required {
-            self.entries.retain(|earlier| !entry.replaces(earlier));
-            self.entries.push(entry);
-        }
-    }
-
-    /// Puts `layer` on top.
-    pub(crate) fn extend(&mut self, layer: Policy) {
-        for Entry { key, value, origin } in layer.entries {
-            self.add(key, value, &origin);
-        }
-    }
-
-    pub(crate) fn entries(&self) -> &[Entry] {
-        &self.entries
-    }
-
-    fn entries_of(&self, key: Key) -> impl Iterator<Item = &Entry> {
-        self.entries.iter().filter(move |entry| entry.key == key)
-    }
-
-    pub(crate) fn values(&self, key: Key) -> impl Iterator<Item = &OsStr> {
-        self.entries_of(key).map(|entry| &*entry.value)
-    }
-
-    fn texts(&self, key: Key) -> impl Iterator<Item = &str> {
-        self.values(key).filter_map(OsStr::to_str)
-    }
-
-    /// A switch's position, if a layer has set it.
-    pub(crate) fn switch(&self, key: Key) -> Option<bool> {
-        self.values(key).next().map(|value| value == "true")
-    }
-
-    pub(crate) fn is_on(&self, key: Key) -> bool {
-        self.switch(key) == Some(true)
-    }
-
-    /// A policy file that says the same, in inert text, with each origin as a comment.
-    pub(crate) fn to_toml(&self) -> String {
-        let mut text = format!("version = {VERSION}\n");
-        let mut section = "";
-        for &key in Key::ALL.iter().filter(|&&key| self.values(key).next().is_some()) {
-            let row = key.row();
-            if row.section != section {
-                section = row.section;
-                let _ = write!(text, "\n[{section}]\n");
+    /// Reads the file at `path`, and checks that the profiles which it names exist.
+    pub fn check(place: &Place, path: &Path) -> Result<PolicyFile> {
+        let file = PolicyFile::read(place, path)?;
+        for entry in file.spec.entries() {
+            if let Setting::Profiles(name) = &entry.setting
+                && name != profile::NONE
+            {
+                Profile::load(name, place, &mut Reader::new(place))
+                    .map_err(|error| Error::BadOption(format!("{}: {error}", entry.origin)))?;
             }
-            let lines: String = self.entries_of(key).map(line).collect();
-            let _ = match row.shape {
-                Shape::List => write!(text, "{} = [\n{lines}]\n", row.name),
-                Shape::Table | Shape::Single => text.write_str(&lines),
-            };
         }
-        text
+        Ok(file)
+    }
+
+    /// Its path, and then those of the files that it extends.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|(path, _)| path.as_path())
     }
 }
 
-fn line(entry: &Entry) -> String {
-    let row = entry.key.row();
-    let Some(value) = entry.value.to_str() else {
-        return format!("# not UTF-8, so only a flag can name it: {}\n", display(&entry.value));
-    };
-    let setting = match (row.shape, row.kind) {
-        (Shape::List, _) => format!("    {},", quote(value)),
-        (Shape::Table, _) => {
-            let (name, value) = value.split_once('=').unwrap_or((value, ""));
-            format!("{}.{} = {}", row.name, quote(name), quote(value))
-        }
-        (Shape::Single, Kind::Switch | Kind::Count | Kind::Number) => {
-            format!("{} = {value}", row.name)
-        }
-        (Shape::Single, _) => format!("{} = {}", row.name, quote(value)),
-    };
-    match display(&entry.origin) {
-        origin if origin.is_empty() => format!("{setting}\n"),
-        origin => format!("{setting:<43} # {origin}\n"),
-    }
+/// Lets the project's policy file count until it changes. Returns its path and its settings.
+pub fn trust(state: &State, place: &Place) -> Result<(PathBuf, Spec)> {
+    let path = project_file(place).ok_or_else(|| {
+        Error::BadOption(format!("{} has no usrun.toml to trust", display(&place.project)))
+    })?;
+    let file = PolicyFile::check(place, &path)?;
+    store::set_trust(state, &place.project, &file.files)?;
+    Ok((path, file.spec))
 }
 
-/// A TOML string. Beyond what TOML asks, all that a terminal would act on is escaped.
-fn quote(text: &str) -> String {
-    let escape = |c: char| match c {
-        '"' | '\\' => format!("\\{c}"),
-        _ if is_unsafe(c) => format!("\\U{:08X}", u32::from(c)),
-        _ => c.to_string(),
-    };
-    format!("\"{}\"", text.chars().map(escape).collect::<String>())
+/// Has later runs ignore the project's policy file.
+pub fn revoke_trust(state: &State, place: &Place) -> Result<()> {
+    store::set_trust(state, &place.project, &[])
+}
+
+/// Allows `rule` in later runs of the project, or with `profile` in all that use that profile.
+/// Returns the file that keeps the rule.
+pub fn allow(
+    state: &State,
+    place: &Place,
+    profile: Option<&str>,
+    rule: NetRule,
+) -> Result<PathBuf> {
+    if let Some(name) = profile {
+        Profile::load(name, place, &mut Reader::new(place))?;
+    }
+    let scope = profile.map_or(Scope::Project(&place.project), Scope::Profile);
+    store::remember_for(state, scope, Setting::AllowNet(rule))
+}
+
+/// The least policy file that would have let the run of `log` through, with the reason for each
+/// rule as its comment. The guest chose every name in it, so the user should read it before use.
+pub fn learn(log: &Log, place: &Place) -> Result<String> {
+    let mut reader = log.read()?;
+    let records = reader.records()?;
+    Ok(learn::learn(&reader.start, &records, place.home.as_deref()))
 }

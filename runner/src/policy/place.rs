@@ -1,27 +1,37 @@
 //! Where a run starts, which gives a policy's paths their meaning.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use vfs::view::defaults::project_of;
 
 use crate::error::{Context, Result};
+use crate::spec::Pattern;
 use crate::state;
 
 /// The working folder, its project and the home folder.
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
+pub struct Place {
     pub(crate) folder: PathBuf,
     pub(crate) project: PathBuf,
     pub(crate) home: Option<PathBuf>,
 }
 
 impl Place {
-    pub(crate) fn here() -> Result<Place> {
-        let folder = std::env::current_dir().at("enter", ".")?;
+    /// This process's working folder.
+    pub fn here() -> Result<Place> {
+        Place::at(".")
+    }
+
+    /// Another working folder.
+    pub fn at(folder: impl AsRef<Path>) -> Result<Place> {
+        let folder = folder.as_ref().canonicalize().at("enter", folder)?;
         let home = state::home();
         Ok(Place { project: project_of(&folder, home.as_deref()), folder, home })
+    }
+
+    /// The git work tree that holds the working folder, or else that folder.
+    pub fn project(&self) -> &Path {
+        &self.project
     }
 
     /// The folder of the user's own policy and profiles.
@@ -44,23 +54,9 @@ impl Place {
         self.expand(path, &self.project)
     }
 
-    /// A flag's path, which starts at the working folder, as a policy writes it.
-    pub(crate) fn as_policy_path(&self, path: &OsStr, may_be_glob: bool) -> OsString {
-        if is_relative(path) && !(may_be_glob && is_bare_glob(path)) {
-            self.depth().join(path).into()
-        } else {
-            path.to_owned()
-        }
-    }
-
-    /// A policy's pattern as a flag writes it. It stays relative, since the project's own path
-    /// may read as a glob.
-    pub(crate) fn as_flag_pattern(&self, pattern: &OsStr) -> OsString {
-        if is_relative(pattern) && !is_bare_glob(pattern) {
-            self.depth().iter().map(|_| "..").collect::<PathBuf>().join(pattern).into()
-        } else {
-            pattern.to_owned()
-        }
+    /// A pattern made absolute, with any glob still in it.
+    pub(crate) fn absolute_pattern(&self, pattern: &Pattern) -> PathBuf {
+        self.expand(&pattern.text, &self.project.join(&pattern.folder))
     }
 
     /// Whether `path` is named inside the project but a symlink, which an earlier guest may have
@@ -71,17 +67,8 @@ impl Place {
         !is_home && steps.any(Path::is_symlink)
     }
 
-    fn depth(&self) -> &Path {
+    /// The working folder, relative to the project's top.
+    pub(crate) fn depth(&self) -> &Path {
         self.folder.strip_prefix(&self.project).unwrap_or(Path::new(""))
     }
-}
-
-fn is_relative(path: &OsStr) -> bool {
-    Path::new(path).is_relative() && !Path::new(path).starts_with("~")
-}
-
-/// Whether it is a glob without a slash, which applies throughout the project.
-fn is_bare_glob(pattern: &OsStr) -> bool {
-    Path::new(pattern).iter().count() == 1
-        && pattern.as_bytes().iter().any(|byte| b"*?[{".contains(byte))
 }

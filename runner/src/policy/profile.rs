@@ -3,19 +3,22 @@
 //! In a profile, what the user lacks is left out rather than an error: a path to show, or a
 //! secret's variable. Its `[profile]` section says how to find the rest.
 
-use std::ffi::{OsStr, OsString};
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::{Entry, Key, Place, Policy, Reader, file, registry, store};
+use super::field::Document;
+use super::{Place, Reader, file, registry, store};
 use crate::error::{Error, Result};
 use crate::secrets::{Binding, Site};
+use crate::spec::{Pattern, Setting, Spec};
 use crate::text::display;
 
 /// In place of a profile's name: none of those named so far, and none by the command's name.
-pub(crate) const NONE: &str = "none";
+pub(super) const NONE: &str = "none";
 /// How far into a conversation's file its working folder is looked for.
 const HISTORY_HEAD: u64 = 8 << 10;
 
@@ -34,15 +37,15 @@ pub(super) fn is_agent(name: &str) -> bool {
     AGENTS.iter().any(|(agent, _)| *agent == name)
 }
 
-pub(crate) struct Profile<'a> {
+pub(super) struct Profile<'a> {
     origin: String,
-    data: Policy,
+    data: Document,
     place: &'a Place,
 }
 
 impl<'a> Profile<'a> {
     /// The user's profile of this name, or else the built-in one.
-    pub(crate) fn load(name: &str, place: &'a Place, reader: &mut Reader) -> Result<Self> {
+    pub(super) fn load(name: &str, place: &'a Place, reader: &mut Reader) -> Result<Self> {
         let origin = format!("profile {}", display(name));
         let own = place.settings().map(|folder| folder.join(format!("profiles/{name}.toml")));
         let built_in = || AGENTS.iter().chain(TOOLS);
@@ -60,67 +63,59 @@ impl<'a> Profile<'a> {
         Ok(Profile { origin, data, place })
     }
 
-    pub(super) fn arguments(&self) -> impl Iterator<Item = &OsStr> {
-        self.data.values(Key::Arguments)
+    pub(super) fn arguments(&self) -> &[String] {
+        &self.data.profile.arguments
     }
 
     pub(super) fn learns_registries(&self) -> bool {
-        self.data.values(Key::RegistryLines).next().is_some()
+        !self.data.profile.registry_lines.is_empty()
     }
 
     /// Its plain settings on this machine, for a run whose other layers are `stated`.
-    pub(super) fn settings(&self, stated: &Policy) -> Policy {
-        let mut policy = Policy::default();
-        for entry in &self.data.entries {
-            let value = match entry.key {
-                Key::Show => self.path(&entry.value).filter(|path| path.exists()).map(Into::into),
-                Key::Persist => self.path(&entry.value).map(Into::into),
-                Key::AllowNet => Some(
-                    match self.endpoint(entry.value.to_string_lossy().trim_end_matches(":443")) {
-                        Some(site) => site.net_rule().into(),
-                        None => entry.value.clone(),
-                    },
-                ),
-                Key::Secrets => self.secret(entry, stated),
-                key => (!key.is_for_profiles()).then(|| entry.value.clone()),
-            };
-            value.into_iter().for_each(|value| policy.add(entry.key, value, &self.origin));
+    pub(super) fn settings(&self, stated: &Spec) -> Spec {
+        let section = &self.data.profile;
+        let mut spec = Spec::default();
+        for setting in self.data.spec.settings().filter_map(|setting| self.adapt(setting, stated)) {
+            spec.add(setting, &self.origin);
         }
-        for folder in self.data.values(Key::SharedHistory).filter_map(|path| self.path(path)) {
+        for folder in section.shared_history.iter().filter_map(|path| self.path(path.as_ref())) {
             let origin = format!("{}: another project's conversation", self.origin);
             // Each is distinct, and there may be thousands.
-            let hide = |path: PathBuf| Entry {
-                key: Key::Hide,
-                value: path.into(),
-                origin: origin.clone(),
-            };
-            policy.entries.extend(others_history(&folder, &self.place.project).map(hide));
-            policy.add(Key::Persist, folder, &self.origin);
+            for path in others_history(&folder, &self.place.project) {
+                spec.push(Setting::Hide(Pattern::new(path)), &origin);
+            }
+            spec.add(Setting::Persist(folder), &self.origin);
         }
-        let files = self.data.values(Key::RegistryFiles).filter_map(|path| self.path(path));
-        for (site, source) in registry::learn(&self.data, files, self.place) {
-            policy.add(Key::AllowNet, site.net_rule(), &format!("{}, from {source}", self.origin));
+        let files = section.registry_files.iter().filter_map(|path| self.path(path.as_ref()));
+        for (site, source) in registry::learn(section, files, self.place) {
+            spec.add(Setting::AllowNet(site.net_rule()), format!("{}, from {source}", self.origin));
         }
-        policy
+        spec
     }
 
-    /// The variables that `key`'s table names, each with what it stands in for, if they are set.
-    fn overrides(&self, key: Key) -> impl Iterator<Item = (&OsStr, OsString)> {
-        self.data.entries_of(key).filter_map(|entry| {
-            let (variable, usual) = entry.pair();
-            Some((usual, std::env::var_os(variable).filter(|value| !value.is_empty())?))
-        })
+    /// What `setting` becomes on this machine, if anything.
+    fn adapt(&self, setting: &Setting, stated: &Spec) -> Option<Setting> {
+        match setting {
+            Setting::Show(path) => self.path(path).filter(|path| path.exists()).map(Setting::Show),
+            Setting::Persist(path) => self.path(path).map(Setting::Persist),
+            Setting::AllowNet(rule) => {
+                let moved = self.endpoint(rule.to_string().trim_end_matches(":443"));
+                Some(Setting::AllowNet(moved.map_or_else(|| rule.clone(), |site| site.net_rule())))
+            }
+            Setting::Secrets(binding) => self.secret(binding, stated).map(Setting::Secrets),
+            other => Some(other.clone()),
+        }
     }
 
     /// Where a path of the profile lies here, unless a symlink in the project diverts it.
-    fn path(&self, written: &OsStr) -> Option<PathBuf> {
+    fn path(&self, written: &Path) -> Option<PathBuf> {
         let Place { folder, project, .. } = self.place;
         let written = PathBuf::from(
             (written.to_str()?)
                 .replace("{folder_slug}", &slug(folder))
                 .replace("{folder_sha256}", &store::sha256([folder.as_os_str().as_bytes()])),
         );
-        let moved = self.overrides(Key::Moved).find_map(|(usual, moved)| {
+        let moved = overrides(&self.data.profile.moved).find_map(|(usual, moved)| {
             Some(Path::new(&moved).join(written.strip_prefix(usual).ok()?))
         });
         let path = self.place.expand(moved.unwrap_or(written), project);
@@ -129,20 +124,26 @@ impl<'a> Profile<'a> {
 
     /// The server that the user has put in place of `host`.
     fn endpoint(&self, host: &str) -> Option<Site> {
-        let (_, url) = self.overrides(Key::Endpoints).find(|(usual, _)| *usual == host)?;
+        let (_, url) = overrides(&self.data.profile.endpoints).find(|(usual, _)| *usual == host)?;
         Site::of_url(url.to_str()?)
     }
 
     /// Nothing, if the variable is unset or another layer says what becomes of it.
-    fn secret(&self, entry: &Entry, stated: &Policy) -> Option<OsString> {
-        let mut binding: Binding = entry.value.to_str()?.parse().ok()?;
-        std::env::var_os(&binding.variable).filter(|value| !value.is_empty())?;
-        let is_stated = stated.entries.iter().any(|other| {
-            matches!(other.key, Key::PassEnv | Key::SetEnv) && *other.pair().0 == *binding.variable
-        });
-        binding.site = self.endpoint(&binding.site.to_string()).unwrap_or(binding.site);
-        (!is_stated).then(|| binding.to_string().into())
+    fn secret(&self, binding: &Binding, stated: &Spec) -> Option<Binding> {
+        let variable = binding.variable.clone();
+        std::env::var_os(&variable).filter(|value| !value.is_empty())?;
+        let set = stated.set_variables().map(|assignment| &assignment.name);
+        let is_stated = stated.passed_variables().chain(set).any(|name| **name == *variable);
+        let site = self.endpoint(&binding.site.to_string()).unwrap_or_else(|| binding.site.clone());
+        (!is_stated).then_some(Binding { variable, site })
     }
+}
+
+/// The values of the variables in `table` that are set, each after what it stands in for.
+fn overrides(table: &BTreeMap<String, String>) -> impl Iterator<Item = (&str, OsString)> {
+    table.iter().filter_map(|(variable, usual)| {
+        Some((usual.as_str(), std::env::var_os(variable).filter(|value| !value.is_empty())?))
+    })
 }
 
 /// A folder's name among Claude Code's projects, which counts in UTF-16 units.

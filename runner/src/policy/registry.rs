@@ -13,27 +13,28 @@ use std::time::Duration;
 
 use vfs::view::defaults::read_small_file;
 
-use super::{Key, Place, Policy};
+use super::Place;
+use super::field::ProfileSection;
 use crate::secrets::Site;
 use crate::text::display;
 use crate::threads;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_OUTPUT: u64 = 1 << 20;
 
 /// Each registry that `profile`'s sources name, with the source. `files` may be folders of files.
 pub(super) fn learn(
-    profile: &Policy,
+    profile: &ProfileSection,
     files: impl Iterator<Item = PathBuf>,
     place: &Place,
 ) -> Vec<(Site, String)> {
-    let words: Vec<&str> = profile.texts(Key::RegistryLines).collect();
+    let words: Vec<&str> = profile.registry_lines.iter().map(String::as_str).collect();
     let mut found = Vec::new();
     let mut note = |text: &[u8], words: &[&str], source: String| {
         let sites = sites_in(&String::from_utf8_lossy(text), words);
         found.extend(sites.into_iter().map(|site| (site, source.clone())));
     };
-    for name in profile.texts(Key::RegistryVariables) {
+    for name in &profile.registry_variables {
         note(std::env::var(name).unwrap_or_default().as_bytes(), &[""], format!("${name}"));
     }
     let listed = |path: PathBuf| match path.read_dir() {
@@ -43,7 +44,7 @@ pub(super) fn learn(
     for path in files.flat_map(listed).filter(|path| is_users_own(path, place)) {
         note(&read_small_file(&path).unwrap_or_default(), &words, display(&path));
     }
-    for command in profile.texts(Key::RegistryCommands) {
+    for command in &profile.registry_commands {
         note(&ask_client(command, place).unwrap_or_default(), &words, format!("`{command}`"));
     }
     found
@@ -90,7 +91,7 @@ fn ask_client(command: &str, place: &Place) -> Option<Vec<u8>> {
         let _ = stdout.read_to_end(&mut output);
         let _ = sender.send(output);
     });
-    let output = receiver.recv_timeout(PATIENCE).ok();
+    let output = receiver.recv_timeout(CLIENT_TIMEOUT).ok();
     let _ = child.kill();
     let _ = child.wait();
     output

@@ -15,8 +15,9 @@ use std::path::{Path, PathBuf};
 
 use ring::digest::{Context as Digest, SHA256};
 
-use super::{Key, Policy, file};
+use super::file;
 use crate::error::{Context, Result};
+use crate::spec::{Setting, Spec};
 use crate::state::{State, make_private_folder};
 use crate::text::display;
 
@@ -66,23 +67,24 @@ fn remembered_file(state: &State, scope: Scope) -> PathBuf {
     }
 }
 
-pub(super) fn remembered(state: &State, scope: Scope) -> Result<Policy> {
+pub(super) fn remembered(state: &State, scope: Scope) -> Result<Spec> {
     let path = remembered_file(state, scope);
-    file::parse(&read_if_present(&path)?.unwrap_or_default(), &display(&path), false)
+    Ok(file::parse(&read_if_present(&path)?.unwrap_or_default(), &display(&path), false)?.spec)
 }
 
 /// Adds a setting to later runs, and returns the file that keeps it.
-pub(crate) fn remember_for(state: &State, scope: Scope, key: Key, value: &str) -> Result<PathBuf> {
+pub(crate) fn remember_for(state: &State, scope: Scope, setting: Setting) -> Result<PathBuf> {
     let path = remembered_file(state, scope);
     replace(&path, || {
-        let mut policy = remembered(state, scope)?;
-        policy.add(key, value, "");
-        policy.entries.iter_mut().for_each(|entry| entry.origin.clear());
+        // Built anew, so that the file has no comments that name its own lines.
+        let mut spec = Spec::default();
+        let earlier = remembered(state, scope)?;
+        earlier.settings().cloned().chain([setting]).for_each(|setting| spec.add(setting, ""));
         let name = match scope {
             Scope::Project(project) => project.as_os_str(),
             Scope::Profile(name) => OsStr::new(name),
         };
-        Ok(format!("# What you have allowed for {}\n{}", display(name), policy.to_toml()))
+        Ok(format!("# What you have allowed for {}\n{}", display(name), spec.to_toml()))
     })?;
     Ok(path)
 }

@@ -1,4 +1,5 @@
 use super::*;
+use crate::spec::Pattern;
 
 const CLEAN: &str = r#"version = 1
 profiles = ["npm"]
@@ -14,15 +15,15 @@ timeout = "2h"
 cpus = 0.5
 "#;
 
-fn read(bytes: impl AsRef<[u8]>) -> Result<Vec<(Key, OsString)>, String> {
+fn read(bytes: impl AsRef<[u8]>) -> Result<Vec<Setting>, String> {
     let policy = file::parse(bytes.as_ref(), "p.toml", false).map_err(|error| error.to_string())?;
-    Ok(policy.entries.into_iter().map(|entry| (entry.key, entry.value)).collect())
+    Ok(policy.spec.settings().cloned().collect())
 }
 
 #[test]
 fn a_file_saved_in_another_way_reads_as_its_clean_twin() {
     let clean = read(CLEAN).unwrap();
-    assert!(clean.contains(&(Key::Memory, "2G".into())) && clean.len() == 8);
+    assert!(clean.contains(&Setting::Memory(2 << 30)) && clean.len() == 8);
     let utf16 = || "\u{feff}".encode_utf16().chain(CLEAN.encode_utf16());
     assert_eq!(read(utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap(), clean);
     assert_eq!(read(utf16().flat_map(u16::to_be_bytes).collect::<Vec<_>>()).unwrap(), clean);
@@ -67,33 +68,20 @@ fn a_fault_is_named_with_its_line_and_its_remedy() {
 
 #[test]
 fn what_is_printed_reads_back_and_is_inert() {
-    let mut policy = file::parse(CLEAN.as_bytes(), "p.toml", false).unwrap();
-    policy.add(Key::Hide, "a\"\\\n\u{1b}\u{202e}", "b\n[network]");
+    let mut policy = file::parse(CLEAN.as_bytes(), "p.toml", false).unwrap().spec;
+    policy.add(Setting::Hide(Pattern::new("a\"\\\n\u{1b}\u{202e}")), "b\n[network]");
     let text = policy.to_toml();
     assert!(!text.contains(['\u{1b}', '\u{202e}']));
     let again = read(text).unwrap();
-    assert_eq!(again.len(), policy.entries.len());
-    assert!(policy.entries.into_iter().all(|entry| again.contains(&(entry.key, entry.value))));
-}
-
-#[test]
-fn a_later_layer_wins_but_takes_no_requirement_back() {
-    let mut policy = Policy::default();
-    for (pids, switch, variable) in [("5", "true", "A=1"), ("9", "false", "A=2")] {
-        policy.add(Key::Pids, pids, "");
-        policy.add(Key::Quiet, switch, "");
-        policy.add(Key::RequireLandlock, switch, "");
-        policy.add(Key::SetEnv, variable, "");
-    }
-    let values: Vec<_> = policy.entries.iter().map(|entry| &entry.value).collect();
-    assert_eq!(values, ["true", "9", "false", "A=2"]);
+    assert_eq!(again.len(), policy.entries().len());
+    assert!(policy.settings().all(|setting| again.contains(setting)));
 }
 
 #[test]
 fn profiles_are_valid_and_the_package_managers_name_no_host() {
     for (name, text) in profile::AGENTS.iter().chain(profile::TOOLS) {
-        let policy = file::parse(text.as_bytes(), name, true).unwrap();
-        let names_hosts = policy.texts(Key::AllowNet).chain(policy.texts(Key::Secrets)).count() > 0;
+        let policy = file::parse(text.as_bytes(), name, true).unwrap().spec;
+        let names_hosts = policy.allowed().count() + policy.secrets().count() > 0;
         assert_eq!(names_hosts, profile::is_agent(name) || *name == "github", "{name}");
     }
 }
@@ -103,6 +91,6 @@ fn registries_are_read_from_settings_without_their_logins() {
     let text = "registry = \"sparse+https://me:dummy@A.test/index/\" # https://b.test\n\
                 # registry = http://c.test\nproxy = http://d.test\n@x:registry=http://e.test:81/\n";
     let sites = registry::sites_in(text, &["registry"]);
-    let rules: Vec<String> = sites.iter().map(|site| site.net_rule()).collect();
+    let rules: Vec<String> = sites.iter().map(|site| site.net_rule().to_string()).collect();
     assert_eq!(rules, ["a.test:443", "e.test:81"]);
 }

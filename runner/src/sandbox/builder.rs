@@ -16,46 +16,67 @@ use super::join::{Door, Welcome};
 use super::link::{Link, Observers, TraceSink};
 use super::{Sandbox, notice};
 use crate::ask::{self, Question, Questions};
-use crate::audit::record::{self, Start};
+use crate::audit::record::{self, Routes, Start};
 use crate::audit::{Inspector, Recorder};
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 use crate::limits::Limits;
-use crate::network::{Network, Uplink};
+use crate::network::{Asking, Network, Uplink};
 use crate::overlay::{Bytes, LockedOverlay, Metadata, Overlay, Run};
 use crate::persist::Copier;
-use crate::state::{self, State};
+use crate::policy::{self, Place, Policy};
+use crate::spec::{Assignment, Key, Pattern, Setting, Spec, Value};
+use crate::state::State;
 use crate::text::display;
 
 /// An image's own `/etc/hosts` is missing, or is that of the machine that built it.
 const IMAGE_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
 const NO_LANDLOCK: &str = "the policy requires Landlock, which this kernel lacks or has switched off; `usrun doctor` says how to get it";
 
-/// The settings of a [`Sandbox`]. The defaults are those of the command line.
+/// The origin of a setting that one of the builder's methods made.
+const ORIGIN: &str = "the program";
+
+/// The settings of a [`Sandbox`]. The defaults are those of the command line without a policy.
 #[derive(Default)]
 #[must_use]
 pub struct Builder {
+    /// The settings. Until the start it lacks `overrides`, `network` and `limits`.
+    spec: Spec,
+    /// What the methods have set. Its relative paths start at the working folder.
+    overrides: Spec,
+    network: Network,
+    limits: Limits,
+    policy_files: Vec<PathBuf>,
     state: Option<State>,
-    name: Option<String>,
     working_folder: Option<PathBuf>,
     command: Vec<OsString>,
-    rootfs: Option<PathBuf>,
-    shown: Vec<PathBuf>,
-    persisted: Vec<PathBuf>,
-    hidden: Vec<OsString>,
-    variables: Vec<(OsString, Option<OsString>)>,
     is_anonymous: bool,
     is_joinable: bool,
-    network: Network,
-    root: Option<bool>,
-    limits: Limits,
-    requires_landlock: bool,
     strace: Option<(Strace, TraceSink)>,
     sentry: Option<PathBuf>,
-    log_copy: Option<PathBuf>,
     asker: Option<ask::Handler>,
+    asks_only_public: bool,
 }
 
 impl Builder {
+    /// Starts from these settings. Those of the other methods go on top, in whatever order they
+    /// are called. The keys that concern the caller, such as `run.afterwards`, have no effect.
+    pub fn spec(mut self, spec: Spec) -> Self {
+        self.spec = spec;
+        self
+    }
+
+    /// Starts from the settings and the working folder of the user's policy. Commits will hold
+    /// its files back, so that no command can loosen a later run.
+    pub fn policy(mut self, policy: &Policy) -> Self {
+        self.policy_files.clone_from(&policy.files);
+        self.spec(policy.spec.clone()).working_folder(&policy.place.folder)
+    }
+
+    fn with(mut self, setting: Setting) -> Self {
+        self.overrides.add(setting, ORIGIN);
+        self
+    }
+
     /// Keeps the overlay in `state` rather than in [`State::from_env`].
     pub fn state(mut self, state: State) -> Self {
         self.state = Some(state);
@@ -63,9 +84,8 @@ impl Builder {
     }
 
     /// Creates or resumes the overlay of this name.
-    pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.name = Some(name.into());
-        self
+    pub fn name(self, name: impl Into<String>) -> Self {
+        self.with(Setting::Name(name.into()))
     }
 
     /// Where commands start, which decides the project. Relative paths in other settings start
@@ -87,40 +107,34 @@ impl Builder {
     /// their own paths, and only the project's changes are listed and committed.
     ///
     /// An overlay keeps its image, and needs none named when it is resumed.
-    pub fn rootfs(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.rootfs = Some(folder.into());
-        self
+    pub fn rootfs(self, folder: impl Into<PathBuf>) -> Self {
+        self.with(Setting::Rootfs(folder.into()))
     }
 
     /// Shows a host path. Credentials below it stay hidden unless they are named themselves.
-    pub fn show(mut self, path: impl Into<PathBuf>) -> Self {
-        self.shown.push(path.into());
-        self
+    pub fn show(self, path: impl Into<PathBuf>) -> Self {
+        self.with(Setting::Show(path.into()))
     }
 
     /// Hides a path, or what a glob matches; one without a slash matches throughout the project.
-    pub fn hide(mut self, path_or_glob: impl Into<OsString>) -> Self {
-        self.hidden.push(path_or_glob.into());
-        self
+    pub fn hide(self, path_or_glob: impl Into<OsString>) -> Self {
+        self.with(Setting::Hide(Pattern::new(path_or_glob)))
     }
 
     /// Shows a path, even a credential, and copies the guest's changes to it to the host as they
     /// happen, without a commit.
-    pub fn persist(mut self, path: impl Into<PathBuf>) -> Self {
-        self.persisted.push(path.into());
-        self
+    pub fn persist(self, path: impl Into<PathBuf>) -> Self {
+        self.with(Setting::Persist(path.into()))
     }
 
     /// Sets an environment variable.
-    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
-        self.variables.push((name.into(), Some(value.into())));
-        self
+    pub fn env(self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.with(Setting::SetEnv(Assignment::new(name, value)))
     }
 
     /// Passes one of this process's variables, even if it looks like a credential.
-    pub fn pass_env(mut self, name: impl Into<OsString>) -> Self {
-        self.variables.push((name.into(), None));
-        self
+    pub fn pass_env(self, name: impl Into<OsString>) -> Self {
+        self.with(Setting::PassEnv(name.into()))
     }
 
     /// Gives commands nothing of the user who runs this process, as a service wants for its
@@ -147,9 +161,8 @@ impl Builder {
 
     /// Whether commands run as uid 0, with no real privilege. By default they do if root starts
     /// the sandbox.
-    pub fn root(mut self, root: bool) -> Self {
-        self.root = Some(root);
-        self
+    pub fn root(self, root: bool) -> Self {
+        self.with(Setting::Root(root))
     }
 
     /// Bounds what commands may use.
@@ -159,9 +172,8 @@ impl Builder {
     }
 
     /// Refuses to start on a kernel without Landlock.
-    pub fn require_landlock(mut self) -> Self {
-        self.requires_landlock = true;
-        self
+    pub fn require_landlock(self) -> Self {
+        self.with(Setting::RequireLandlock(true))
     }
 
     /// Passes `sink` a line for each syscall that the sentry serves, or with `all` for every one.
@@ -171,15 +183,21 @@ impl Builder {
     }
 
     /// Also writes the audit log to this file, which commands do not see.
-    pub fn copy_log(mut self, path: impl Into<PathBuf>) -> Self {
-        self.log_copy = Some(path.into());
-        self
+    pub fn copy_log(self, path: impl Into<PathBuf>) -> Self {
+        self.with(Setting::Audit(path.into()))
     }
 
     /// Makes a TCP connection that no rule allows or denies wait for an answer. `handler` must
     /// not block: it should pass the question on, as through a channel.
     pub fn ask(mut self, handler: impl Fn(Question) + Send + Sync + 'static) -> Self {
         self.asker = Some(Box::new(handler));
+        self
+    }
+
+    /// Refuses the host's own addresses and private ones without [asking](Self::ask), for where
+    /// those who answer do not own the host.
+    pub fn ask_only_public(mut self) -> Self {
+        self.asks_only_public = true;
         self
     }
 
@@ -192,19 +210,19 @@ impl Builder {
 
     /// Starts the sandbox, with no command in it yet.
     pub async fn start(mut self) -> Result<Sandbox> {
-        let (cgroup, limits) = self.limits.divide()?;
+        let place = self.place()?;
+        self.merge_overrides(&place)?;
+        let (cgroup, limits) = self.spec.limits().divide()?;
         let (strace, trace) = self.strace.take().unzip();
-        let folder = self.working_folder.as_deref().unwrap_or(Path::new("."));
-        let folder = folder.canonicalize().at("enter", folder)?;
+        let uplink = Arc::new(Uplink::open(&self.spec, &place, self.asking())?);
         let questions = self.asker.take().map(Questions::new);
-        let uplink = Arc::new(Uplink::open(&self.network, &folder, questions.is_some())?);
         // The sentry loads while the rest is prepared.
         let program = self.sentry.as_deref().unwrap_or(Path::new("/proc/self/exe"));
         let mut link = Link::launch(program, Observers { trace, uplink: Arc::clone(&uplink) })?;
 
         let state = self.state.take().map_or_else(State::from_env, Ok)?;
-        self.variables.insert(0, (notice::VARIABLE.into(), Some(NOTICE_PATH.into())));
-        self.settle_rootfs(&state, &folder)?;
+        policy::note_in_use(&state, &self.policy_files)?;
+        self.settle_rootfs(&state, &place)?;
         let mut environment = self.environment();
         if let Some(vault) = &uplink.vault {
             vault.disguise(&mut environment.variables);
@@ -212,14 +230,14 @@ impl Builder {
             link.control.vault.get_or_init(|| Arc::clone(vault));
             environment.withheld.retain(|name| !environment.variables.contains_key(name));
         }
-        let root = self.root.unwrap_or_else(|| geteuid().is_root());
+        let root = self.spec.root().copied().unwrap_or_else(|| geteuid().is_root());
         let persisted: Vec<PathBuf> =
-            self.persisted.iter().map(|path| resolve(&expand(path, &folder))).collect();
-        let (mut view, users_rules) = self.view(&state, &folder, &environment, &persisted)?;
+            self.spec.persisted().map(|path| resolve(&place.absolute(path))).collect();
+        let (mut view, users_rules) = self.view(&state, &place, &environment, &persisted)?;
         // Shells look for it as they start, which the log would take for a need to see that folder.
         let is_elsewhere = |folder: &OsString| !Path::new(folder).starts_with(&view.project);
         environment.variables.retain(|name, value| name != "OLDPWD" || !is_elsewhere(value));
-        let copy = self.log_copy.as_ref().map(|path| Recorder::open_copy(&expand(path, &folder)));
+        let copy = self.spec.audit().map(|path| Recorder::open_copy(&place.absolute(path)));
         let copy = copy.transpose()?;
         if let Some((path, _)) = copy.as_ref().filter(|(path, _)| path.is_file()) {
             view.hide(path);
@@ -230,16 +248,16 @@ impl Builder {
         let (mut overlay, is_resumed) = self.overlay(&state, &view)?;
         tracing::debug!(overlay = overlay.name(), is_resumed, project = ?view.project, "starting");
         tracing::debug!(shown = ?view.readable_roots(), withheld = ?environment.withheld);
-        let shown = self.shown.iter().map(|path| resolve(&expand(path, &folder)));
+        let shown = self.spec.shown().map(|path| resolve(&place.absolute(path)));
         let shown: Vec<PathBuf> = shown.chain(persisted.iter().cloned()).collect();
         let (first_line, inspector) =
             (self.first_line(&overlay, &shown), Inspector::new(view.clone(), users_rules));
         let mut net = uplink.config();
-        if self.rootfs.is_some() {
+        if self.spec.rootfs().is_some() {
             net.hosts_file = Some(IMAGE_HOSTS.to_owned());
         }
         let config = Config {
-            notice: notice::text(&view, &shown, &self.network, questions.is_some()),
+            notice: notice::text(&view, &shown, &self.spec, questions.is_some()),
             store: overlay.store().into(),
             view,
             persisted: persisted.iter().map(Into::into).collect(),
@@ -249,7 +267,7 @@ impl Builder {
             limits,
         };
         let ready = link.configure(config, &overlay.lock).await.and_then(|(has_landlock, init)| {
-            if self.requires_landlock && !has_landlock {
+            if self.spec.is_on(Key::RequireLandlock) && !has_landlock {
                 return Err(Error::BadOption(NO_LANDLOCK.to_owned()));
             }
             cgroup.iter().try_for_each(|cgroup| cgroup.admit(init))?;
@@ -265,6 +283,7 @@ impl Builder {
                     // No user is there to confirm the project of an overlay that lost them.
                     overlay.sync_records();
                 }
+                let folder = place.folder;
                 let door =
                     self.is_joinable.then(|| open_door(&overlay, &link, &environment, &folder));
                 Ok(Sandbox {
@@ -291,6 +310,40 @@ impl Builder {
         }
     }
 
+    fn place(&self) -> Result<Place> {
+        let mut place = Place::at(self.working_folder.as_deref().unwrap_or(Path::new(".")))?;
+        if self.is_anonymous {
+            place.project.clone_from(&place.folder);
+        }
+        Ok(place)
+    }
+
+    /// Puts all that the methods have set on top of `spec`.
+    fn merge_overrides(&mut self, place: &Place) -> Result<()> {
+        let mut overrides = std::mem::take(&mut self.overrides);
+        overrides.add_limits(self.limits, ORIGIN);
+        self.network.add_to(&mut overrides, ORIGIN)?;
+        self.spec.extend(overrides.written_in(place.depth()));
+        Ok(())
+    }
+
+    fn asking(&self) -> Asking {
+        match self.asker {
+            None => Asking::Never,
+            Some(_) if self.asks_only_public => Asking::PublicOnly,
+            Some(_) => Asking::Always,
+        }
+    }
+
+    /// The variables that are named: each with a value to set, or with none to pass the user's.
+    fn variables(&self) -> Vec<(OsString, Option<OsString>)> {
+        let notice = (notice::VARIABLE.into(), Some(NOTICE_PATH.into()));
+        let passed = self.spec.passed_variables().map(|name| (name.clone(), None));
+        let set = self.spec.set_variables().filter(|assignment| assignment.value.is_some());
+        let set = set.map(|Assignment { name, value }| (name.clone(), value.clone()));
+        [notice].into_iter().chain(passed).chain(set).collect()
+    }
+
     fn first_line(&self, overlay: &Overlay, shown: &[PathBuf]) -> Start {
         Start {
             version: record::VERSION,
@@ -299,7 +352,12 @@ impl Builder {
             rootfs: overlay.rootfs().map(Bytes::new),
             command: self.command.iter().map(Bytes::new).collect(),
             show: shown.iter().map(Bytes::new).collect(),
-            routes: self.network.routes(),
+            routes: Routes {
+                add_host: self.spec.added_hosts().map(ToString::to_string).collect(),
+                dns: self.spec.name_server().and_then(|server| server.text().into_string().ok()),
+                secrets: self.spec.secrets().map(ToString::to_string).collect(),
+                allow_http: self.spec.http_rules().map(ToString::to_string).collect(),
+            },
         }
     }
 
@@ -312,9 +370,10 @@ impl Builder {
             metadata.command = self.command.iter().map(Bytes::new).collect();
             metadata.last_used = SystemTime::now();
         };
-        let name = self.name.as_deref();
+        let name = self.spec.name().map(String::as_str);
+        let rootfs = self.spec.rootfs().map(PathBuf::as_path);
         let Some(existing) = name.map_or(Ok(None), |name| Overlay::read(state, name))? else {
-            let mut metadata = Metadata::new(project, self.rootfs.as_deref());
+            let mut metadata = Metadata::new(project, rootfs);
             record_run(&mut metadata);
             return Ok((LockedOverlay::create(state, name, metadata)?, false));
         };
@@ -323,7 +382,7 @@ impl Builder {
             overlay.check_project(true)?;
             let (name, project) = (overlay.name().into(), overlay.project().into());
             return Err(Error::OtherProject { name, project });
-        } else if overlay.rootfs() != self.rootfs.as_deref() {
+        } else if overlay.rootfs() != rootfs {
             let tree = overlay.rootfs().map_or("the host's own tree".to_owned(), display);
             return Err(Error::BadOption(format!(
                 "overlay {} lies over {tree}; leave --rootfs out, or choose another name",
@@ -352,13 +411,4 @@ fn open_door(
     Door::open(&overlay.folder(), Arc::clone(&link.control), welcome)
         .inspect_err(|error| tracing::warn!("no command can join this sandbox: {error}"))
         .ok()
-}
-
-/// `path` made absolute: from the home folder after a `~`, which a shell leaves in `--show=~/x`,
-/// and otherwise from `folder`.
-fn expand(path: &Path, folder: &Path) -> PathBuf {
-    match (path.strip_prefix("~"), state::home()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => folder.join(path),
-    }
 }

@@ -4,15 +4,13 @@ use std::path::PathBuf;
 
 use vfs::View;
 
-use crate::network::Network;
+use crate::spec::Spec;
 use crate::text::display;
 
 /// The variable that names the file.
 pub(super) const VARIABLE: &str = "USRUN_SANDBOX";
 
-pub(super) fn text(view: &View, shown: &[PathBuf], network: &Network, asks: bool) -> String {
-    let (allowed, denied) = network.rules();
-    let routes = network.routes();
+pub(super) fn text(view: &View, shown: &[PathBuf], spec: &Spec, asks: bool) -> String {
     let others = match asks {
         true => "A TCP connection to any other host waits up to a minute while the user is asked.",
         false => "Any other name does not resolve, and any other connection is refused.",
@@ -52,17 +50,15 @@ The user can allow a host with --allow-net HOST.
 Mounts, namespaces, ptrace and nested sandboxes are not available, and root has no real privilege.
 ",
         project = display(&view.project),
-        shown = list(shown),
-        allowed = list(allowed),
-        secrets = list(&routes.secrets),
-        requests = list(&routes.allow_http),
-        denied = list(denied),
+        shown = list(shown.iter().map(display)),
+        allowed = list(spec.allowed()),
+        secrets = list(spec.secrets()),
+        requests = list(spec.http_rules()),
+        denied = list(spec.denied()),
     )
 }
 
-fn list(items: &[impl AsRef<std::ffi::OsStr>]) -> String {
-    if items.is_empty() {
-        return " nothing".to_owned();
-    }
-    items.iter().map(|item| format!("\n- {}", display(item))).collect()
+fn list(items: impl Iterator<Item = impl ToString>) -> String {
+    let lines: String = items.map(|item| format!("\n- {}", display(item.to_string()))).collect();
+    if lines.is_empty() { " nothing".to_owned() } else { lines }
 }

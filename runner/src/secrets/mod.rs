@@ -22,9 +22,10 @@ use netstack::{Flow, Interceptor};
 
 use self::authority::Authority;
 pub(crate) use self::authority::provider;
-pub(crate) use self::rules::{Binding, HttpRule, Site};
+pub(crate) use self::rules::Site;
+pub use self::rules::{Binding, HttpRule};
 use crate::error::{Error, Result};
-use crate::text::display;
+use crate::spec::Spec;
 
 /// Where the guest finds the host's certificate authorities and the run's.
 const BUNDLE_PATH: &str = "/run/usrun-ca-bundle.pem";
@@ -82,23 +83,14 @@ pub(crate) struct Vault {
 
 impl Vault {
     /// Takes the values from this process's environment. With nothing to do, there is no vault.
-    pub(crate) fn open(secrets: &[String], rules: &[String]) -> Result<Option<Arc<Vault>>> {
+    pub(crate) fn open(spec: &Spec) -> Result<Option<Arc<Vault>>> {
+        let secrets: Vec<Secret> =
+            spec.secrets().cloned().map(Secret::from_env).collect::<Result<_>>()?;
+        let rules: Vec<HttpRule> = spec.http_rules().cloned().collect();
         if secrets.is_empty() && rules.is_empty() {
             return Ok(None);
         }
-        let secret = |text: &String| match text.parse() {
-            Ok(binding) => Secret::from_env(binding),
-            Err(problem) => Err(Error::BadOption(format!("--secret: {}", display(problem)))),
-        };
-        let rule = |text: &String| {
-            let explain = |problem| display(format!("--allow-http '{text}': {problem}"));
-            text.parse().map_err(|problem| Error::BadOption(explain(problem)))
-        };
-        Ok(Some(Arc::new(Vault {
-            secrets: secrets.iter().map(secret).collect::<Result<_>>()?,
-            rules: rules.iter().map(rule).collect::<Result<_>>()?,
-            authority: Authority::new()?,
-        })))
+        Ok(Some(Arc::new(Vault { secrets, rules, authority: Authority::new()? })))
     }
 
     /// The hosts that it names, which a guest may therefore reach.

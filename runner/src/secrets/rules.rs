@@ -4,18 +4,21 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use netstack::Rule;
+use netstack::{Rule, authority};
 use percent_encoding::percent_decode_str;
+
+use crate::spec::NetRule;
 
 const METHODS: [&str; 8] = ["*", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT"];
 
 /// One server: `HOST`, `HOST:PORT`, or either after `http://` for one that speaks no TLS.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Site {
     pub(super) host: String,
     /// Without one: every port that is allowed.
     port: Option<u16>,
     pub(super) is_plain: bool,
+    net_rule: NetRule,
 }
 
 impl Site {
@@ -27,14 +30,8 @@ impl Site {
     }
 
     /// The network rule that lets a guest reach it.
-    pub(crate) fn net_rule(&self) -> String {
-        self.authority(Some(self.port.unwrap_or(443)))
-    }
-
-    fn authority(&self, port: Option<u16>) -> String {
-        let Site { host, .. } = self;
-        let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
-        port.map_or(host.clone(), |port| format!("{host}:{port}"))
+    pub(crate) fn net_rule(&self) -> NetRule {
+        self.net_rule.clone()
     }
 
     /// Whether `host`, a name or address as the gateway or a request spells it, is this one.
@@ -56,21 +53,33 @@ impl FromStr for Site {
         let rule = text.parse::<Rule>().map_err(|error| error.to_string())?;
         let (host, port) = rule.one_host().ok_or("name one host, not a pattern or a block")?;
         let is_plain = text.trim().to_ascii_lowercase().starts_with("http://");
-        Ok(Site { host, port, is_plain })
+        let net_rule = authority(&host, Some(port.unwrap_or(443))).parse()?;
+        Ok(Site { host, port, is_plain, net_rule })
     }
 }
 
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}{}", if self.is_plain { "http://" } else { "" }, self.authority(self.port))
+        let scheme = if self.is_plain { "http://" } else { "" };
+        match self.port {
+            None if self.host.contains(':') => write!(f, "{scheme}[{}]", self.host),
+            port => write!(f, "{scheme}{}", authority(&self.host, port)),
+        }
     }
 }
 
 /// `NAME@HOST`: a variable whose value only that host receives.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Binding {
+#[derive(Clone, Debug, PartialEq)]
+pub struct Binding {
     pub(crate) variable: String,
     pub(crate) site: Site,
+}
+
+impl Binding {
+    /// The variable's name.
+    pub fn variable(&self) -> &str {
+        &self.variable
+    }
 }
 
 impl FromStr for Binding {
@@ -99,8 +108,8 @@ impl fmt::Display for Binding {
 }
 
 /// `METHODS HOST/PATH`: requests that a host may receive. `*` in the path stands for any text.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct HttpRule {
+#[derive(Clone, Debug, PartialEq)]
+pub struct HttpRule {
     methods: Vec<String>,
     pub(crate) site: Site,
     path: String,

@@ -6,16 +6,18 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use netstack::Rule;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::problem::{Outcome, Problem};
-use crate::{Builder, Network, Sandbox};
+use crate::spec::{Assignment, Key, NetRule};
+use crate::{Builder, Sandbox, Setting, Spec};
 
 /// The image of a sandbox that names none. Without one, that is the host's system folders.
 const DEFAULT_IMAGE: &str = "default";
 const MAX_RULES: usize = 256;
+/// The origin of the settings that a tenant chose.
+const REQUEST: &str = "the request";
 
 /// All that a worker is told. It holds no token.
 #[derive(Serialize, Deserialize)]
@@ -30,7 +32,10 @@ pub(super) struct Charter {
     pub(super) idle: Duration,
     pub(super) keep: Option<Duration>,
     pub(super) drain: Duration,
-    pub(super) grant: Grant,
+    /// The operator's policy for each sandbox, less its variables.
+    pub(super) grant: Spec,
+    /// The policy's variables. A [`Spec`] would lose their values on the way to the worker.
+    pub(super) env: BTreeMap<String, String>,
 }
 
 /// What a tenant's quota counts.
@@ -44,27 +49,6 @@ pub(super) struct Amounts {
     pub(super) commands: usize,
     /// Bytes in overlays, projects and audit logs.
     pub(super) storage: u64,
-}
-
-/// The operator's policy for each sandbox.
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct Grant {
-    pub(super) root: bool,
-    pub(super) show: Vec<PathBuf>,
-    pub(super) hide: Vec<PathBuf>,
-    pub(super) env: BTreeMap<String, String>,
-    pub(super) allow: Vec<String>,
-    pub(super) deny: Vec<String>,
-    pub(super) allow_http: Vec<String>,
-    pub(super) secrets: Vec<String>,
-    pub(super) add_host: Vec<String>,
-    pub(super) dns: Option<String>,
-    pub(super) ask: bool,
-    pub(super) limits: Limits,
-    /// How long a sandbox may run before it is stopped.
-    pub(super) timeout: Option<Duration>,
-    pub(super) require_landlock: bool,
-    pub(super) require_cgroups: bool,
 }
 
 /// Bounds on all of a sandbox's processes together. Each is the operator's unless it is set lower.
@@ -85,32 +69,23 @@ pub(super) struct Limits {
 }
 
 impl Limits {
-    /// The tighter of each pair.
-    pub(super) fn within(self, outer: Limits) -> Limits {
-        fn least<T: PartialOrd>(own: Option<T>, outer: Option<T>) -> Option<T> {
-            if own.is_none() || outer.is_some() && outer < own { outer } else { own }
-        }
-        Limits {
-            memory: least(self.memory, outer.memory),
-            pids: least(self.pids, outer.pids),
-            cpus: least(self.cpus, outer.cpus),
-            disk: least(self.disk, outer.disk),
-        }
+    pub(super) fn of(spec: &Spec) -> Limits {
+        let crate::Limits { memory, pids, cpus, disk, .. } = spec.limits();
+        Limits { memory, pids, cpus, disk }
     }
 
-    fn exceeds(self, outer: Limits) -> bool {
-        fn is_over<T: PartialOrd>(own: Option<T>, outer: Option<T>) -> bool {
-            outer.is_some() && own > outer
-        }
-        is_over(self.memory, outer.memory)
-            || is_over(self.pids, outer.pids)
-            || is_over(self.cpus, outer.cpus)
-            || is_over(self.disk, outer.disk)
-    }
-
-    pub(super) fn for_library(self) -> crate::Limits {
+    /// The settings that say the same, if they are in range.
+    pub(super) fn to_spec(self, origin: &str) -> crate::Result<Spec> {
         let Limits { memory, pids, cpus, disk } = self;
-        crate::Limits { memory, pids, cpus, disk, ..crate::Limits::default() }
+        let settings = [
+            memory.map(Setting::Memory),
+            pids.map(Setting::Pids),
+            cpus.map(Setting::Cpus),
+            disk.map(Setting::Disk),
+        ];
+        let mut spec = Spec::default();
+        settings.into_iter().flatten().for_each(|setting| spec.add(setting, origin));
+        spec.limits().check().map(|()| spec)
     }
 }
 
@@ -126,9 +101,27 @@ pub(super) struct Wishes {
     pub(super) limits: Limits,
 }
 
-fn is_among(rule: &str, rules: &[String]) -> bool {
-    rule.parse()
-        .is_ok_and(|rule: Rule| rules.iter().any(|one| one.parse().ok().as_ref() == Some(&rule)))
+fn parse_rules(rules: &[String]) -> Outcome<Vec<NetRule>> {
+    if rules.len() > MAX_RULES {
+        return Err(Problem::invalid(format!("a list may hold {MAX_RULES} rules at most")));
+    }
+    rules.iter().map(|rule| rule.parse().map_err(Problem::invalid)).collect()
+}
+
+impl Wishes {
+    /// Its rules and limits as settings.
+    fn to_spec(&self) -> Outcome<Spec> {
+        let allowed = parse_rules(self.allow_net.as_deref().unwrap_or_default())?;
+        let denied = parse_rules(&self.deny_net)?;
+        let mut spec = Spec::default();
+        allowed.into_iter().for_each(|rule| spec.add(Setting::AllowNet(rule), REQUEST));
+        denied.into_iter().for_each(|rule| spec.add(Setting::DenyNet(rule), REQUEST));
+        if self.ask {
+            spec.add(Setting::Ask(true), REQUEST);
+        }
+        spec.extend(self.limits.to_spec(REQUEST)?);
+        Ok(spec)
+    }
 }
 
 fn pick<'a>(kind: &str, name: &str, from: &'a BTreeMap<String, PathBuf>) -> Outcome<&'a Path> {
@@ -144,67 +137,55 @@ impl Charter {
 
     /// Refuses wishes that go beyond the grant, and settles the image.
     pub(super) fn admit(&self, mut wishes: Wishes) -> Outcome<Wishes> {
-        let beyond = |what: &str| {
-            Err(Problem::forbidden(format!(
-                "{what} goes beyond the operator's policy, which GET /v1/tenant shows"
-            )))
-        };
         if wishes.image.is_none() && self.images.contains_key(DEFAULT_IMAGE) {
             wishes.image = Some(DEFAULT_IMAGE.to_owned());
         }
         wishes.image.as_ref().map(|name| pick("image", name, &self.images)).transpose()?;
-        let allowed = wishes.allow_net.as_deref().unwrap_or_default();
-        if allowed.len().max(wishes.deny_net.len()) > MAX_RULES {
-            return Err(Problem::invalid(format!("a list may hold {MAX_RULES} rules at most")));
-        }
-        for rule in allowed.iter().chain(&wishes.deny_net) {
-            rule.parse::<Rule>().map_err(Problem::invalid)?;
-        }
-        wishes.limits.for_library().check()?;
-        if let Some(rule) = allowed.iter().find(|rule| !is_among(rule, &self.grant.allow)) {
-            return beyond(&format!("the rule {rule:?}"));
-        } else if wishes.ask && !self.grant.ask {
-            return beyond("`ask`");
-        } else if wishes.limits.exceeds(self.grant.limits) {
-            return beyond("a limit");
-        }
-        Ok(wishes)
+        let granted = self.spec(&wishes)?;
+        let what = match wishes.to_spec()?.settings().find(|setting| !granted.contains(setting)) {
+            None => return Ok(wishes),
+            Some(Setting::AllowNet(rule)) => format!("the rule {:?}", rule.to_string()),
+            Some(Setting::Ask(_)) => "`ask`".to_owned(),
+            Some(_) => "a limit".to_owned(),
+        };
+        Err(Problem::forbidden(format!(
+            "{what} goes beyond the operator's policy, which GET /v1/tenant shows"
+        )))
     }
 
     /// The grant, narrowed by `wishes`. They may be older than the grant, and then give way.
-    pub(super) fn builder(&self, wishes: &Wishes) -> Outcome<Builder> {
-        let grant = &self.grant;
-        let mut builder = Sandbox::builder().anonymous().root(grant.root);
-        match &wishes.image {
-            Some(name) => builder = builder.rootfs(pick("image", name, &self.images)?),
-            None if self.images.contains_key(DEFAULT_IMAGE) => {
-                return Err(Problem::conflict("the operator no longer offers the host's system"));
-            }
-            None => {}
-        }
-        builder = grant.show.iter().fold(builder, Builder::show);
-        builder = grant.hide.iter().fold(builder, Builder::hide);
-        builder = grant.env.iter().fold(builder, |builder, (name, value)| builder.env(name, value));
-        if grant.require_landlock {
-            builder = builder.require_landlock();
-        }
-        let mut limits = wishes.limits.within(grant.limits).for_library();
-        limits.require_cgroups = grant.require_cgroups;
-        Ok(builder.limits(limits).network(self.network(wishes)))
+    pub(super) fn spec(&self, wishes: &Wishes) -> Outcome<Spec> {
+        let requested = wishes.to_spec()?;
+        let mut spec = self.grant.clone();
+        spec.retain(|setting| match setting.key() {
+            Key::AllowNet => wishes.allow_net.is_none() || requested.contains(setting),
+            Key::Ask => wishes.ask,
+            // The worker keeps this time itself, and stops the sandbox so that it can start again.
+            Key::Timeout => false,
+            _ => true,
+        });
+        spec.narrow(&requested);
+        Ok(spec)
     }
 
-    fn network(&self, wishes: &Wishes) -> Network {
-        let grant = &self.grant;
-        let is_wanted =
-            |rule: &&String| wishes.allow_net.as_ref().is_none_or(|own| is_among(rule, own));
-        let mut network =
-            grant.allow.iter().filter(is_wanted).fold(Network::default(), Network::allow);
-        network = grant.deny.iter().chain(&wishes.deny_net).fold(network, Network::deny);
-        network = grant.allow_http.iter().fold(network, Network::allow_http);
-        network = grant.secrets.iter().fold(network, Network::secret);
-        network = grant.add_host.iter().fold(network, Network::add_host);
-        network = grant.dns.iter().fold(network, Network::name_server);
-        network.asks_only_public = true;
-        network
+    /// The limits of a sandbox with these wishes.
+    pub(super) fn limits(&self, wishes: &Wishes) -> Limits {
+        // Only a damaged record can fail, and then the sandbox does not start.
+        Limits::of(self.spec(wishes).as_ref().unwrap_or(&self.grant))
+    }
+
+    pub(super) fn builder(&self, wishes: &Wishes) -> Outcome<Builder> {
+        let mut spec = self.spec(wishes)?;
+        for (name, value) in &self.env {
+            spec.add(Setting::SetEnv(Assignment::new(name, value)), "the operator's policy");
+        }
+        let builder = Sandbox::builder().anonymous().ask_only_public().spec(spec);
+        match &wishes.image {
+            Some(name) => Ok(builder.rootfs(pick("image", name, &self.images)?)),
+            None if self.images.contains_key(DEFAULT_IMAGE) => {
+                Err(Problem::conflict("the operator no longer offers the host's system"))
+            }
+            None => Ok(builder),
+        }
     }
 }

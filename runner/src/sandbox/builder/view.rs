@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
 use vfs::View;
-use vfs::view::defaults::{self, Surroundings, project_of};
+use vfs::view::defaults::{self, Surroundings};
 use vfs::view::resolve;
 
-use super::{Builder, expand};
+use super::Builder;
 use crate::error::{Context, Error, Result};
 use crate::overlay::Overlay;
+use crate::policy::Place;
 use crate::sandbox::environment::Environment;
+use crate::spec::{Key, Setting};
 use crate::state::{self, State};
 use crate::text::display;
 
@@ -23,24 +25,26 @@ const PORTABLE_VARIABLES: [&str; 5] = ["CI", "COLORTERM", "NO_COLOR", "TERM", "T
 
 impl Builder {
     /// Makes `rootfs` absolute, or takes it from the overlay that is resumed.
-    pub(super) fn settle_rootfs(&mut self, state: &State, folder: &Path) -> Result<()> {
-        let resumed = self.name.as_ref().map_or(Ok(None), |name| Overlay::read(state, name))?;
+    pub(super) fn settle_rootfs(&mut self, state: &State, place: &Place) -> Result<()> {
+        let resumed = self.spec.name().map_or(Ok(None), |name| Overlay::read(state, name))?;
         let remembered = resumed.as_ref().and_then(Overlay::rootfs);
-        if let Some(image) = self.rootfs.as_deref().or(remembered).map(|path| expand(path, folder))
-        {
+        let named = self.spec.rootfs().map(PathBuf::as_path);
+        if let Some(image) = named.or(remembered).map(|path| place.absolute(path)) {
             if image.is_file() {
                 return Err(unfit(&image, "it is a file; unpack it into a folder first"));
             }
             image.read_dir().at("read the root image", &image)?;
-            self.rootfs = Some(resolve(&image));
+            let entry = self.spec.entries().iter().find(|entry| entry.setting.key() == Key::Rootfs);
+            let origin = entry.map_or("the overlay", |entry| &entry.origin).to_owned();
+            self.spec.add(Setting::Rootfs(resolve(&image)), origin);
         }
         Ok(())
     }
 
     pub(super) fn environment(&self) -> Environment {
-        let (inherited, named) = (std::env::vars_os(), &self.variables);
+        let (inherited, named) = (std::env::vars_os(), &self.variables());
         let home = self.guest_home();
-        match (self.is_anonymous, &self.rootfs) {
+        match (self.is_anonymous, self.spec.rootfs()) {
             (true, _) => Environment::fresh(&home, &[], inherited, named),
             (false, Some(_)) => Environment::fresh(&home, &PORTABLE_VARIABLES, inherited, named),
             (false, None) => Environment::new(inherited, named),
@@ -55,14 +59,14 @@ impl Builder {
 
     /// The view that these settings give of `project`, whatever is there now.
     pub(crate) fn view_of(
-        &self,
+        mut self,
         state: &State,
         project: &Path,
         persisted: &[PathBuf],
     ) -> Result<View> {
-        let environment = self.environment();
-        let (mut view, _) =
-            self.view_in(state, project.into(), project, &environment, persisted)?;
+        let place = Place { folder: project.into(), project: project.into(), home: state::home() };
+        self.merge_overrides(&place)?;
+        let (mut view, _) = self.view(state, &place, &self.environment(), persisted)?;
         // A symlink in its place must not make another folder the project.
         view.project = project.into();
         Ok(view)
@@ -72,31 +76,17 @@ impl Builder {
     pub(super) fn view(
         &self,
         state: &State,
-        folder: &Path,
+        place: &Place,
         environment: &Environment,
         persisted: &[PathBuf],
     ) -> Result<(View, std::ops::Range<usize>)> {
-        let home = state::home();
-        let project =
-            if self.is_anonymous { folder.to_owned() } else { project_of(folder, home.as_deref()) };
-        self.view_in(state, project, folder, environment, persisted)
-    }
-
-    fn view_in(
-        &self,
-        state: &State,
-        project: PathBuf,
-        folder: &Path,
-        environment: &Environment,
-        persisted: &[PathBuf],
-    ) -> Result<(View, std::ops::Range<usize>)> {
-        let home = state::home();
+        let Place { folder, project, home } = place;
         if project.starts_with(state.path()) {
             let path = state.path().to_owned();
             return Err(Error::UnfitState { path, problem: "the project lies inside it" });
         }
-        let shown = self.shown.iter().chain(self.network.socket_paths());
-        let mut shown: Vec<PathBuf> = shown.map(|path| expand(path, folder)).collect();
+        let shown = self.spec.shown().chain(self.spec.sockets());
+        let mut shown: Vec<PathBuf> = shown.map(|path| place.absolute(path)).collect();
         for path in &shown {
             path.metadata().at("show", path)?;
         }
@@ -104,13 +94,13 @@ impl Builder {
         let search_path = environment.variables.get(OsStr::new("PATH"));
         let program = self.command.first().and_then(|name| find_program(name, search_path, folder));
         let surroundings = Surroundings {
-            project: &project,
+            project,
             home: home.as_deref(),
             variables: &environment.variables,
             programs: program.as_slice(),
             shown: &shown,
         };
-        let mut view = match &self.rootfs {
+        let mut view = match self.spec.rootfs() {
             Some(image) => self.image_view(image, surroundings, state, persisted)?,
             None if self.is_anonymous => {
                 defaults::anonymous_view(&surroundings, &self.guest_home())
@@ -118,17 +108,17 @@ impl Builder {
             None => defaults::default_view(&surroundings),
         };
         let default_rules = view.rule_count();
-        for pattern in &self.hidden {
-            let path = expand(Path::new(pattern), folder);
+        for pattern in self.spec.hidden() {
+            let path = place.absolute_pattern(pattern);
             view.hide(&path);
-            if let Some((base, glob)) = split_glob(pattern, &path, &project)? {
+            if let Some((base, glob)) = split_glob(&pattern.text, &path, project)? {
                 view.hide_glob(base, &glob).map_err(|error| Error::BadOption(error.to_string()))?;
             }
         }
         let users_rules = default_rules..view.rule_count();
         view.hide(state.path());
         // Under its own name, as in the project, a commit could write to it.
-        if let Some(image) = &self.rootfs {
+        if let Some(image) = self.spec.rootfs() {
             view.hide(image);
         }
         Ok((view, users_rules))

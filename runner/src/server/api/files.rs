@@ -153,7 +153,7 @@ pub(super) async fn write(
     let permit = tenant.command_place()?;
     // All of it comes first, so that a body that is cut off or too long changes nothing.
     let (mut writer, reader) = tenant.scratch_file()?;
-    let disk = slot.record.wishes.limits.within(tenant.charter.grant.limits).disk;
+    let disk = tenant.charter.limits(&slot.record.wishes).disk;
     let mut upload = Upload::new(body, disk.map_or(MAX_FILE, |disk| disk.min(MAX_FILE)));
     while let Some(bytes) = upload.next().await? {
         writer.write_all(&bytes).to("store the upload")?;

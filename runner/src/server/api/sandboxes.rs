@@ -15,6 +15,7 @@ use super::extract::{Last, Object, TheSandbox};
 use crate::server::charter::{Amounts, Limits, Wishes};
 use crate::server::problem::Outcome;
 use crate::server::tenant::{Slot, Tenant};
+use crate::spec::Key;
 
 const NAME: &str = "^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$";
 
@@ -118,7 +119,7 @@ fn describe(tenant: &Tenant, slot: &Slot) -> SandboxInfo {
         project: slot.project().map(String::from),
         workdir: tenant.project_path(slot).to_string_lossy().into_owned(),
         image: wishes.image.clone(),
-        limits: wishes.limits.within(charter.grant.limits),
+        limits: charter.limits(wishes),
         limits_reached: reached.iter().map(|limit| format!("{limit:?}").to_lowercase()).collect(),
         created: time(slot.record.created),
         last_used: time(slot.last_used()),
@@ -131,11 +132,11 @@ pub(super) async fn tenant(State(tenant): Shared) -> Json<TenantInfo> {
         name: charter.tenant.clone(),
         quota: charter.quota,
         usage: tenant.usage(),
-        limits: charter.grant.limits,
+        limits: Limits::of(&charter.grant),
         images: charter.images.keys().cloned().collect(),
         templates: charter.templates.keys().cloned().collect(),
-        allow_net: charter.grant.allow.clone(),
-        ask: charter.grant.ask,
+        allow_net: charter.grant.allowed().map(ToString::to_string).collect(),
+        ask: charter.grant.is_on(Key::Ask),
         idle_seconds: charter.idle.as_secs(),
     })
 }

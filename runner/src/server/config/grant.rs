@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 
 use vfs::view::defaults::{Surroundings, anonymous_view};
 
-use crate::error::{Error, Result};
-use crate::limits::parse_size;
-use crate::policy::{Entry, Key, Place, Reader};
-use crate::secrets::Binding;
-use crate::server::charter::{Charter, Grant, Limits};
-use crate::text::{display, parse_duration};
+use crate::policy::{Place, PolicyFile};
+use crate::server::charter::{Charter, Limits};
+use crate::spec::{Entry, Key, Pattern};
+use crate::text::display;
+use crate::{Error, Result, Setting, Spec};
+
+const DEFAULTS: &str = "the server's defaults";
 
 /// Unlike a user's own run, a tenant's is bounded where the policy is silent.
 const LIMITS: Limits =
@@ -24,63 +25,82 @@ const WORKER_VARIABLES: [&str; 12] = [
     "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy",
 ];
 
-type Variables = BTreeMap<OsString, OsString>;
+/// The keys that a tenant's policy may hold. The others reach the host, or mean nothing here.
+#[rustfmt::skip]
+const KEYS: [Key; 19] = [
+    Key::Root, Key::Show, Key::Hide, Key::PassEnv, Key::SetEnv,
+    Key::AllowNet, Key::DenyNet, Key::AllowHttp, Key::Secrets, Key::AddHost, Key::Dns, Key::Ask,
+    Key::Memory, Key::Pids, Key::Cpus, Key::Disk, Key::Timeout,
+    Key::RequireLandlock, Key::RequireCgroups,
+];
 
-/// The grant, and the environment that its worker needs.
-pub(super) fn read(path: Option<&Path>) -> Result<(Grant, Variables)> {
-    let mut grant = Grant { root: true, limits: LIMITS, ..Grant::default() };
-    let kept = |name: &&str| Some((name.into(), std::env::var_os(name)?));
-    let mut variables: Variables = WORKER_VARIABLES.iter().filter_map(kept).collect();
-    let Some(path) = path else { return Ok((grant, variables)) };
-    let place = Place::here()?;
-    let mut reader = Reader::new(&place);
-    for entry in reader.read(path)?.entries() {
-        add(&mut grant, &mut variables, entry).map_err(|problem| {
-            Error::BadOption(format!("{}: {}: {problem}", entry.origin, entry.key.full_name()))
-        })?;
-    }
-    grant.limits.for_library().check()?;
-    grant.hide.extend(reader.files.into_iter().map(|(path, _)| path));
-    Ok((grant, variables))
+/// What the operator's policy gives a tenant.
+pub(super) struct Grant {
+    /// The settings of each sandbox, less its variables.
+    pub(super) spec: Spec,
+    /// The variables of each sandbox.
+    pub(super) env: BTreeMap<String, String>,
+    /// The whole environment of the worker.
+    pub(super) worker_env: BTreeMap<OsString, OsString>,
 }
 
-fn add(grant: &mut Grant, variables: &mut Variables, entry: &Entry) -> Result<(), String> {
-    let text = entry.value.to_string_lossy().into_owned();
-    let is_on = text == "true";
-    let value_of = |name: &str| {
-        let value = std::env::var(name).ok().filter(|value| !value.is_empty());
-        value.ok_or_else(|| format!("{} is not set in the server's environment", display(name)))
-    };
-    match entry.key {
-        Key::Version => {}
-        Key::Root => grant.root = is_on,
-        // A relative path would start in the project, where a tenant can put a symlink.
-        Key::Show if !text.starts_with('/') => return Err("give an absolute path".to_owned()),
-        Key::Show => grant.show.push(text.into()),
-        Key::Hide => grant.hide.push(text.into()),
-        Key::PassEnv => _ = grant.env.insert(text.clone(), value_of(&text)?),
-        Key::SetEnv => grant.env.extend(text.split_once('=').map(|(n, v)| (n.into(), v.into()))),
-        Key::AllowNet => grant.allow.push(text),
-        Key::DenyNet => grant.deny.push(text),
-        Key::AllowHttp => grant.allow_http.push(text),
-        Key::Secrets => {
-            let name = text.parse::<Binding>().map_err(|error| error.to_string())?.variable;
-            variables.insert(name.clone().into(), value_of(&name)?.into());
-            grant.secrets.push(text);
+impl Grant {
+    pub(super) fn read(path: Option<&Path>) -> Result<Grant> {
+        let kept = |name: &&str| Some((name.into(), std::env::var_os(name)?));
+        let mut grant = Grant {
+            spec: LIMITS.to_spec(DEFAULTS)?,
+            env: BTreeMap::new(),
+            worker_env: WORKER_VARIABLES.iter().filter_map(kept).collect(),
+        };
+        grant.spec.add(Setting::Root(true), DEFAULTS);
+        let Some(path) = path else { return Ok(grant) };
+        let file = PolicyFile::read(&Place::here()?, path)?;
+        for entry in file.spec.entries() {
+            grant.add(entry).map_err(|problem| {
+                let key = entry.setting.key().full_name();
+                Error::BadOption(format!("{}: {key}: {problem}", entry.origin))
+            })?;
         }
-        Key::AddHost => grant.add_host.push(text),
-        Key::Dns => grant.dns = Some(text),
-        Key::Ask => grant.ask = is_on,
-        Key::Memory => grant.limits.memory = Some(parse_size(&text)?),
-        Key::Pids => grant.limits.pids = text.parse().ok(),
-        Key::Cpus => grant.limits.cpus = text.parse().ok(),
-        Key::Disk => grant.limits.disk = Some(parse_size(&text)?),
-        Key::Timeout => grant.timeout = Some(parse_duration(&text)?),
-        Key::RequireLandlock => grant.require_landlock = is_on,
-        Key::RequireCgroups => grant.require_cgroups = is_on,
-        _ => return Err("a server's policy cannot hold this key; remove it".to_owned()),
+        let mut limits = grant.spec.limits();
+        limits.timeout = None;
+        limits.check()?;
+        file.paths().for_each(|path| hide(&mut grant.spec, path));
+        Ok(grant)
     }
-    Ok(())
+
+    fn add(&mut self, Entry { setting, origin, .. }: &Entry) -> Result<(), String> {
+        let text = |text: &OsString| text.to_string_lossy().into_owned();
+        match setting {
+            _ if !KEYS.contains(&setting.key()) => {
+                return Err("a server's policy cannot hold this key; remove it".to_owned());
+            }
+            // A relative path would start in the project, where a tenant can put a symlink.
+            Setting::Show(path) if path.is_relative() => {
+                return Err("give an absolute path".to_owned());
+            }
+            Setting::PassEnv(name) => _ = self.env.insert(text(name), own_variable(&text(name))?),
+            Setting::SetEnv(set) => {
+                self.env.extend(set.value.as_ref().map(|value| (text(&set.name), text(value))));
+            }
+            Setting::Secrets(binding) => {
+                let name = binding.variable();
+                self.worker_env.insert(name.into(), own_variable(name)?.into());
+                self.spec.add(setting.clone(), origin);
+            }
+            _ => self.spec.add(setting.clone(), origin),
+        }
+        Ok(())
+    }
+}
+
+fn own_variable(name: &str) -> Result<String, String> {
+    let value = std::env::var(name).ok().filter(|value| !value.is_empty());
+    value.ok_or_else(|| format!("{} is not set in the server's environment", display(name)))
+}
+
+/// Keeps one of the server's own files from every guest.
+pub(super) fn hide(spec: &mut Spec, path: &Path) {
+    spec.add(Setting::Hide(Pattern::new(path)), "the server's own file");
 }
 
 /// Refuses a layout in which one tenant's guests would see the files of all.
@@ -91,7 +111,7 @@ pub(super) fn check_out_of_sight(state: &Path, charter: &Charter) -> Result<()> 
         home: None,
         variables: &BTreeMap::new(),
         programs: &[],
-        shown: &charter.grant.show,
+        shown: &charter.grant.shown().cloned().collect::<Vec<_>>(),
     };
     let mut visible: Vec<PathBuf> = anonymous_view(&surroundings, nowhere).readable_roots();
     visible.extend(charter.images.values().chain(charter.templates.values()).cloned());

@@ -11,6 +11,7 @@ use std::time::Duration;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+use self::grant::Grant;
 use super::charter::{Amounts, Charter};
 use crate::error::{Context, Error, Result};
 use crate::overlay::check_name;
@@ -85,7 +86,7 @@ impl<'de> Deserialize<'de> for Time {
 
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Size, D::Error> {
-        crate::limits::parse_size(&String::deserialize(from)?).map(Size).map_err(D::Error::custom)
+        crate::text::parse_size(&String::deserialize(from)?).map(Size).map_err(D::Error::custom)
     }
 }
 
@@ -141,7 +142,7 @@ impl Config {
             let account = file.account(name, terms, base);
             let mut account =
                 account.map_err(|error| faulty(&format!("tenant {name}: {error}")))?;
-            account.charter.grant.hide.extend_from_slice(&private);
+            private.iter().for_each(|path| grant::hide(&mut account.charter.grant, path));
             account.charter.url = url.map(|url| url.trim_end_matches('/').to_owned());
             tenants.push(account);
         }
@@ -220,7 +221,7 @@ impl File {
             of(own).or(of(shared)).map_or(usual, usize::from)
         };
         let policy = own.policy.as_ref().or(shared.policy.as_ref()).map(|path| base.join(path));
-        let (grant, variables) = grant::read(policy.as_deref())?;
+        let Grant { spec: grant, env, worker_env: variables } = Grant::read(policy.as_deref())?;
         let charter = Charter {
             tenant: name.to_owned(),
             folder: self.state.join("tenants").join(name),
@@ -240,6 +241,7 @@ impl File {
             keep: own.keep.or(shared.keep).map(|time| time.0),
             drain: self.drain(),
             grant,
+            env,
         };
         grant::check_out_of_sight(&self.state, &charter)?;
         let max_requests = most(|terms| terms.max_requests, REQUESTS);

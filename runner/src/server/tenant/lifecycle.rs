@@ -16,6 +16,7 @@ use crate::overlay::check_name;
 use crate::server::charter::Wishes;
 use crate::server::config::NAME_RULE;
 use crate::server::problem::{Outcome, Problem};
+use crate::spec::Key;
 use crate::{Changes, Command, CommitOptions, Committed, Error, Overlay};
 
 async fn to_the_end<T: Send + 'static>(
@@ -117,7 +118,7 @@ impl Tenant {
             return Err(Problem::conflict("its project is no longer a folder; delete the project"));
         }
         builder = builder.working_folder(project);
-        if wishes.ask && self.charter.grant.ask {
+        if wishes.ask && self.charter.grant.is_on(Key::Ask) {
             let questions = Arc::clone(&slot.questions);
             builder = builder.ask(move |question| questions.add(question));
         }

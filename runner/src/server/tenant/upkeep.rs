@@ -51,7 +51,7 @@ async fn expire(tenant: &Arc<Tenant>, slot: &Arc<Slot>, started: Instant) -> Out
     let (charter, unused) = (&tenant.charter, slot.last_used().elapsed().unwrap_or_default());
     let is_idle = unused >= charter.idle && !slot.is_attended();
     match slot.uptime() {
-        Some(uptime) if charter.grant.timeout.is_some_and(|most| uptime >= most) => {}
+        Some(uptime) if charter.grant.timeout().is_some_and(|&most| uptime >= most) => {}
         Some(_) if is_idle || slot.has_failed() => {}
         // A worker that was killed had no chance to record its sandboxes' last use.
         None if charter.keep.is_some_and(|keep| unused.min(started.elapsed()) >= keep) => {
