@@ -291,12 +291,8 @@ impl LockedOverlay {
             });
         }
         let CommitOptions { paths, all, force } = options.clone();
-        let options = review::CommitOptions {
-            paths,
-            all,
-            force,
-            guard: crate::changes::guard(self.state())?,
-        };
+        let options =
+            review::CommitOptions { paths, all, force, guard: crate::changes::guard(self)? };
         self.check_project(force)?;
         let view = self.view()?;
         let record = Record::create(self)?;

@@ -16,6 +16,7 @@ mod containment;
 mod crashes;
 mod deployment;
 mod exec;
+mod held;
 mod learn;
 mod library;
 mod like_linux;

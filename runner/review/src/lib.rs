@@ -1,7 +1,7 @@
 //! Comparing an overlay with the host, committing it, and taking a commit back.
 //!
 //! This is the only code that writes to the host. It treats
-//! the store as untrusted input, runs nothing, and follows no symlink.
+//! the store as untrusted input, runs nothing of a guest's, and follows no symlink.
 //!
 //! [`Overlay`] and [`Persister`] may be used while a sandbox runs. The free functions need it
 //! stopped, and the caller must keep other commands away from the store meanwhile.

@@ -33,10 +33,11 @@ pub(crate) struct Entry<'a> {
 }
 
 /// What a commit looks out for on this host.
-pub(crate) fn guard(state: &crate::State) -> Result<Guard> {
+pub(crate) fn guard(overlay: &Overlay) -> Result<Guard> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let held = crate::policy::files_in_use(state)?;
-    Ok(Guard { path_folders: std::env::split_paths(&path).collect(), held })
+    let held = crate::policy::files_in_use(overlay.state())?;
+    let is_users_project = overlay.is_anonymous() != Some(true);
+    Ok(Guard { path_folders: std::env::split_paths(&path).collect(), held, is_users_project })
 }
 
 /// The path that a renamed file had.
@@ -55,7 +56,7 @@ impl Overlay {
             false => None,
         };
         let changes = match &store {
-            Some(store) => store.changes(&guard(self.state())?)?.changes,
+            Some(store) => store.changes(&guard(self)?)?.changes,
             None => Vec::new(),
         };
         Ok(Changes { project: self.project().to_owned(), store, changes })

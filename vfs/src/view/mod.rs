@@ -236,9 +236,10 @@ pub fn resolve(path: &Path) -> PathBuf {
 }
 
 /// How the host resolves a path. Unlike `canonicalize`, it tolerates a missing tail.
-struct Route {
-    end: PathBuf,
-    links: Vec<PathBuf>,
+#[doc(hidden)]
+pub struct Route {
+    pub end: PathBuf,
+    pub links: Vec<PathBuf>,
     left: Vec<PathBuf>,
 }
 
@@ -247,11 +248,11 @@ impl Route {
         Route { end, links: Vec::new(), left: Vec::new() }
     }
 
-    fn to(path: &Path) -> Route {
+    pub fn to(path: &Path) -> Route {
         Route::through(path, Path::read_link)
     }
 
-    fn through(path: &Path, read_link: impl Fn(&Path) -> std::io::Result<PathBuf>) -> Route {
+    pub fn through(path: &Path, read_link: impl Fn(&Path) -> std::io::Result<PathBuf>) -> Route {
         let mut route = Route::direct(PathBuf::from("/"));
         let mut rest = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
         loop {

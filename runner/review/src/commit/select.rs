@@ -136,7 +136,7 @@ impl Selector<'_> {
                 *name == change.path
                     || (change.hold == Some(Hold::OutsideProject) && change.path.starts_with(name))
                     || (change.hold == Some(Hold::OutsideProject) && !change.in_project)
-                    || inspector.hold_by_path(as_bytes(name)).is_some()
+                    || inspector.hold_of_folder(as_bytes(name)).is_some()
                     || (change.git_dir.is_some() && name.ends_with("hooks"))
             };
             let is_held = change.hold.is_some_and(|hold| {

@@ -5,7 +5,7 @@ pub mod index;
 pub mod objects;
 pub mod refs;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::guest_file::Data;
 use super::{Change, Hold, Overlay};
@@ -89,30 +89,4 @@ pub fn exposes_hidden_file(overlay: &Overlay, change: &Change) -> bool {
         let file = join(top, &name);
         overlay.lower.view.scope_of(&file).is_hidden() && as_path(&file).symlink_metadata().is_ok()
     })
-}
-
-/// The files in the work tree that the host's own repository runs or reads settings from.
-pub fn paths_that_run(project: &Path, outside_git_folder: Option<&Path>) -> Vec<(PathBuf, Hold)> {
-    let git_dir = outside_git_folder.map_or_else(|| project.join(".git"), Path::to_owned);
-    let settings = git_dir.join("config");
-    let text =
-        settings.is_file().then(|| std::fs::read(settings).ok()).flatten().unwrap_or_default();
-    let resolve = |path: PathBuf| path.canonicalize().unwrap_or(path);
-    let mut paths = Vec::new();
-    for setting in config::parse(&text).into_iter().flatten() {
-        let value = as_path(setting.value);
-        match (setting.section.as_str(), setting.key.as_str()) {
-            ("core", "hookspath") => paths.push((resolve(project.join(value)), Hold::GitHook)),
-            ("include" | "includeif", "path") => {
-                paths.push((resolve(git_dir.join(value)), Hold::GitCommandSetting));
-            }
-            _ => {}
-        }
-    }
-    let hooks = git_dir.join("hooks");
-    let entries = hooks.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    let links = entries.chain([hooks]).filter(|path| path.is_symlink());
-    paths.extend(links.map(|link| (resolve(link), Hold::GitHook)));
-    paths.retain(|(path, _)| !project.starts_with(path));
-    paths
 }

@@ -220,6 +220,12 @@ impl Guest {
     }
 }
 
+/// The guard of a user at this host.
+fn guard() -> Guard {
+    let path_folders = std::env::split_paths(&std::env::var_os("PATH").unwrap()).collect();
+    Guard { path_folders, is_users_project: true, ..Guard::default() }
+}
+
 impl Scratch {
     /// The view of the latest guest, which these tests trust.
     pub fn view(&self) -> View {
@@ -243,11 +249,7 @@ impl Scratch {
     }
 
     pub fn changes(&self) -> Vec<Change> {
-        Overlay::open(&self.store, &self.view())
-            .unwrap()
-            .changes(&Guard::default())
-            .unwrap()
-            .changes
+        Overlay::open(&self.store, &self.view()).unwrap().changes(&guard()).unwrap().changes
     }
 
     /// A line for each change: its letter, its path in the project and what the guard says.

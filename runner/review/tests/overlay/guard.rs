@@ -98,3 +98,30 @@ fn what_lies_outside_the_project_stays_until_it_is_named() {
     scratch.commit_with("named", &naming(&scratch, "../bin")).unwrap();
     assert!(bin.join("tool").exists());
 }
+
+#[test]
+fn git_is_never_run_on_a_clients_project() {
+    let scratch = Scratch::with(&[(".git/config", "")]);
+    let (bin, ran) = (scratch.top.join("bin"), scratch.top.join("ran"));
+    fs::create_dir(&bin).unwrap();
+    // A shell writes it: a descriptor of this process could still be open in another test's child.
+    let script = format!("printf '#!/bin/sh\\n: >{}' >git; chmod +x git", ran.display());
+    std::process::Command::new("sh").args(["-c", &script]).current_dir(&bin).status().unwrap();
+    scratch.guest().write("file", "");
+    for is_users_project in [false, true] {
+        let guard = Guard { path_folders: vec![bin.clone()], is_users_project, ..Guard::default() };
+        Overlay::open(&scratch.store, &scratch.view()).unwrap().changes(&guard).unwrap();
+        assert_eq!(ran.exists(), is_users_project);
+    }
+}
+
+#[test]
+fn too_many_symlinks_hold_everything() {
+    let scratch = Scratch::with(&[(".claude/settings.json", "")]);
+    for number in 0..100 {
+        let link = scratch.project.join(format!(".claude/{number}"));
+        std::os::unix::fs::symlink("a/../".repeat(800), link).unwrap();
+    }
+    scratch.guest().write("file", "");
+    assert_eq!(scratch.status(), ["A file (git-setting)"]);
+}

@@ -3,11 +3,22 @@
 //! A change is held back if the host would later run it without being asked, and marked if the
 //! host would run it in the ordinary course of work.
 
+mod commands;
+mod git_config;
+mod names;
+mod route;
+mod search_path;
+mod survey;
+
+use std::cell::RefCell;
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Change, ChangeKind, Overlay, git};
+use self::names::is_one_of;
+use self::search_path::SearchPath;
+use self::survey::Survey;
+use super::{Change, ChangeKind, Overlay, Version, git};
 use vfs::Kind;
 use vfs::bytes_path::{as_bytes, as_path, below, names, split};
 use vfs::view::defaults::outside_git_folder;
@@ -19,6 +30,9 @@ pub struct Guard {
     pub path_folders: Vec<PathBuf>,
     /// usrun's policy files.
     pub held: Vec<PathBuf>,
+    /// Whether the project is this user's own. If it is a service's client's, git is never run on
+    /// it, and the home folder has no bearing.
+    pub is_users_project: bool,
 }
 
 /// Declares an enum whose variants each have a stable name and a description.
@@ -54,7 +68,7 @@ reasons! {
         Policy = "policy", "usrun's policy";
         AgentSettings = "agent-settings", "an agent's settings";
         EditorSettings = "editor-settings", "an editor's settings";
-        Envrc = "envrc", "run by the shell on entering the folder";
+        Envrc = "envrc", "run by the shell on entering the folder, or in place of a command";
         HomeSettings = "home-settings", "settings in the home folder";
         HiddenPath = "hidden-path", "a path that is hidden from the sandbox";
         Hidden = "hidden", "would overwrite, delete or expose a hidden file";
@@ -81,21 +95,6 @@ reasons! {
     }
 }
 
-/// Files and folders that are held back at any depth, by name.
-const HELD_NAMES: &[(Hold, &[&str])] = &[
-    (Hold::Policy, &["usrun.toml", ".usrun.toml", ".usrun"]),
-    (Hold::Envrc, &[".envrc", ".direnv", ".mise.toml", "mise.toml", "mise.local.toml"]),
-    (Hold::GitHook, &[".husky", ".githooks", ".pre-commit-config.yaml"]),
-    (Hold::GitHook, &["lefthook.yml", ".lefthook.yml", "lefthook-local.yml"]),
-    (Hold::AgentSettings, &[".claude", ".codex", ".cursor", ".gemini", ".windsurf", ".continue"]),
-    (Hold::AgentSettings, &[".mcp.json", ".aider.conf.yml", "opencode.json", ".opencode"]),
-    (Hold::EditorSettings, &[".vscode", ".idea", ".zed", ".helix", ".devcontainer"]),
-    (Hold::EditorSettings, &[".exrc", ".nvimrc", ".nvim.lua", ".vimrc", ".dir-locals.el"]),
-];
-
-/// Folders of installed packages. They often ship their authors' settings, which nothing reads.
-const PACKAGE_FOLDERS: &[&str] = &["node_modules", "site-packages"];
-
 const MARKED_NAMES: &[(Mark, &[&str])] = &[
     (Mark::CiWorkflow, &[".gitlab-ci.yml", ".travis.yml", "Jenkinsfile", "azure-pipelines.yml"]),
     (Mark::InstallScript, &["setup.py", "binding.gyp", "sitecustomize.py", ".pnpmfile.cjs"]),
@@ -106,18 +105,36 @@ const CI_FOLDERS: &[&str] =
 const NPM_INSTALL_SCRIPTS: &[&str] = &["preinstall", "install", "postinstall", "prepare"];
 const LARGEST_MANIFEST: u64 = 1 << 20;
 
-fn is_one_of(name: &[u8], known: &[&str]) -> bool {
-    known.iter().any(|known| name.eq_ignore_ascii_case(known.as_bytes()))
+/// What is to be at a path.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shape {
+    Folder,
+    Symlink,
+    Program,
+    Data,
+}
+
+impl Shape {
+    fn of(new: &Version) -> Shape {
+        match new.kind {
+            Kind::Directory => Shape::Folder,
+            Kind::Symlink => Shape::Symlink,
+            _ if new.mode & 0o111 != 0 => Shape::Program,
+            _ => Shape::Data,
+        }
+    }
 }
 
 pub(super) struct Inspector<'a> {
     overlay: &'a Overlay,
     /// The project, and its git folder if that lies elsewhere.
     project: Vec<PathBuf>,
-    /// Paths that are held back with all below them.
-    held: Vec<(PathBuf, Hold)>,
-    path_folders: Vec<PathBuf>,
+    policy_files: Vec<PathBuf>,
+    search_path: SearchPath,
     home: Option<PathBuf>,
+    is_users_project: bool,
+    /// Made when it is first needed.
+    survey: RefCell<Option<Survey>>,
     last_git_dir: Option<Arc<Path>>,
 }
 
@@ -126,16 +143,14 @@ impl<'a> Inspector<'a> {
         let top = &overlay.view.project;
         let git_folder = outside_git_folder(top);
         let resolved = |path: &PathBuf| [Some(path.clone()), path.canonicalize().ok()];
-        let mut held = git::paths_that_run(top, git_folder.as_deref());
-        held.extend(
-            guard.held.iter().flat_map(resolved).flatten().map(|path| (path, Hold::Policy)),
-        );
         Inspector {
             overlay,
             project: [top.clone()].into_iter().chain(git_folder).collect(),
-            held,
-            path_folders: guard.path_folders.iter().flat_map(resolved).flatten().collect(),
+            policy_files: guard.held.iter().flat_map(resolved).flatten().collect(),
+            search_path: SearchPath::new(&guard.path_folders),
             home: std::env::home_dir().and_then(|home| home.canonicalize().ok()),
+            is_users_project: guard.is_users_project,
+            survey: RefCell::default(),
             last_git_dir: None,
         }
     }
@@ -187,12 +202,11 @@ impl<'a> Inspector<'a> {
 
     fn hold(&self, change: &Change) -> Option<Hold> {
         let path = as_bytes(&change.path);
-        let by_path = self.hold_by_path(path);
-        match change.new.as_ref().map(|new| new.kind) {
+        match change.new.as_ref().map(Shape::of) {
             // Taking a hook or a setting away runs nothing, but a policy may be a restriction.
-            None => by_path.filter(|&hold| hold == Hold::Policy),
-            Some(Kind::Directory) => by_path,
-            Some(_) => by_path.or_else(|| git::hold(self.overlay, change)),
+            None => self.hold_by_path(path).filter(|&hold| hold == Hold::Policy),
+            Some(Shape::Folder) => self.hold_of_folder(path),
+            Some(shape) => self.hold_as(path, shape).or_else(|| git::hold(self.overlay, change)),
         }
         .or_else(|| {
             let is_hidden = self.overlay.lower.view.scope_of(path).is_hidden();
@@ -200,32 +214,72 @@ impl<'a> Inspector<'a> {
         })
     }
 
+    /// Why a file or a symlink at `path` would be held, whatever it is. It need not exist.
     pub fn hold_by_path(&self, path: &[u8]) -> Option<Hold> {
-        if let Some((_, hold)) =
-            self.held.iter().find(|(at, _)| below(path, as_bytes(at)).is_some())
-        {
-            return Some(*hold);
+        // Whatever holds a file holds a symlink, which can also stand in for a folder.
+        self.hold_as(path, Shape::Symlink)
+    }
+
+    /// The same for a folder, which is held only if all below it is.
+    pub fn hold_of_folder(&self, path: &[u8]) -> Option<Hold> {
+        self.hold_as(path, Shape::Folder)
+    }
+
+    fn hold_as(&self, path: &[u8], shape: Shape) -> Option<Hold> {
+        if let Some(hold) = self.hold_by_name(path) {
+            return Some(hold);
+        }
+        let top = &self.project[0];
+        let relative = below(path, as_bytes(top))?;
+        let is_held_link = |link: &Path| {
+            let shadows = self.search_path.is_shadowed_by(as_bytes(link)) && link.is_file();
+            self.hold_by_name(as_bytes(link)).or(shadows.then_some(Hold::Envrc))
+        };
+        let mut survey = self.survey.borrow_mut();
+        let survey = survey.get_or_insert_with(|| {
+            let git = self.search_path.find_outside("git", top).filter(|_| self.is_users_project);
+            let home = self.home.as_deref().filter(|_| self.is_users_project);
+            let mut survey = Survey::new(top, home, git);
+            survey.explore(self.project.get(1).map(PathBuf::as_path), &is_held_link);
+            survey
+        });
+        survey.reach(path, &is_held_link);
+        let is_work_tree = |folder: &Path| {
+            self.overlay.guest_file_at(as_bytes(&folder.join(".git"))).is_ok_and(|it| it.is_some())
+        };
+        let (folder, name) = split(path);
+        let shadows = || {
+            matches!(shape, Shape::Program | Shape::Symlink)
+                && self.search_path.has(folder)
+                && (survey.programs.contains(name) || self.search_path.is_shadowed_by(path))
+        };
+        let as_folder = || {
+            let by_name = names::held_inside(name).next().map(|(_, hold)| hold);
+            let by_name = by_name.filter(|_| !names(relative).any(names::is_opaque));
+            by_name.or_else(|| self.search_path.passes(path).then_some(Hold::Envrc))
+        };
+        (survey.verdict(path, shape != Shape::Folder, is_work_tree))
+            .or_else(|| shadows().then_some(Hold::Envrc))
+            .or_else(|| (shape == Shape::Symlink).then(as_folder).flatten())
+    }
+
+    fn hold_by_name(&self, path: &[u8]) -> Option<Hold> {
+        if self.policy_files.iter().any(|file| below(path, as_bytes(file)).is_some()) {
+            return Some(Hold::Policy);
         }
         let relative = self.in_project(path)?;
         if self.home.as_ref() == self.project.first() && relative.starts_with(b".") {
             return (below(relative, b".git").is_none()).then_some(Hold::HomeSettings);
         }
-        // A branch may have any name.
-        let own = names(relative)
-            .take_while(|&name| name != b".git" && !is_one_of(name, PACKAGE_FOLDERS));
-        own.into_iter().find_map(|name| {
-            let known = HELD_NAMES.iter().find(|(_, known)| is_one_of(name, known));
-            let is_workspace = name.ends_with(b".code-workspace").then_some(Hold::EditorSettings);
-            known.map(|&(hold, _)| hold).or(is_workspace)
-        })
+        names::hold(relative)
     }
 
     fn mark(&self, change: &Change) -> Option<Mark> {
         let new = change.new.as_ref().filter(|new| new.kind != Kind::Directory)?;
         let (folder, name) = split(as_bytes(&change.path));
-        let is_program = new.kind == Kind::Symlink || new.mode & 0o111 != 0;
+        let is_program = Shape::of(new) != Shape::Data;
         let is_in = |known: &&str| as_path(folder).ancestors().any(|above| above.ends_with(known));
-        if is_program && self.path_folders.iter().any(|on_path| as_bytes(on_path) == folder) {
+        if is_program && self.search_path.has(folder) {
             Some(Mark::ProgramOnPath)
         } else if !change.in_project {
             None
