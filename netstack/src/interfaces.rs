@@ -11,8 +11,9 @@ use ipnet::{Ipv4Net, Ipv6Net};
 pub const RESOLV_CONF: &str = "nameserver 198.18.0.1\noptions edns0\n";
 
 /// The router and name server.
-pub(crate) const GATEWAY_V4: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
-pub(crate) const GATEWAY_V6: Ipv6Addr = Ipv6Addr::new(0xfd75, 0x7372, 0x756e, 0, 0, 0, 0, 1);
+pub const GATEWAY_V4: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+/// The same over IPv6.
+pub const GATEWAY_V6: Ipv6Addr = Ipv6Addr::new(0xfd75, 0x7372, 0x756e, 0, 0, 0, 0, 1);
 const GUEST_V4: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 const GUEST_V6: Ipv6Addr = Ipv6Addr::new(0xfd75, 0x7372, 0x756e, 0, 0, 0, 0, 2);
 

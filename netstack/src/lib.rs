@@ -1,26 +1,20 @@
-//! The sockets, DNS and gateway of the usrun sandbox.
+//! The sockets and TCP stack of the usrun sandbox.
 //!
-//! Two halves run in two processes. [`Network`], in the sentry, holds the guest's sockets and can
-//! open none on the host. [`Gateway`], in the runner, applies the [`Policy`], answers DNS, dials,
-//! and hands connected sockets over.
+//! [`Network`] runs in the sentry. It holds the guest's sockets and can open none on the host. For
+//! anything outside it sends a [`ToGateway`] message to the runner, whose gateway applies the
+//! rules, dials, and hands a connected socket back.
 
 mod address;
-mod gateway;
 mod host;
 mod interfaces;
-mod policy;
 mod protocol;
 mod site;
 mod stack;
 
 pub use address::{Address, Family, SocketFile};
-pub use gateway::{
-    Activity, Flow, Gateway, GatewayError, Interceptor, Overseer, Proxies, ProxyError, Reason,
-    Refusal, Refusals, Refuser, Verdict, authority,
-};
-pub use interfaces::{INTERFACES, Interface, RESOLV_CONF};
-pub use policy::{HostEntry, Policy, Publication, Rule, RuleError, is_public};
-pub use protocol::{Config, FromGateway, ToGateway, Traffic, Transport};
+pub use interfaces::{GATEWAY_V4, GATEWAY_V6, INTERFACES, Interface, RESOLV_CONF};
+pub use protocol::{Config, DRAIN_TIMEOUT, FromGateway, ToGateway, Traffic, Transport};
+pub use site::{Inspector, Violation};
 pub use stack::{
     Accepted, Arrival, Control, Description, Envelope, Handled, Inbox, Kind, MAX_DATAGRAM, Marks,
     Network, Peer, Progress, SocketId, Stack, StackGuard, TABLES, Waiter,

@@ -7,11 +7,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 /// How long the end of a run waits for a peer that takes none of the guest's last data.
-pub(crate) const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
+pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What the stack needs to know of the policy. Every decision is the gateway's.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Config {
     /// Send every packet to the gateway, for a capture file.
     pub capture: bool,
@@ -49,7 +48,6 @@ pub struct Traffic {
 
 /// A request or report from the stack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum ToGateway {
     /// Asks for a connected socket.
     Dial {
@@ -86,7 +84,6 @@ pub enum ToGateway {
 
 /// An answer or request from the gateway.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum FromGateway {
     /// A request succeeded. After a dial, the socket travels beside the message.
     Connected {

@@ -43,7 +43,7 @@ pub struct Question {
 impl Question {
     /// The host and port, as a rule that allows just them. It is plain ASCII.
     pub fn destination(&self) -> String {
-        netstack::authority(&self.host, Some(self.port))
+        gateway::authority(&self.host, Some(self.port))
     }
 
     /// Whether it is too late to answer, because time is up or the sandbox has stopped.

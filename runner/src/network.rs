@@ -6,9 +6,8 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use netstack::{
-    Activity, FromGateway, Gateway, Overseer, Policy, Proxies, Reason, ToGateway, Verdict,
-};
+use gateway::{Activity, Gateway, Observer, Policy, Proxies, Reason, Settings, Verdict};
+use netstack::{FromGateway, ToGateway};
 use sentry::protocol::Request;
 
 use crate::ask::Questions;
@@ -102,34 +101,36 @@ pub(crate) enum Asking {
     Always,
 }
 
-fn gateway_policy(
+fn gateway_settings(
     spec: &Spec,
     place: &Place,
     vault: Option<&Arc<Vault>>,
     asking: Asking,
-) -> Result<Policy> {
-    let mut policy = Policy::default();
-    policy.allow = spec.allowed().map(|rule| rule.parsed.clone()).collect();
-    if let Some(vault) = vault {
-        policy.allow.extend(vault.sites().map(|site| site.net_rule().parsed));
-        policy.trust_files = vault.trust_files();
-        policy.interceptor = Some(Arc::<Vault>::clone(vault));
-    }
-    policy.deny = spec.denied().map(|rule| rule.parsed.clone()).collect();
-    policy.hosts = spec.added_hosts().map(|entry| entry.parsed.clone()).collect();
-    policy.published = spec.published().map(|ports| ports.parsed.clone()).collect();
-    policy.capture = spec.pcap().map(|path| place.absolute(path));
-    policy.name_server = spec.name_server().copied();
-    for path in spec.sockets() {
-        policy.host_sockets.push(host_socket(&place.absolute(path))?);
-    }
-    policy.asks = asking != Asking::Never;
-    policy.asks_only_public = asking == Asking::PublicOnly;
-    if policy.asks || !policy.allow.is_empty() {
-        let proxies = Proxies::from_variables(|name| std::env::var(name).ok());
-        policy.proxies = proxies.map_err(|error| Error::BadOption(error.to_string()))?;
-    }
-    Ok(policy)
+) -> Result<Settings> {
+    let allowed = spec.allowed().map(|rule| rule.parsed.clone());
+    let intercepted = vault.iter().flat_map(|vault| vault.sites());
+    let sockets = spec.sockets().map(|path| host_socket(&place.absolute(path)));
+    let policy = Policy {
+        allow: allowed.chain(intercepted.map(|site| site.net_rule().parsed)).collect(),
+        deny: spec.denied().map(|rule| rule.parsed.clone()).collect(),
+        hosts: spec.added_hosts().map(|entry| entry.parsed.clone()).collect(),
+        published: spec.published().map(|ports| ports.parsed.clone()).collect(),
+        host_sockets: sockets.collect::<Result<_>>()?,
+        asks: asking != Asking::Never,
+        asks_only_public: asking == Asking::PublicOnly,
+    };
+    // A faulty proxy variable must not stop a run that has no use for it.
+    let proxies = match policy.asks || !policy.allow.is_empty() {
+        true => Proxies::from_variables(|name| std::env::var(name).ok()),
+        false => Ok(Proxies::default()),
+    };
+    Ok(Settings {
+        policy,
+        capture: spec.pcap().map(|path| place.absolute(path)),
+        name_server: spec.name_server().copied(),
+        interceptor: vault.map(|vault| Arc::clone(vault) as _),
+        proxies: proxies.map_err(|error| Error::BadOption(error.to_string()))?,
+    })
 }
 
 fn host_socket(path: &Path) -> Result<PathBuf> {
@@ -141,12 +142,12 @@ fn host_socket(path: &Path) -> Result<PathBuf> {
     Ok(real)
 }
 
-struct Oversight {
+struct AuditObserver {
     recorder: Arc<Recorder>,
     questions: Option<Arc<Questions>>,
 }
 
-impl Overseer for Oversight {
+impl Observer for AuditObserver {
     fn note(&self, activity: Activity<'_>, pid: Option<i32>) {
         self.recorder.take_activity(activity, pid);
     }
@@ -174,12 +175,16 @@ impl Uplink {
     /// Starts the gateway, which opens the published ports.
     pub(crate) fn open(spec: &Spec, place: &Place, asking: Asking) -> Result<Uplink> {
         let vault = Vault::open(spec)?;
-        let policy = gateway_policy(spec, place, vault.as_ref(), asking)?;
-        let warnings =
-            policy.warnings().iter().map(|text| escape(text.as_bytes()).into_owned()).collect();
+        let settings = gateway_settings(spec, place, vault.as_ref(), asking)?;
+        let warnings = settings
+            .policy
+            .warnings()
+            .iter()
+            .map(|text| escape(text.as_bytes()).into_owned())
+            .collect();
         let sentry = Arc::<OnceLock<Arc<Control>>>::default();
         let way = Arc::clone(&sentry);
-        let gateway = Gateway::start(policy, move |message, fd| {
+        let gateway = Gateway::start(settings, move |message, fd| {
             // Before the sentry is set up, only a visitor to a published port can be turned away.
             let Some(control) = way.get() else { return };
             let fd = fd.as_ref().map(AsFd::as_fd);
@@ -195,7 +200,8 @@ impl Uplink {
     }
 
     pub(crate) fn config(&self) -> netstack::Config {
-        self.gateway.config()
+        let trust_files = self.vault.as_ref().map(|vault| vault.trust_files()).unwrap_or_default();
+        netstack::Config { trust_files, ..self.gateway.config() }
     }
 
     /// Starts to talk to a sentry that has been set up.
@@ -204,8 +210,8 @@ impl Uplink {
     }
 
     /// Has the gateway report to `recorder`, and put what no rule decides to `questions`.
-    pub(crate) fn oversee(&self, recorder: Arc<Recorder>, questions: Option<Questions>) {
-        self.gateway.oversee(Oversight { recorder, questions: questions.map(Arc::new) });
+    pub(crate) fn set_observer(&self, recorder: Arc<Recorder>, questions: Option<Questions>) {
+        self.gateway.set_observer(AuditObserver { recorder, questions: questions.map(Arc::new) });
     }
 
     pub(crate) fn handle(&self, message: ToGateway, descriptors: Vec<OwnedFd>) {
@@ -233,7 +239,7 @@ impl Uplink {
                 Reason::PrivateAddress(address) => address.to_string(),
                 _ => return None,
             };
-            Some(netstack::authority(&host, refusal.port))
+            Some(gateway::authority(&host, refusal.port))
         });
         rules.collect()
     }

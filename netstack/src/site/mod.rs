@@ -16,7 +16,8 @@ const KEPT: usize = 64;
 
 /// The client did not keep to its site.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Violation {
+pub struct Violation {
+    /// The name that was dialled.
     pub site: String,
     /// What it named instead, or `None` if its request could not be read.
     pub named: Option<String>,
@@ -35,7 +36,7 @@ enum Phase {
 }
 
 /// Reads one client's stream.
-pub(crate) struct Inspector {
+pub struct Inspector {
     site: String,
     phase: Phase,
     head: Vec<u8>,
@@ -50,6 +51,7 @@ pub(crate) struct Inspector {
 }
 
 impl Inspector {
+    /// An inspector of a connection that was dialled for the name `site`.
     pub fn new(site: String) -> Inspector {
         Inspector {
             site,

@@ -14,7 +14,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Stack;
 use super::poller::Poller;
-use crate::protocol::{Config, DRAIN_PATIENCE, FromGateway, ToGateway};
+use crate::protocol::{Config, DRAIN_TIMEOUT, FromGateway, ToGateway};
 
 type Sender = dyn Fn(ToGateway, Option<OwnedFd>) + Send + Sync;
 
@@ -69,7 +69,7 @@ impl Network {
     pub fn drain(&self) {
         let Some(stack) = self.stack.get() else { return };
         let (mut mark, mut since) = (0, Instant::now());
-        while !self.is_abandoned.load(Relaxed) && since.elapsed() < DRAIN_PATIENCE {
+        while !self.is_abandoned.load(Relaxed) && since.elapsed() < DRAIN_TIMEOUT {
             let Some(progress) = stack.lock().outbound_progress() else { break };
             if mem::replace(&mut mark, progress) != progress {
                 since = Instant::now();
@@ -80,7 +80,7 @@ impl Network {
             stack.report_open_flows();
         }
         // The report of a flow that has just ended may still be on its way.
-        while stack.lock().senders > 0 && since.elapsed() < DRAIN_PATIENCE {
+        while stack.lock().senders > 0 && since.elapsed() < DRAIN_TIMEOUT {
             std::thread::sleep(Duration::from_micros(100));
         }
     }

@@ -10,7 +10,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use netstack::{Activity, Reason, Refusal, Traffic, Transport};
+use gateway::{Activity, Reason, Refusal};
+use netstack::{Traffic, Transport};
 use parking_lot::Mutex;
 use sentry::protocol::{AuditEvent, Exit, FileUse, Note, Refused};
 

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use netstack::{Rule, authority, is_public};
+use gateway::{Rule, authority, is_public};
 
 use crate::audit::record::{
     Event, FileRefusal, FileRule, NetRefusal, NetRule, Record, Routes, Start,
@@ -210,7 +210,7 @@ fn add_logged(spec: &mut Spec, key: Key, text: &str, reason: &str) {
 
 /// Whether `entry`, a `NAME:ADDRESS`, is for `host`.
 fn names(entry: &str, host: &str) -> bool {
-    entry.parse::<netstack::HostEntry>().is_ok_and(|entry| entry.name() == host)
+    entry.parse::<gateway::HostEntry>().is_ok_and(|entry| entry.name() == host)
 }
 
 /// The ports that `text` gives for `host`, after a colon or by a URL's scheme.

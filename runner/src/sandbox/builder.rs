@@ -276,7 +276,7 @@ impl Builder {
         match ready {
             Ok((has_landlock, recorder)) => {
                 link.control.recorder.get_or_init(|| Arc::clone(&recorder));
-                uplink.oversee(Arc::clone(&recorder), questions);
+                uplink.set_observer(Arc::clone(&recorder), questions);
                 uplink.attach(&link.control);
                 let copier = Copier::start(&mut overlay, &persisted)?;
                 if self.is_anonymous {

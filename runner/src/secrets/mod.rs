@@ -18,7 +18,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::pin::Pin;
 use std::sync::Arc;
 
-use netstack::{Flow, Interceptor};
+use gateway::{Flow, Interceptor};
 
 use self::authority::Authority;
 pub(crate) use self::authority::provider;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use gateway::{Flow, Reason, RefusalSink};
 use http_body_util::{Either, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1::SendRequest;
@@ -13,7 +14,6 @@ use hyper::http::uri::Authority;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode, upgrade};
 use hyper_util::rt::TokioIo;
-use netstack::{Flow, Reason, Refuser};
 use rustls::pki_types::ServerName;
 use tokio::io::{
     AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy_bidirectional,
@@ -44,7 +44,7 @@ trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
 pub(super) async fn serve(vault: Arc<Vault>, flow: Flow) {
-    let Flow { host, port, guest, server, refuser, .. } = flow;
+    let Flow { host, port, guest, server, refusals, .. } = flow;
     let Some(site) = vault.site_at(&host, port) else { return };
     let (mut guest, mut server) = (BufReader::new(guest), BufReader::new(server));
     let first_byte = tokio::select! {
@@ -64,7 +64,7 @@ pub(super) async fn serve(vault: Arc<Vault>, flow: Flow) {
         secrets: vault.secrets.iter().filter(is_due).collect(),
         is_ruled: vault.rules.iter().any(|rule| rule.site.has_host(&site.host)),
         is_upgrading: AtomicBool::new(false),
-        refuser,
+        refusals,
     };
     let outcome = if !is_plain {
         relay.over_tls(guest, server).await
@@ -87,7 +87,7 @@ struct Relay<'a> {
     is_ruled: bool,
     /// Whether the connection is becoming a WebSocket.
     is_upgrading: AtomicBool,
-    refuser: Refuser,
+    refusals: RefusalSink,
 }
 
 impl Relay<'_> {
@@ -97,7 +97,7 @@ impl Relay<'_> {
         let name = ServerName::try_from(self.site.host.clone())?;
         let server = TlsConnector::from(authority.client()?).connect(name, server).await;
         let server = server.inspect_err(|error| {
-            self.refuser.refuse(Reason::Unverified(error.to_string().escape_default().collect()));
+            self.refusals.refuse(Reason::Unverified(error.to_string().escape_default().collect()));
         })?;
         let guest = TlsAcceptor::from(authority.server(&self.site.host)?).accept(guest).await?;
         self.requests(guest, server).await
@@ -129,7 +129,7 @@ impl Relay<'_> {
             }
         };
         if self.is_ruled && outcome.as_ref().is_err_and(hyper::Error::is_parse) {
-            self.refuser.refuse(Reason::WrongSite(None));
+            self.refusals.refuse(Reason::WrongSite(None));
         }
         Ok(outcome?)
     }
@@ -140,7 +140,7 @@ impl Relay<'_> {
         sender: &Mutex<SendRequest<Incoming>>,
     ) -> hyper::Result<Reply> {
         if let Err(reason) = self.check(&request) {
-            return Ok(forbidden(&self.refuser.refuse(reason).to_string()));
+            return Ok(forbidden(&self.refusals.refuse(reason).to_string()));
         }
         let mut values = headers::substitute(request.headers_mut(), &self.secrets);
         if !values.is_empty() {

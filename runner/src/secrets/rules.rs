@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use netstack::{Rule, authority};
+use gateway::{Rule, authority};
 use percent_encoding::percent_decode_str;
 
 use crate::spec::NetRule;

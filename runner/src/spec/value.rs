@@ -370,19 +370,19 @@ macro_rules! gateway_value {
 
 gateway_value! {
     /// A name, `*.name`, an address or a CIDR block, each with an optional `:PORT`.
-    NetRule(netstack::Rule),
+    NetRule(gateway::Rule),
     // A pasted URL stays, so that a later run can still warn that its path limits nothing.
     spelt |text, rule| if text.contains('/') { text } else { rule.to_string() }
 }
 
 gateway_value! {
     /// `NAME:ADDRESS`: what is dialled for a name.
-    HostEntry(netstack::HostEntry), spelt |text, _| text
+    HostEntry(gateway::HostEntry), spelt |text, _| text
 }
 
 gateway_value! {
     /// `[ADDRESS:]HOSTPORT:PORT`: a port of the host that leads to a port inside.
-    Publication(netstack::Publication), spelt |text, _| text
+    Publication(gateway::Publication), spelt |text, _| text
 }
 
 macro_rules! value_from_str {

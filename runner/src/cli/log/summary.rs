@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use netstack::authority;
+use gateway::authority;
 
 use super::timeline::{Timeline, ending};
 use crate::audit::record::{Event, Record, Topic};

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anstyle::Style;
-use netstack::authority;
+use gateway::authority;
 
 use crate::audit::record::{Event, Record, Topic};
 use crate::cli::output::{BOLD, CYAN, DIM, GREEN, Output, PLAIN, RED, YELLOW, pad};

@@ -11,11 +11,11 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::UnixDatagram;
 use tokio::task::JoinSet;
 
-use super::oversight::for_same_caller;
+use super::observer::for_same_caller;
 use super::resolver::{read_framed, write_framed};
 use super::{Activity, Shared, dial};
 use crate::policy::is_host_name;
-use crate::protocol::Transport;
+use netstack::Transport;
 
 const TTL: u32 = 30;
 const HEADER_SIZE: usize = 12;
@@ -199,7 +199,7 @@ async fn records(shared: &Shared, name: &str, kind: TYPE) -> io::Result<Vec<RDat
         |found: Vec<IpAddr>| found.iter().any(|real| real.is_ipv4() == (kind == TYPE::A));
     let exists = if is_added {
         has_version(shared.policy.added(name))
-    } else if is_undecided || shared.policy.proxies.carry(name) {
+    } else if is_undecided || shared.proxies.carry(name) {
         kind == TYPE::A
     } else {
         has_version(shared.resolver.addresses(name).await?)
@@ -244,7 +244,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{Gateway, Policy};
+    use crate::{Gateway, Policy, Settings};
 
     /// Asks a gateway that has one added name, and so never needs the network.
     fn ask(message: &[u8]) -> Option<Vec<u8>> {
@@ -253,7 +253,8 @@ mod tests {
             hosts: vec!["a.test:192.0.2.1".parse().unwrap()],
             ..Policy::default()
         };
-        let gateway = Gateway::start(policy, |_, _| {}).unwrap();
+        let gateway =
+            Gateway::start(Settings { policy, ..Settings::default() }, |_, _| {}).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         runtime.block_on(answer(&gateway.shared, message, Transport::Udp))
     }

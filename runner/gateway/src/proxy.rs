@@ -18,11 +18,11 @@ use tokio::net::{TcpStream, UnixStream};
 use super::refusals::authority;
 use super::{Reason, Shared, dial};
 use crate::policy::Rule;
-use crate::site::Inspector;
+use netstack::Inspector;
 
 const HTTP_PORT: u16 = 80;
 const MAX_ANSWER: usize = 16 << 10;
-const PATIENCE: Duration = Duration::from_secs(60);
+const PROXY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A proxy variable that cannot be used. It never shows the value, which may hold a password.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -138,8 +138,11 @@ impl Proxy {
             ));
             return Ok(other);
         }
-        match tokio::time::timeout(PATIENCE, self.tunnel(&mut stream, &authority(host, Some(port))))
-            .await
+        match tokio::time::timeout(
+            PROXY_TIMEOUT,
+            self.tunnel(&mut stream, &authority(host, Some(port))),
+        )
+        .await
         {
             Ok(Ok(200..300)) => dial::hand_over(stream).map_err(unreachable),
             Ok(Ok(status)) => Err(format!("answered {status}")),

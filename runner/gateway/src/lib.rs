@@ -1,4 +1,5 @@
-//! The runner's half of the network: it decides, looks names up, dials, and hands sockets over.
+//! The runner's half of the usrun sandbox's network. The [`Gateway`] applies the [`Policy`], looks
+//! names up, dials, and hands connected sockets to the stack in the sentry.
 //!
 //! Owns one thread with a tokio runtime, started by the first request or by a published port.
 //! Each request is a task of its own, so a slow host delays no other. Its locks are leaves.
@@ -10,7 +11,8 @@ mod hosts;
 mod intercept;
 mod listeners;
 mod names;
-mod oversight;
+mod observer;
+mod policy;
 mod proxy;
 mod refusals;
 mod resolver;
@@ -31,17 +33,17 @@ use tokio::runtime;
 use tokio::sync::{RwLock, oneshot};
 
 use self::capture::Capture;
-pub use self::intercept::{Flow, Interceptor, Refuser};
-pub use self::oversight::{Activity, Overseer, Verdict};
+pub use self::intercept::{Flow, Interceptor, RefusalSink};
+pub use self::observer::{Activity, Observer, Verdict};
+pub use self::policy::{HostEntry, Policy, Publication, Rule, RuleError, is_public};
 pub use self::proxy::{Proxies, ProxyError};
 pub use self::refusals::{Reason, Refusal, Refusals, authority};
-use crate::policy::Policy;
-use crate::protocol::{Config, DRAIN_PATIENCE, FromGateway, ToGateway};
+use netstack::{Config, DRAIN_TIMEOUT, FromGateway, ToGateway};
 
 /// The most lookups that run at once, each on a thread of its own.
 const MAX_LOOKUPS: usize = 32;
 /// From this many tasks on, descriptors could run short.
-const BUSY: usize = 128;
+const MANY_TASKS: usize = 128;
 
 /// Why the gateway could not start.
 #[derive(Debug, thiserror::Error)]
@@ -58,16 +60,33 @@ pub enum GatewayError {
     Start(io::Error),
 }
 
+/// A gateway's settings. The default lets nothing out and nothing in.
+#[derive(Debug, Default)]
+pub struct Settings {
+    /// What may pass.
+    pub policy: Policy,
+    /// Where the guest's packets are written.
+    pub capture: Option<PathBuf>,
+    /// The name server to ask in place of the host's resolver.
+    pub name_server: Option<SocketAddr>,
+    /// Who relays the connections to some hosts.
+    pub interceptor: Option<Arc<dyn Interceptor>>,
+    /// The host's proxies.
+    pub proxies: Proxies,
+}
+
 /// What the tasks share.
 struct Shared {
     policy: Policy,
+    interceptor: Option<Arc<dyn Interceptor>>,
+    proxies: Proxies,
     /// The host's name, which inside stands for the guest.
     own_name: String,
     names: Mutex<names::Names>,
     listeners: Mutex<listeners::Listeners>,
     resolver: resolver::Resolver,
     refusals: Mutex<Refusals>,
-    overseer: OnceLock<Box<dyn Overseer>>,
+    observer: OnceLock<Box<dyn Observer>>,
     /// Read-locked by each relay while the guest's stream has not ended, so that the end of the
     /// run can wait for their last bytes.
     relaying: Arc<RwLock<()>>,
@@ -113,9 +132,10 @@ pub struct Gateway {
 impl Gateway {
     /// Opens the published ports and the capture file. Answers go to the stack through `sender`.
     pub fn start(
-        policy: Policy,
+        settings: Settings,
         sender: impl Fn(FromGateway, Option<OwnedFd>) + Send + Sync + 'static,
     ) -> Result<Gateway, GatewayError> {
+        let Settings { policy, capture, name_server, interceptor, proxies } = settings;
         let mut listeners = Vec::new();
         for publication in &policy.published {
             let failed = |error| GatewayError::Publish(publication.host, error);
@@ -123,10 +143,12 @@ impl Gateway {
             listener.set_nonblocking(true).map_err(failed)?;
             listeners.push((listener, publication.port));
         }
-        let capture = policy.capture.as_deref().map(Capture::create).transpose()?.map(Mutex::new);
+        let capture = capture.as_deref().map(Capture::create).transpose()?.map(Mutex::new);
         let shared = Arc::new(Shared {
-            resolver: resolver::Resolver::new(policy.name_server),
+            resolver: resolver::Resolver::new(name_server),
             policy,
+            interceptor,
+            proxies,
             own_name: nix::unistd::gethostname()
                 .unwrap_or_default()
                 .to_string_lossy()
@@ -134,7 +156,7 @@ impl Gateway {
             names: Mutex::default(),
             listeners: Mutex::default(),
             refusals: Mutex::default(),
-            overseer: OnceLock::new(),
+            observer: OnceLock::new(),
             relaying: Arc::default(),
             sender: Box::new(sender),
         });
@@ -155,7 +177,7 @@ impl Gateway {
         Config {
             hosts_file: hosts::adapt(&String::from_utf8_lossy(&hosts_file), policy, own_name),
             capture: self.capture.is_some(),
-            trust_files: policy.trust_files.clone(),
+            trust_files: Vec::new(),
             host_sockets: paths.map(|path| path.as_os_str().as_bytes().to_vec()).collect(),
         }
     }
@@ -169,7 +191,7 @@ impl Gateway {
                     let dialled = dial::dial(&shared, id, transport, address).await;
                     shared.answer(id, dialled.map(|(fd, site)| (Some(fd), site)));
                 };
-                (id, self.spawn(oversight::on_behalf_of(Some(pid), task)))
+                (id, self.spawn(observer::on_behalf_of(Some(pid), task)))
             }
             ToGateway::Bridge { id, index } => {
                 let task = async move {
@@ -191,9 +213,9 @@ impl Gateway {
         }
     }
 
-    /// Reports to `overseer` from now on. Only the first one counts.
-    pub fn oversee(&self, overseer: impl Overseer + 'static) {
-        self.shared.overseer.get_or_init(|| Box::new(overseer));
+    /// Reports to `observer` from now on. Only the first one counts.
+    pub fn set_observer(&self, observer: impl Observer + 'static) {
+        self.shared.observer.get_or_init(|| Box::new(observer));
     }
 
     /// What has been refused so far.
@@ -212,7 +234,7 @@ impl Gateway {
             Some(worker) => worker,
             empty => empty.insert(Worker::start(self.shared.relaying.clone())?),
         };
-        if worker.runtime.metrics().num_alive_tasks() >= BUSY {
+        if worker.runtime.metrics().num_alive_tasks() >= MANY_TASKS {
             raise_file_limit();
         }
         worker.runtime.spawn(task);
@@ -243,7 +265,7 @@ impl Worker {
                     let _ = report.send(Ok(runtime.handle().clone()));
                     runtime.block_on(async {
                         let _ = stopped.await;
-                        let _ = tokio::time::timeout(DRAIN_PATIENCE, relaying.write()).await;
+                        let _ = tokio::time::timeout(DRAIN_TIMEOUT, relaying.write()).await;
                     });
                     // A lookup cannot be cancelled, and is not worth waiting for.
                     runtime.shutdown_background();
@@ -273,5 +295,16 @@ async fn publish(shared: Arc<Shared>, listener: TcpListener, port: u16) {
             // Out of descriptors, most likely: give others time to close.
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
         }
+    }
+}
+
+/// Property tests use a fixed seed, so that a failure can be repeated.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases: 1024,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(0x7573_7275),
+        failure_persistence: None,
+        ..Default::default()
     }
 }

@@ -3,18 +3,17 @@
 mod rule;
 mod space;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 pub(crate) use self::rule::is_host_name;
 pub use self::rule::{HostEntry, Publication, Rule, RuleError};
 use self::space::Space;
 pub use self::space::is_public;
-use crate::gateway::{Interceptor, Proxies, Reason};
+use crate::refusals::Reason;
 
 /// Sockets whose servers run commands or start containers for whoever connects.
-const POWERFUL_SOCKETS: [&str; 12] = [
+const PRIVILEGED_SOCKETS: [&str; 12] = [
     "docker",
     "containerd",
     "podman",
@@ -29,9 +28,8 @@ const POWERFUL_SOCKETS: [&str; 12] = [
     "tmux",
 ];
 
-/// The network's settings. The default lets nothing out and nothing in.
+/// The network's rules. The default lets nothing out and nothing in.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Policy {
     /// The destinations that may be reached.
     pub allow: Vec<Rule>,
@@ -43,31 +41,21 @@ pub struct Policy {
     pub published: Vec<Publication>,
     /// The absolute paths of the host's unix sockets that may be reached.
     pub host_sockets: Vec<PathBuf>,
-    /// Where the guest's packets are written.
-    pub capture: Option<PathBuf>,
-    /// The name server to ask in place of the host's resolver.
-    pub name_server: Option<SocketAddr>,
-    /// Who relays the connections to some hosts.
-    pub interceptor: Option<Arc<dyn Interceptor>>,
-    /// The paths and texts of the files that make the guest trust the interceptor.
-    pub trust_files: Vec<(String, String)>,
-    /// Whether the [`Overseer`](crate::Overseer) is asked about what no rule decides.
+    /// Whether the [`Observer`](crate::Observer) is asked about what no rule decides.
     pub asks: bool,
     /// Whether it is never asked about the host's own addresses or private ones.
     pub asks_only_public: bool,
-    /// The host's proxies.
-    pub proxies: Proxies,
 }
 
 impl Policy {
     /// What allows more than its author may think, a sentence each.
     pub fn warnings(&self) -> Vec<String> {
-        let is_powerful = |path: &&PathBuf| {
+        let is_privileged = |path: &&PathBuf| {
             let path = path.to_string_lossy();
             path.split(|c: char| !c.is_ascii_alphanumeric())
-                .any(|word| POWERFUL_SOCKETS.contains(&word))
+                .any(|word| PRIVILEGED_SOCKETS.contains(&word))
         };
-        let sockets = self.host_sockets.iter().filter(is_powerful);
+        let sockets = self.host_sockets.iter().filter(is_privileged);
         let sockets = sockets.map(|path| {
             format!("{} can run anything on the host, outside the sandbox", path.display())
         });

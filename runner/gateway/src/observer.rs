@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::pin::Pin;
 
 use super::{Reason, Refusal, Shared};
-use crate::protocol::{Traffic, Transport};
+use netstack::{Traffic, Transport};
 
 /// Something that the gateway did for the guest.
 #[derive(Debug)]
@@ -38,7 +38,7 @@ pub enum Activity<'a> {
 pub type Verdict = Pin<Box<dyn Future<Output = bool> + Send>>;
 
 /// Watches a gateway. It is called on the gateway's thread, so it must not wait.
-pub trait Overseer: Send + Sync {
+pub trait Observer: Send + Sync {
     /// Takes note, with the guest's process that caused it if that is known.
     fn note(&self, activity: Activity<'_>, pid: Option<i32>);
 
@@ -71,20 +71,20 @@ pub(super) fn for_same_caller<F: Future>(work: F) -> impl Future<Output = F::Out
 
 impl Shared {
     pub(super) fn note(&self, activity: Activity<'_>) {
-        self.overseer.get().inspect(|overseer| overseer.note(activity, caller()));
+        self.observer.get().inspect(|observer| observer.note(activity, caller()));
     }
 
-    /// The policy's `verdict` on a destination, unless the overseer is asked and allows it.
-    pub(super) async fn appeal(
+    /// The policy's `verdict` on a destination, unless the observer is asked and allows it.
+    pub(super) async fn ask_if_undecided(
         &self,
         verdict: Result<(), Reason>,
         transport: Transport,
         host: &str,
         port: Option<u16>,
     ) -> Result<(), Reason> {
-        match (&verdict, transport, port, self.overseer.get().filter(|_| self.policy.asks)) {
-            (Err(Reason::NotAllowed), Transport::Tcp, Some(port), Some(overseer))
-                if overseer.ask(host, port).await =>
+        match (&verdict, transport, port, self.observer.get().filter(|_| self.policy.asks)) {
+            (Err(Reason::NotAllowed), Transport::Tcp, Some(port), Some(observer))
+                if observer.ask(host, port).await =>
             {
                 Ok(())
             }

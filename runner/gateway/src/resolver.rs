@@ -16,7 +16,7 @@ use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, ResourceRecor
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 const ATTEMPTS: usize = 2;
 /// Long enough that the dial which follows a lookup does not repeat it.
 const CACHE_TIME: Duration = Duration::from_secs(30);
@@ -41,7 +41,7 @@ impl Resolver {
         }
         let found = match self.server {
             Some(_) => self.ask_for_addresses(name).await?,
-            None => ask_the_library(name).await?,
+            None => ask_getaddrinfo(name).await?,
         };
         // The two versions take turns, so a broken one costs one head start.
         let found = found.into_iter().map(|address| address.to_canonical()).collect::<Vec<_>>();
@@ -97,7 +97,8 @@ impl Resolver {
         let query = query.build_bytes_vec().map_err(io::Error::other)?;
         let servers = self.server.map_or_else(host_name_servers, |server| vec![server]);
         for &server in servers.iter().cycle().take(ATTEMPTS * servers.len()) {
-            let Ok(Ok(answer)) = tokio::time::timeout(PATIENCE, exchange(server, &query)).await
+            let Ok(Ok(answer)) =
+                tokio::time::timeout(QUERY_TIMEOUT, exchange(server, &query)).await
             else {
                 continue;
             };
@@ -118,7 +119,7 @@ impl Resolver {
     }
 }
 
-async fn ask_the_library(name: &str) -> io::Result<Vec<IpAddr>> {
+async fn ask_getaddrinfo(name: &str) -> io::Result<Vec<IpAddr>> {
     match tokio::net::lookup_host((name, 0)).await {
         Ok(found) => Ok(found.map(|address| address.ip()).collect()),
         // The standard library gives getaddrinfo's reason only as text.

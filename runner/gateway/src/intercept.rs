@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tokio::net::UnixStream;
 
-use super::oversight::for_same_caller;
+use super::observer::for_same_caller;
 use super::{Reason, Refusal, Shared, dial};
 
 /// Relays the TCP connections to some hosts. UDP to them is refused, since it would go round.
@@ -32,17 +32,17 @@ pub struct Flow {
     /// The server's side: a stream socket of any family, to be read and written only.
     pub server: UnixStream,
     /// Where refusals go.
-    pub refuser: Refuser,
+    pub refusals: RefusalSink,
 }
 
 /// Records refusals on one connection.
-pub struct Refuser {
+pub struct RefusalSink {
     shared: Arc<Shared>,
     host: String,
     port: u16,
 }
 
-impl Refuser {
+impl RefusalSink {
     /// Records one, and returns it.
     pub fn refuse(&self, reason: Reason) -> Refusal {
         self.shared.refuse(&self.host, Some(self.port), reason.clone());
@@ -52,7 +52,7 @@ impl Refuser {
 
 impl Shared {
     pub(super) fn interceptor(&self, host: &str, port: u16) -> Option<&Arc<dyn Interceptor>> {
-        self.policy.interceptor.as_ref().filter(|interceptor| interceptor.wants(host, port))
+        self.interceptor.as_ref().filter(|interceptor| interceptor.wants(host, port))
     }
 
     /// What the stack gets for the connection `server`: itself, unless it is intercepted.
@@ -65,8 +65,8 @@ impl Shared {
         let Some(interceptor) = self.interceptor(host, port) else { return Ok(server) };
         let (guest, other) = dial::local_stream()?;
         let server = UnixStream::from_std(server.into())?;
-        let refuser = Refuser { shared: Arc::clone(self), host: host.to_owned(), port };
-        let flow = Flow { host: host.to_owned(), port, guest, server, refuser };
+        let refusals = RefusalSink { shared: Arc::clone(self), host: host.to_owned(), port };
+        let flow = Flow { host: host.to_owned(), port, guest, server, refusals };
         tokio::spawn(for_same_caller(Arc::clone(interceptor).serve(flow)));
         Ok(other)
     }

@@ -13,11 +13,11 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::task::JoinSet;
 
 use super::{Activity, Reason, Shared, dns};
-use crate::interfaces::{GATEWAY_V4, GATEWAY_V6};
-use crate::protocol::Transport;
+use netstack::Transport;
+use netstack::{GATEWAY_V4, GATEWAY_V6};
 
 /// How long one address is tried alone before the next joins in, as RFC 8305 advises.
-const HEAD_START: Duration = Duration::from_millis(250);
+const CONNECTION_ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 const KEEPALIVE: Duration = Duration::from_secs(60);
 const DNS_PORT: u16 = 53;
 
@@ -40,8 +40,12 @@ pub(super) async fn dial(
     let host = name.clone().unwrap_or_else(|| ip.to_string());
     match &name {
         Some(name) => {
-            let verdict =
-                shared.appeal(shared.policy.check_name(name, port), transport, name, port);
+            let verdict = shared.ask_if_undecided(
+                shared.policy.check_name(name, port),
+                transport,
+                name,
+                port,
+            );
             verdict.await.map_err(|why| shared.refuse(name, port, why))?
         }
         None => check_address(shared, transport, ip, port).await?,
@@ -70,8 +74,7 @@ async fn reach(
     let host = name.map_or_else(|| ip.to_string(), str::to_owned);
     let is_direct =
         ip.is_loopback() || transport != Transport::Tcp || !shared.policy.added(&host).is_empty();
-    if !is_direct && let Some(proxy) = shared.policy.proxies.for_destination(&host, address.port())
-    {
+    if !is_direct && let Some(proxy) = shared.proxies.for_destination(&host, address.port()) {
         let fd = proxy.open(shared, &host, address.port()).await;
         let fd = fd.map_err(|failure| shared.refuse(&host, port, Reason::Proxy(failure)))?;
         return Ok((fd, None));
@@ -111,7 +114,7 @@ async fn check_address(
         _ => return Err(Errno::ECONNREFUSED.into()),
     };
     if shared.policy.may_ask_about(ip) {
-        verdict = shared.appeal(verdict, transport, &host, port).await;
+        verdict = shared.ask_if_undecided(verdict, transport, &host, port).await;
     }
     verdict.map_err(|why| shared.refuse(&host, port, why))
 }
@@ -143,7 +146,7 @@ pub(super) async fn connect(addresses: Vec<IpAddr>, port: u16) -> io::Result<Tcp
         if let Some(address) = waiting.next() {
             attempts.spawn(TcpStream::connect((address, port)));
         }
-        let patience = if waiting.len() > 0 { HEAD_START } else { Duration::MAX };
+        let patience = if waiting.len() > 0 { CONNECTION_ATTEMPT_DELAY } else { Duration::MAX };
         match tokio::time::timeout(patience, attempts.join_next()).await {
             Ok(None) => return Err(failure),
             Ok(Some(Ok(Ok(stream)))) => return Ok(stream),
