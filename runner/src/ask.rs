@@ -13,8 +13,6 @@ use tokio::sync::oneshot;
 use crate::audit::Recorder;
 use crate::audit::record::Event;
 
-/// How long a connection waits for its answer.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 /// The most destinations that wait at once. Others are refused unasked.
 const MAX_WAITING: usize = 16;
 
@@ -41,6 +39,9 @@ pub struct Question {
 }
 
 impl Question {
+    /// How long a connection waits for its answer.
+    pub const TIMEOUT: Duration = Duration::from_secs(60);
+
     /// The host and port, as a rule that allows just them. It is plain ASCII.
     pub fn destination(&self) -> String {
         gateway::authority(&self.host, Some(self.port))
@@ -64,7 +65,7 @@ type Standing = Arc<tokio::sync::Mutex<Option<bool>>>;
 
 pub(crate) struct Questions {
     handler: Handler,
-    patience: Duration,
+    timeout: Duration,
     destinations: Mutex<HashMap<(String, u16), Standing>>,
     room: tokio::sync::Semaphore,
 }
@@ -72,7 +73,7 @@ pub(crate) struct Questions {
 impl Questions {
     pub(crate) fn new(handler: Handler) -> Questions {
         let room = tokio::sync::Semaphore::new(MAX_WAITING);
-        Questions { handler, patience: PATIENCE, destinations: Mutex::default(), room }
+        Questions { handler, timeout: Question::TIMEOUT, destinations: Mutex::default(), room }
     }
 
     /// Whether a connection may go ahead. A question that was put is recorded with its answer.
@@ -85,7 +86,7 @@ impl Questions {
 
     async fn decide_with(&self, host: &str, port: u16, record: impl Fn(&str)) -> bool {
         let standing = self.standing(host, port);
-        let deadline = tokio::time::Instant::now() + self.patience;
+        let deadline = tokio::time::Instant::now() + self.timeout;
         let Ok(mut standing) = tokio::time::timeout_at(deadline, standing.lock()).await else {
             return false;
         };
@@ -124,8 +125,7 @@ mod tests {
 
     /// Whether each of three connections is allowed, and what was recorded.
     async fn three_connections(handler: Handler) -> (Vec<bool>, Vec<String>) {
-        let questions =
-            Questions { patience: Duration::from_millis(10), ..Questions::new(handler) };
+        let questions = Questions { timeout: Duration::from_millis(10), ..Questions::new(handler) };
         let (mut verdicts, words) = (Vec::new(), Mutex::new(Vec::new()));
         for _ in 0..3 {
             let record = |word: &str| words.lock().push(word.to_owned());

@@ -84,7 +84,7 @@ pub enum Error {
 }
 
 /// An error's text without the "(os error N)" that `io::Error` appends.
-pub(crate) fn reason(error: &io::Error) -> String {
+pub fn reason(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(code) => nix::errno::Errno::from_raw(code).desc().to_owned(),
         None => error.to_string(),
@@ -102,7 +102,7 @@ fn not_started(error: &io::Error) -> String {
 }
 
 /// Says what was being done when a host call failed.
-pub(crate) trait Context<T> {
+pub trait Context<T> {
     /// "cannot `action` `path`".
     fn at(self, action: &'static str, path: impl AsRef<Path>) -> Result<T>;
 

@@ -1,25 +1,33 @@
-//! The few host calls that no safe wrapper offers.
+//! What a front end needs to know of the host, and do to it, in the way that the library does.
 
-#![allow(unsafe_code)]
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
-use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use vfs::view::defaults::{Surroundings, anonymous_view};
 
-use nix::errno::Errno;
-use nix::sys::signalfd::SignalFd;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use crate::error::Result;
+pub use crate::limits::cgroup::{REMEDY as CGROUP_REMEDY, delegated as delegated_cgroup};
 
-/// Lets the current runtime wait for signals.
-pub(crate) fn watch_signals(signals: SignalFd) -> io::Result<AsyncFd<SignalFd>> {
-    // SAFETY: a SignalFd owns its descriptor and never replaces it.
-    Ok(unsafe { AsyncFd::register_with_interest(signals, Interest::READABLE) }?)
+/// An absolute path with its symlinks followed, as far as it exists.
+pub fn resolve(path: &Path) -> PathBuf {
+    vfs::view::resolve(path)
 }
 
-/// Puts a pseudo-terminal's master in packet mode: each read then begins with a status byte.
-pub(crate) fn enable_packet_mode(master: BorrowedFd<'_>) -> nix::Result<()> {
-    let on: libc::c_int = 1;
-    // SAFETY: TIOCPKT reads one int, which outlives the call.
-    Errno::result(unsafe { libc::ioctl(master.as_raw_fd(), libc::TIOCPKT, &raw const on) })
-        .map(drop)
+/// The host's folders that an [anonymous](crate::Builder::anonymous) sandbox which is shown
+/// `shown` can read, beside its project.
+pub fn anonymous_roots(shown: &[PathBuf]) -> Vec<PathBuf> {
+    let (nowhere, variables) = (Path::new("/nonexistent"), &BTreeMap::new());
+    let surroundings =
+        Surroundings { project: nowhere, home: None, variables, programs: &[], shown };
+    anonymous_view(&surroundings, nowhere).readable_roots()
+}
+
+/// The bytes that a folder takes on disk, with all that is below it.
+pub fn tree_size(folder: &Path) -> Result<u64> {
+    Ok(review::size(folder)?)
+}
+
+/// Removes a folder with all that is below it, whatever permissions a guest gave that.
+pub fn remove_tree(folder: &Path) -> Result<()> {
+    Ok(review::remove(folder)?)
 }

@@ -8,7 +8,8 @@
 //! | Choose what commands see, reach and may use | [`Builder`], [`Network`], [`Limits`] |
 //! | Apply the user's policy files and profiles | [`Policy`], [`Spec`] |
 //! | Run a command, feed it, read it and signal it | [`Command`], [`Sandbox::spawn`], [`Process`] |
-//! | Run one in another process's sandbox | [`Overlay::join`] |
+//! | Read and write files as commands see them | [`files`] |
+//! | Run a command in another process's sandbox | [`Overlay::join`] |
 //! | Follow what commands do and are refused | [`Sandbox::events`], [`Builder::ask`] |
 //! | Read the changes, also while it runs | [`Overlay::changes`], [`Changes`] |
 //! | Commit, fork or discard them | [`Sandbox::stop`], [`LockedOverlay`] |
@@ -17,6 +18,9 @@
 //! that your program can be it, or name an installed `usrun` of the same version with
 //! [`Builder::sentry`]. The `async` calls need a tokio runtime with I/O and time enabled. The
 //! others block, so run those that go through an overlay's files in `spawn_blocking`.
+//!
+//! The default features `cli` and `server` build the command. A program that only uses the library
+//! can turn them off.
 //!
 //! The crate's `examples` folder has two whole programs.
 //!
@@ -37,15 +41,22 @@
 //! # }
 //! ```
 
+// The command line and the server name the library as any other program does.
+extern crate self as usrun;
+
 mod ask;
 mod audit;
-mod changes;
+pub mod changes;
+// Its unit tests are the binary's: see `main.rs`.
+#[cfg(all(feature = "cli", not(test)))]
 #[doc(hidden)]
 pub mod cli;
 mod commits;
+mod diagnostics;
 mod error;
+mod folders;
 mod gc;
-mod host;
+pub mod host;
 mod limits;
 mod lock;
 mod network;
@@ -55,17 +66,20 @@ pub mod policy;
 mod reserve;
 mod sandbox;
 mod secrets;
+#[cfg(not(test))]
 mod server;
 pub mod spec;
 mod state;
-mod text;
+mod syscalls;
+pub mod text;
 mod threads;
 
 pub use ask::{Answer, Question};
-pub use audit::{Event, Events, Log, LogReader};
+pub use audit::{Event, Events, Log, LogReader, record};
 pub use changes::Changes;
 pub use commits::{CommitOptions, Undone};
-pub use error::{Error, Result};
+pub use diagnostics::init_diagnostics;
+pub use error::{Context, Error, Result};
 pub use gc::Collected;
 pub use limits::{Limit, Limits};
 pub use network::Network;
@@ -74,13 +88,14 @@ pub use policy::Policy;
 pub use review::{
     Change, ChangeKind, Committed, Conflict, Error as ReviewError, Hold, Mark, Progress, Version,
 };
-pub use sandbox::{Builder, Command, Exit, Output, Process, ProcessEvent, Sandbox, Stopped};
+pub use sandbox::{Builder, Command, Exit, Output, Process, ProcessEvent, Sandbox, Stopped, files};
 pub use spec::{Setting, Spec};
 pub use state::State;
+pub use syscalls::{Syscall, syscalls};
 pub use vfs::{Kind, StoreError};
 
 /// Lets this program serve as its own sandboxes' sentry. Call it first in `main`: in a process
 /// that was started as a sentry, it never returns.
 pub fn init() {
-    sentry::main_if_sentry(cli::diagnostics::init);
+    sentry::main_if_sentry(|| init_diagnostics(std::io::stderr));
 }

@@ -11,14 +11,14 @@
 //! reserve/                     space that is given up when the disk is full
 //! ```
 
-use std::fs::DirBuilder;
-use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use nix::unistd::geteuid;
 
 use crate::error::{Context, Error, Result};
+pub(crate) use crate::folders::{make_private_folder, names_in};
 use crate::overlay::{self, Overlay};
 use crate::text::display;
 use crate::{commits, persist};
@@ -75,7 +75,7 @@ impl State {
     }
 
     /// Marks the folder as that of a server's tenant, all of whose overlays are anonymous.
-    pub(crate) fn of_tenant(self) -> State {
+    pub fn of_tenant(self) -> State {
         State { is_tenants: true, ..self }
     }
 
@@ -99,6 +99,16 @@ impl State {
     /// The overlay of this name.
     pub fn overlay(&self, name: &str) -> Result<Overlay> {
         Overlay::read(self, name)?.ok_or_else(|| Error::NoSuchOverlay(name.to_owned()))
+    }
+
+    /// Removes the overlay of this name with all its changes, even if it is too damaged to open.
+    pub fn remove_overlay(&self, name: &str) -> Result<()> {
+        overlay::Claim::take(self, name)?.remove()
+    }
+
+    /// Forgets how to undo the commits made before `time`, and returns their number.
+    pub fn forget_commits_before(&self, time: SystemTime) -> Result<usize> {
+        commits::forget_before(self, time)
     }
 
     /// All overlays, the most recently used first. One that cannot be read is logged and left out.
@@ -129,22 +139,4 @@ impl State {
 /// The user's home folder.
 pub(crate) fn home() -> Option<PathBuf> {
     std::env::home_dir().filter(|home| home.is_absolute())
-}
-
-pub(crate) fn make_private_folder(path: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path).at("create", path)
-}
-
-/// The sorted names in one of usrun's own folders, which may not have been made yet.
-pub(crate) fn names_in(folder: &Path) -> Result<Vec<String>> {
-    let entries = match folder.read_dir() {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.at("list", folder)?,
-    };
-    let mut names = Vec::new();
-    for entry in entries {
-        names.extend(entry.at("list", folder)?.file_name().into_string());
-    }
-    names.sort();
-    Ok(names)
 }

@@ -1,10 +1,16 @@
-//! Turns bytes that a guest chose into text that is safe to show or to paste into a shell.
+//! Turns bytes that a guest chose into text that is safe to show or to paste into a shell, and
+//! reads and writes sizes and durations as the `usrun` command does.
+//!
+//! Text is *inert* if it holds nothing that a terminal would act on.
 
 use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::fmt::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
+
+pub use crate::error::reason;
+pub use crate::overlay::Bytes;
 
 /// Whether a terminal would act on `c`, or let it reorder or hide its neighbours.
 pub(crate) fn is_unsafe(c: char) -> bool {
@@ -43,22 +49,22 @@ fn escape_except(bytes: &[u8], keep: fn(char) -> bool) -> Cow<'_, str> {
 }
 
 /// `bytes` as one line of inert text.
-pub(crate) fn escape(bytes: &[u8]) -> Cow<'_, str> {
+pub fn escape(bytes: &[u8]) -> Cow<'_, str> {
     escape_except(bytes, |_| false)
 }
 
 /// A line of a file as inert text; tabs stay.
-pub(crate) fn escape_content(bytes: &[u8]) -> Cow<'_, str> {
+pub fn escape_content(bytes: &[u8]) -> Cow<'_, str> {
     escape_except(bytes, |c| c == '\t')
 }
 
 /// A path or argument as one line of inert text.
-pub(crate) fn display(name: impl AsRef<OsStr>) -> String {
+pub fn display(name: impl AsRef<OsStr>) -> String {
     escape(name.as_ref().as_bytes()).into_owned()
 }
 
 /// The same JSON, with every character escaped that a terminal would act on.
-pub(crate) fn inert_json(json: String) -> String {
+pub fn inert_json(json: String) -> String {
     if json.bytes().all(|byte| byte < 0x7f) {
         return json;
     }
@@ -76,7 +82,7 @@ pub(crate) fn inert_json(json: String) -> String {
 }
 
 /// A name as git prints it: bare if that is unambiguous, otherwise a C string literal.
-pub(crate) fn git_quote(name: &[u8]) -> Cow<'_, str> {
+pub fn git_quote(name: &[u8]) -> Cow<'_, str> {
     let is_special = |byte: &u8| matches!(byte, b'"' | b'\\');
     if let Cow::Borrowed(text) = escape(name)
         && !name.iter().any(is_special)
@@ -94,7 +100,7 @@ pub(crate) fn git_quote(name: &[u8]) -> Cow<'_, str> {
 }
 
 /// An argument as bash would read it back.
-pub(crate) fn shell_quote(word: impl AsRef<OsStr>) -> String {
+pub fn shell_quote(word: impl AsRef<OsStr>) -> String {
     let bytes = word.as_ref().as_bytes();
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"%+,-./:=@_".contains(byte);
     match escape(bytes) {
@@ -104,13 +110,18 @@ pub(crate) fn shell_quote(word: impl AsRef<OsStr>) -> String {
     }
 }
 
+/// `HOST:PORT`, or the host alone, with brackets around an IPv6 address that has a port.
+pub fn authority(host: &str, port: Option<u16>) -> String {
+    gateway::authority(host, port)
+}
+
 /// "1 file", "2 files".
-pub(crate) fn count(number: usize, noun: &str) -> String {
+pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 /// A size in binary units, to one decimal.
-pub(crate) fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     for (shift, unit) in [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")] {
         let tenths = (u128::from(bytes) * 10) >> shift;
         if tenths >= 10 {
@@ -124,7 +135,7 @@ const TIME_UNITS: [(&str, u64); 5] =
     [("w", 604_800), ("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)];
 
 /// A duration in its largest whole unit.
-pub(crate) fn age(duration: Duration) -> String {
+pub fn age(duration: Duration) -> String {
     let seconds = duration.as_secs();
     let (unit, length) =
         TIME_UNITS.into_iter().find(|&(_, length)| seconds >= length).unwrap_or(("s", 1));
@@ -132,7 +143,7 @@ pub(crate) fn age(duration: Duration) -> String {
 }
 
 /// Reads a duration such as `90s` or `7d`; a bare number counts seconds.
-pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let text = text.trim().to_ascii_lowercase();
     let (number, length) = TIME_UNITS
         .into_iter()
@@ -145,7 +156,7 @@ pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
 }
 
 /// Reads `512m`, `2G`, `1.5 GiB`, `100mb` or a number of bytes. Every unit is a power of 1,024.
-pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
+pub fn parse_size(text: &str) -> Result<u64, String> {
     let lower = text.trim().to_ascii_lowercase();
     let (number, unit) = lower
         .split_at(lower.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(lower.len()));

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use tokio::io::AsyncWriteExt;
+use usrun::files::EntryKind;
 use usrun::{Builder, ChangeKind, Command, CommitOptions, Error, Exit, Sandbox, State};
 
 use crate::harness::{Execute, Host, User};
@@ -166,5 +167,37 @@ async fn a_sentry_that_speaks_another_protocol_is_named_in_the_error() -> usrun:
         let parts = [program.to_str().unwrap(), expected, "this library's release"];
         assert!(parts.iter().all(|part| error.contains(part)), "{error}");
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn files_are_read_and_written_as_the_guest_sees_them() -> usrun::Result<()> {
+    fn errno<T: std::fmt::Debug>(result: usrun::Result<T>) -> Option<i32> {
+        match result {
+            Err(Error::File { source, .. }) => source.raw_os_error(),
+            other => panic!("{other:?}"),
+        }
+    }
+    let host = Host::new(User::Invoking);
+    host.write(".env", "dummy");
+    let sandbox = builder(&host)?.start().await?;
+
+    let content = vec![7; 300_000];
+    sandbox.write_file("new/b", &content, Some(0o700)).await?;
+    sandbox.spawn(shell("test -x new/b && ln -s b new/a"))?.wait().await?;
+    assert!(sandbox.read_file("new/a", 300_000).await? == content);
+    let listing = sandbox.list_folder("new", 2).await?;
+    let entries: Vec<_> = listing.entries.iter().map(|it| (it.name.to_str(), it.kind)).collect();
+    assert_eq!(entries, [(Some("a"), EntryKind::Symlink), (Some("b"), EntryKind::File)]);
+    assert!(!listing.is_cut && sandbox.list_folder("new", 1).await?.is_cut);
+
+    assert_eq!(errno(sandbox.read_file("new/b", 10).await), Some(libc::EFBIG));
+    assert_eq!(errno(sandbox.read_file(".env", 10).await), Some(libc::ENOENT));
+    assert_eq!(errno(sandbox.write_file("new", &content, None).await), Some(libc::EISDIR));
+    assert_eq!(errno(sandbox.list_folder("new/b", 1).await), Some(libc::ENOTDIR));
+    assert_eq!(errno(sandbox.remove_file("new").await), Some(libc::ENOTEMPTY));
+    sandbox.remove_file("new/b").await?;
+    assert_eq!(errno(sandbox.read_file("new/a", 10).await), Some(libc::ENOENT));
+    assert!(sandbox.stop().await.failure.is_none() && !host.project.join("new").exists());
     Ok(())
 }

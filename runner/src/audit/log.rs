@@ -92,6 +92,16 @@ pub struct LogReader {
 }
 
 impl LogReader {
+    /// What the first line says of the run.
+    pub fn start(&self) -> &Start {
+        &self.start
+    }
+
+    /// When the run started, in microseconds since 1970.
+    pub fn start_us(&self) -> u64 {
+        self.start_us
+    }
+
     /// The next line, a JSON object. `None` means that no more has been written so far: to follow
     /// a log, ask again until [`Log::is_running`] has been false before a `None`.
     pub fn next_line(&mut self) -> Result<Option<String>> {
@@ -113,7 +123,7 @@ impl LogReader {
     }
 
     /// All records that have been written since the last call, in the order of their times.
-    pub(crate) fn records(&mut self) -> Result<Vec<Record>> {
+    pub fn records(&mut self) -> Result<Vec<Record>> {
         let mut records: Vec<Record> = Vec::new();
         while let Some(line) = self.next_line()? {
             match serde_json::from_str(&line) {
@@ -144,7 +154,7 @@ impl State {
     }
 
     /// Removes the logs that ended before `limit`, except those of overlays that still exist.
-    pub(crate) fn forget_logs_before(&self, limit: SystemTime) -> Result<usize> {
+    pub fn forget_logs_before(&self, limit: SystemTime) -> Result<usize> {
         let overlays = self.overlays()?;
         let mut removed = 0;
         for log in self.logs()? {

@@ -6,7 +6,7 @@
 mod events;
 mod hidden;
 mod log;
-pub(crate) mod record;
+pub mod record;
 mod recorder;
 mod writer;
 

@@ -1,6 +1,8 @@
 //! The lines of an audit log, as `docs/audit.md` describes them. Within a version, events and
 //! fields are only ever added.
 
+#![allow(missing_docs, reason = "the names are those of the format, which the manual describes")]
+
 use std::net::IpAddr;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -12,16 +14,17 @@ pub(crate) const VERSION: u32 = 1;
 
 /// One line.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Record {
+#[non_exhaustive]
+pub struct Record {
     /// Microseconds since 1970.
-    pub(crate) time_us: u64,
+    pub time_us: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) pid: Option<i32>,
+    pub pid: Option<i32>,
     #[serde(flatten)]
-    pub(crate) event: Event,
+    pub event: Event,
     /// Set if this line stands for so many repeats of an earlier one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) repeats: Option<u64>,
+    pub repeats: Option<u64>,
 }
 
 impl Record {
@@ -30,22 +33,26 @@ impl Record {
     }
 
     /// How many occurrences it stands for.
-    pub(crate) fn count(&self) -> u64 {
+    pub fn count(&self) -> u64 {
         self.repeats.unwrap_or(1)
     }
 }
 
-pub(crate) fn microseconds(time: SystemTime) -> u64 {
+/// A time as a log writes it: microseconds since 1970.
+pub fn microseconds(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros().try_into().unwrap_or(u64::MAX)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
-pub(crate) enum Event {
+#[non_exhaustive]
+pub enum Event {
     Start(Box<Start>),
+    #[non_exhaustive]
     Fork {
         parent: Option<i32>,
     },
+    #[non_exhaustive]
     Exec {
         parent: Option<i32>,
         program: Bytes,
@@ -53,32 +60,41 @@ pub(crate) enum Event {
         args_cut: bool,
         cwd: Bytes,
     },
+    #[non_exhaustive]
     Exit {
         code: Option<i32>,
         signal: Option<i32>,
     },
+    #[non_exhaustive]
     Read {
         path: Bytes,
     },
+    #[non_exhaustive]
     Write {
         path: Bytes,
     },
+    #[non_exhaustive]
     Make {
         path: Bytes,
     },
+    #[non_exhaustive]
     Remove {
         path: Bytes,
     },
+    #[non_exhaustive]
     Adjust {
         path: Bytes,
     },
+    #[non_exhaustive]
     Rename {
         from: Bytes,
         to: Bytes,
     },
+    #[non_exhaustive]
     Lookup {
         name: String,
     },
+    #[non_exhaustive]
     Connect {
         id: u64,
         transport: String,
@@ -87,6 +103,7 @@ pub(crate) enum Event {
         address: Option<IpAddr>,
         error: Option<String>,
     },
+    #[non_exhaustive]
     Close {
         id: u64,
         host: String,
@@ -94,14 +111,17 @@ pub(crate) enum Event {
         sent: u64,
         received: u64,
     },
+    #[non_exhaustive]
     Inbound {
         port: u16,
         sent: u64,
         received: u64,
     },
+    #[non_exhaustive]
     HostSocket {
         path: Bytes,
     },
+    #[non_exhaustive]
     Ask {
         host: String,
         port: u16,
@@ -109,10 +129,12 @@ pub(crate) enum Event {
     },
     RefuseFile(FileRefusal),
     RefuseNet(NetRefusal),
+    #[non_exhaustive]
     RefuseSyscall {
         name: String,
         rule: String,
     },
+    #[non_exhaustive]
     Limit {
         limit: String,
     },
@@ -128,40 +150,44 @@ pub(crate) enum Event {
 
 /// The first line: the run, and those of its settings that opened something.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Start {
-    pub(crate) version: u32,
-    pub(crate) overlay: String,
-    pub(crate) project: Bytes,
+#[non_exhaustive]
+pub struct Start {
+    pub version: u32,
+    pub overlay: String,
+    pub project: Bytes,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) rootfs: Option<Bytes>,
-    pub(crate) command: Vec<Bytes>,
-    pub(crate) show: Vec<Bytes>,
+    pub rootfs: Option<Bytes>,
+    pub command: Vec<Bytes>,
+    pub show: Vec<Bytes>,
     #[serde(flatten)]
-    pub(crate) routes: Routes,
+    pub routes: Routes,
 }
 
 /// The network settings that say where names lead and what requests carry.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Routes {
-    pub(crate) add_host: Vec<String>,
-    pub(crate) dns: Option<String>,
+#[non_exhaustive]
+pub struct Routes {
+    pub add_host: Vec<String>,
+    pub dns: Option<String>,
     /// As `NAME@HOST`, never a value.
-    pub(crate) secrets: Vec<String>,
-    pub(crate) allow_http: Vec<String>,
+    pub secrets: Vec<String>,
+    pub allow_http: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct FileRefusal {
-    pub(crate) path: Bytes,
-    pub(crate) folder: bool,
-    pub(crate) rule: FileRule,
+#[non_exhaustive]
+pub struct FileRefusal {
+    pub path: Bytes,
+    pub folder: bool,
+    pub rule: FileRule,
     /// The path or glob that hides it.
-    pub(crate) pattern: Option<Bytes>,
+    pub pattern: Option<Bytes>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum FileRule {
+#[non_exhaustive]
+pub enum FileRule {
     NotShown,
     Credential,
     EnvFile,
@@ -171,19 +197,21 @@ pub(crate) enum FileRule {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct NetRefusal {
-    pub(crate) host: String,
-    pub(crate) port: Option<u16>,
-    pub(crate) rule: NetRule,
+#[non_exhaustive]
+pub struct NetRefusal {
+    pub host: String,
+    pub port: Option<u16>,
+    pub rule: NetRule,
     /// The denying rule, the private address, the other site, the request or what went wrong.
-    pub(crate) detail: Option<String>,
+    pub detail: Option<String>,
     /// All that as a sentence, with the way out.
-    pub(crate) message: String,
+    pub message: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum NetRule {
+#[non_exhaustive]
+pub enum NetRule {
     NotAllowed,
     Deny,
     PrivateAddress,
@@ -195,21 +223,10 @@ pub(crate) enum NetRule {
 }
 
 /// A group of events. Each has its own share of the log, so a flood of one hides no other.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    clap::ValueEnum,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Topic {
+#[non_exhaustive]
+pub enum Topic {
     Programs,
     Reads,
     Changes,
@@ -218,7 +235,10 @@ pub(crate) enum Topic {
 }
 
 impl Topic {
-    pub(crate) fn name(self) -> &'static str {
+    pub const ALL: &[Topic] =
+        &[Topic::Programs, Topic::Reads, Topic::Changes, Topic::Network, Topic::Refusals];
+
+    pub fn name(self) -> &'static str {
         match self {
             Topic::Programs => "programs",
             Topic::Reads => "reads",
@@ -231,7 +251,7 @@ impl Topic {
 
 impl Event {
     /// None for the few lines that are about the run itself.
-    pub(crate) fn topic(&self) -> Option<Topic> {
+    pub fn topic(&self) -> Option<Topic> {
         use Event::*;
         Some(match self {
             Fork { .. } | Exec { .. } | Exit { .. } => Topic::Programs,
@@ -247,7 +267,7 @@ impl Event {
     }
 
     /// The files that it names.
-    pub(crate) fn paths(&self) -> Vec<&std::path::Path> {
+    pub fn paths(&self) -> Vec<&std::path::Path> {
         use Event::*;
         let paths = match self {
             Read { path } | Write { path } | Make { path } | Remove { path } => vec![path],

@@ -16,7 +16,7 @@ const ACTION: &str = "write the archive";
 
 impl Changes {
     /// Writes each changed file whole. A removed `NAME` is an empty file `.wh.NAME`.
-    pub(crate) fn write_tar(&self, to: impl Write) -> Result<()> {
+    pub fn write_tar(&self, to: impl Write) -> Result<()> {
         let mut archive = Builder::new(to);
         let inside = |path: &'_ Path| path != self.project && path.starts_with(&self.project);
         for change in &self.changes {

@@ -18,17 +18,18 @@ const LARGEST_RULES: u64 = 1 << 18;
 
 /// Why a change is folded, and with which others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Fold<'a> {
+pub enum Fold<'a> {
     /// It belongs to this git folder.
     Git(&'a Path),
     /// Git ignores this path, its own or a folder above it.
     Ignored(&'a Path),
+    /// It lies outside the project.
     Outside,
 }
 
 impl<'a> Fold<'a> {
     /// The path that stands for the changes below it, if one does.
-    pub(crate) fn root(self) -> Option<&'a Path> {
+    pub fn root(self) -> Option<&'a Path> {
         match self {
             Fold::Git(root) | Fold::Ignored(root) => Some(root),
             Fold::Outside => None,
@@ -36,7 +37,7 @@ impl<'a> Fold<'a> {
     }
 
     /// The name in JSON.
-    pub(crate) fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Fold::Git(_) => "git",
             Fold::Ignored(_) => "ignored",

@@ -12,15 +12,18 @@ const LARGEST_LOG: u64 = 1 << 20;
 /// How the reflog's messages begin when a commit was made, and not merely moved to.
 const ACTIONS: [&str; 4] = ["am", "cherry-pick", "commit", "revert"];
 
+/// A commit that a guest made.
 #[derive(Debug, PartialEq, Eq, serde::Serialize)]
-pub(crate) struct GitCommit {
-    pub(crate) id: String,
-    pub(crate) subject: String,
+pub struct GitCommit {
+    /// Its hash.
+    pub id: String,
+    /// The first line of its message.
+    pub subject: String,
 }
 
 impl Changes {
     /// The commits that the reflogs among `changes` gained, oldest first.
-    pub(crate) fn git_commits(&self, changes: &[&Change]) -> Vec<GitCommit> {
+    pub fn git_commits(&self, changes: &[&Change]) -> Vec<GitCommit> {
         let is_log =
             |change: &&&Change| change.git_dir.is_some() && change.path.ends_with("logs/HEAD");
         let added = |change: &&Change| {

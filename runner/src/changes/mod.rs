@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 
 use review::{Change, ChangeKind, Guard};
 
-pub(crate) use self::fold::Fold;
-pub(crate) use self::git_log::GitCommit;
-pub(crate) use self::patch::{LineKind, Style, Tally};
+pub use self::fold::Fold;
+pub use self::git_log::GitCommit;
+pub use self::patch::{LineKind, Style, Tally};
 use crate::error::{Context, Result};
 use crate::overlay::Overlay;
 
@@ -27,9 +27,11 @@ pub struct Changes {
 
 /// A change as a listing shows it.
 #[derive(Clone, Copy)]
-pub(crate) struct Entry<'a> {
-    pub(crate) change: &'a Change,
-    pub(crate) fold: Option<Fold<'a>>,
+pub struct Entry<'a> {
+    /// The change.
+    pub change: &'a Change,
+    /// Why a listing sums it up with others, if it does.
+    pub fold: Option<Fold<'a>>,
 }
 
 /// What a commit looks out for on this host.
@@ -41,7 +43,7 @@ pub(crate) fn guard(overlay: &Overlay) -> Result<Guard> {
 }
 
 /// The path that a renamed file had.
-pub(crate) fn renamed_from(change: &Change) -> Option<&Path> {
+pub fn renamed_from(change: &Change) -> Option<&Path> {
     match &change.kind {
         ChangeKind::Renamed { from } => Some(from),
         _ => None,
@@ -65,7 +67,7 @@ impl Overlay {
 
 impl Changes {
     /// Those of a project that has no overlay.
-    pub(crate) fn none(project: PathBuf) -> Changes {
+    pub fn none(project: PathBuf) -> Changes {
         Changes { project, store: None, changes: Vec::new() }
     }
 
@@ -95,19 +97,19 @@ impl Changes {
     }
 
     /// The changes worth a line: all but folders that came or went with their contents.
-    pub(crate) fn entries(&self) -> Vec<Entry<'_>> {
+    pub fn entries(&self) -> Vec<Entry<'_>> {
         let listed = self.changes.iter().filter(|change| !change.implied);
         fold::classify(self, listed)
     }
 
     /// Whether `git apply` would touch the path. It refuses a whole patch over one in `.git`.
-    pub(crate) fn suits_git(&self, change: &Change) -> bool {
+    pub fn suits_git(&self, change: &Change) -> bool {
         let suits = |path| !self.name(path).iter().any(|name| name.eq_ignore_ascii_case(".git"));
         change.git_dir.is_none() && suits(&change.path) && renamed_from(change).is_none_or(suits)
     }
 
     /// `path` as listings name it: relative if it lies in the project.
-    pub(crate) fn name<'a>(&self, path: &'a Path) -> &'a Path {
+    pub fn name<'a>(&self, path: &'a Path) -> &'a Path {
         match path.strip_prefix(&self.project) {
             Ok(rest) if rest.as_os_str().is_empty() => Path::new("."),
             rest => rest.unwrap_or(path),

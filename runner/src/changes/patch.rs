@@ -31,15 +31,17 @@ const DIFF_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Who a patch is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Style {
+pub enum Style {
     /// `git apply`: binary content is encoded.
     Patch,
     /// A person: binary content, and what git cannot express, is described.
     Reading,
 }
 
+/// What a line of a patch is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum LineKind {
+#[allow(missing_docs, reason = "the names say it")]
+pub enum LineKind {
     Header,
     Hunk,
     Context,
@@ -49,7 +51,8 @@ pub(crate) enum LineKind {
 }
 
 impl LineKind {
-    pub(crate) fn prefix(self) -> &'static str {
+    /// What a line of this kind starts with.
+    pub fn prefix(self) -> &'static str {
         match self {
             LineKind::Context => " ",
             LineKind::Removed => "-",
@@ -59,7 +62,7 @@ impl LineKind {
     }
 
     /// Writes a line of this kind as it stands in a patch.
-    pub(crate) fn write(self, line: &[u8], mut to: impl Write) -> io::Result<()> {
+    pub fn write(self, line: &[u8], mut to: impl Write) -> io::Result<()> {
         [self.prefix().as_bytes(), line, b"\n"].into_iter().try_for_each(|part| to.write_all(part))
     }
 }
@@ -69,17 +72,20 @@ type Sink<'a> = &'a mut dyn FnMut(LineKind, &[u8]) -> Result<()>;
 
 /// How many lines a change has.
 #[derive(Clone, Copy, Default, serde::Serialize)]
-pub(crate) struct Tally {
-    pub(crate) added: usize,
-    pub(crate) removed: usize,
+pub struct Tally {
+    /// Lines added.
+    pub added: usize,
+    /// Lines removed.
+    pub removed: usize,
     #[serde(skip)]
     kept: usize,
-    pub(crate) binary: bool,
+    /// Whether it is binary, and so has none.
+    pub binary: bool,
 }
 
 impl Tally {
     /// The share of lines that stayed, for a file that did change.
-    pub(crate) fn similarity(self) -> usize {
+    pub fn similarity(self) -> usize {
         (self.kept * 100 / (self.kept + self.added.max(self.removed)).max(1)).min(99)
     }
 }
@@ -138,11 +144,12 @@ impl Side<'_> {
 
 impl Changes {
     /// Counts a change's lines.
-    pub(crate) fn tally(&self, change: &Change) -> Result<Tally> {
+    pub fn tally(&self, change: &Change) -> Result<Tally> {
         self.diff(change, Style::Reading, &mut |_, _| Ok(()))
     }
 
-    pub(crate) fn diff(&self, change: &Change, style: Style, sink: Sink) -> Result<Tally> {
+    /// Passes `sink` each line of a change's patch, without its prefix and newline.
+    pub fn diff(&self, change: &Change, style: Style, sink: Sink) -> Result<Tally> {
         let mut writer = Writer { style, sink, tally: Tally::default() };
         let Some(store) = &self.store else { return Ok(writer.tally) };
         if style == Style::Reading

@@ -1,18 +1,16 @@
 //! What becomes of an overlay when its run is over, and the closing summary.
 
+use usrun::changes::Fold;
+use usrun::spec::{Afterwards, Key};
+use usrun::text::count;
+use usrun::{Changes, CommitOptions, LockedOverlay, Policy, Result};
+
 use super::args::DisplayOptions;
 use super::diagnostics::say;
 use super::output::Output;
 use super::prompt::{self, Answer};
 use super::run::Finished;
 use super::{commit, describe, diff, is_broken_pipe, review};
-use crate::changes::{Changes, Fold};
-use crate::commits::CommitOptions;
-use crate::error::Result;
-use crate::overlay::LockedOverlay;
-use crate::policy::Policy;
-use crate::spec::{Afterwards, Key};
-use crate::text::count;
 
 /// Returns false if `--commit` left some of the project's changes behind.
 pub(super) fn settle(finished: Finished, policy: &Policy) -> Result<bool> {

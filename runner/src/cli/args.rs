@@ -105,7 +105,9 @@ pub(super) enum Action {
         /// The folder, such as ~/.local/share/man/man1
         folder: PathBuf,
     },
+
     /// Serve sandboxes to several tenants over HTTP
+    #[cfg(feature = "server")]
     Serve(super::serve::ServeOptions),
 
     /// Show how each syscall is handled
@@ -187,7 +189,7 @@ pub(super) struct CommitArguments {
 #[derive(Args)]
 pub(super) struct GcOptions {
     /// How long an overlay must have gone unused
-    #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = crate::text::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = usrun::text::parse_duration)]
     pub(super) older_than: Duration,
 
     /// Also remove old overlays that hold uncommitted changes to their project
@@ -328,7 +330,7 @@ pub(super) struct NetworkOptions {
 #[derive(Args, Clone, Copy)]
 pub(super) struct LimitOptions {
     /// Resident memory, such as 2G; past it the largest process is killed
-    #[arg(long, value_name = "SIZE", value_parser = crate::text::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = usrun::text::parse_size)]
     pub(super) memory: Option<u64>,
 
     /// Processes and threads [default: 16384]
@@ -340,11 +342,11 @@ pub(super) struct LimitOptions {
     pub(super) cpus: Option<f64>,
 
     /// The overlay's size; past it the command is killed
-    #[arg(long, value_name = "SIZE", value_parser = crate::text::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = usrun::text::parse_size)]
     pub(super) disk: Option<u64>,
 
     /// End the command after this time, such as 90s or 2h, and exit 124
-    #[arg(long, value_name = "DURATION", value_parser = crate::text::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = usrun::text::parse_duration)]
     pub(super) timeout: Option<std::time::Duration>,
 }
 

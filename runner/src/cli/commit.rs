@@ -4,16 +4,14 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use review::{Change, Committed, Hold, Progress};
+use usrun::text::{count, display};
+use usrun::{
+    Change, CommitOptions, Committed, Error, Hold, LockedOverlay, Overlay, Progress, Result, State,
+};
 
 use super::args::CommitArguments;
 use super::diagnostics::say;
 use super::{describe, selection};
-use crate::commits::CommitOptions;
-use crate::error::{Error, Result};
-use crate::overlay::{LockedOverlay, Overlay};
-use crate::state::State;
-use crate::text::{count, display};
 
 /// How many files a message lists, a line each.
 const LISTED: usize = 20;
@@ -24,7 +22,9 @@ pub(super) fn commit(state: &State, arguments: &CommitArguments) -> Result<bool>
         |overlay: &Overlay| overlay.changes().map_or(true, |changes| changes.touch_project());
     let overlay = selection::only(state, arguments.name.as_deref(), has_work)?.lock()?;
     let paths = selection::absolute(&arguments.paths, overlay.project())?;
-    apply(overlay, &CommitOptions { paths, all: arguments.all, force: arguments.force }, false)
+    let mut options = CommitOptions::default();
+    (options.paths, options.all, options.force) = (paths, arguments.all, arguments.force);
+    apply(overlay, &options, false)
 }
 
 /// Commits and tells the user, and removes an overlay that is left empty. Returns whether all
@@ -37,7 +37,7 @@ pub(super) fn apply(
     let (name, project) = (overlay.name(), overlay.project());
     let outcome = overlay.commit(options, Meter::new("committing", is_quiet).into_callback());
     let committed = match outcome {
-        Err(Error::Review(review::Error::Conflicts(conflicts))) => {
+        Err(Error::Review(usrun::ReviewError::Conflicts(conflicts))) => {
             say!("nothing was committed, because of {}:", count(conflicts.len(), "conflict"));
             list(conflicts.iter().map(|c| format!("{}: {}", relative(&c.path, project), c.reason)));
             say!(
@@ -115,12 +115,12 @@ pub(super) fn undo(state: &State) -> Result<bool> {
             say!("restored {restored}; the changes are back in overlay {}", undone.overlay.name());
             Ok(true)
         }
-        Err(Error::Review(review::Error::EditedSince(paths))) => {
+        Err(Error::Review(usrun::ReviewError::EditedSince(paths))) => {
             say!("nothing was undone, since that would lose your later edits to:");
             list(paths.iter().map(|path: &PathBuf| relative(path, &project)));
             Ok(false)
         }
-        Err(Error::Review(review::Error::NothingToUndo)) => {
+        Err(Error::Review(usrun::ReviewError::NothingToUndo)) => {
             say!("there is no commit to {} to undo", display(project));
             Ok(false)
         }

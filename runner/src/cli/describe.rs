@@ -5,11 +5,9 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use review::{Change, ChangeKind, Hold};
-use vfs::Kind;
-
-use crate::changes::{Changes, Entry, Fold, renamed_from};
-use crate::text::{count, git_quote};
+use usrun::changes::{Entry, Fold, renamed_from};
+use usrun::text::{count, git_quote};
+use usrun::{Change, ChangeKind, Changes, Hold, Kind};
 
 /// How many items a line names before it says "and N more".
 const NAMED_IN_A_LINE: usize = 4;
@@ -117,7 +115,7 @@ pub(super) fn git_commits(changes: &Changes, group: &Group) -> Vec<String> {
     let commits = changes.git_commits(&group.changes).into_iter();
     commits
         .map(|commit| {
-            format!("new commit {:.7} {}", commit.id, crate::text::display(&commit.subject))
+            format!("new commit {:.7} {}", commit.id, usrun::text::display(&commit.subject))
         })
         .collect()
 }

@@ -2,10 +2,6 @@
 
 use std::io::{self, Write};
 
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::SubscriberExt;
-
 use super::streams;
 
 /// Prints a message to the user. What came from a guest must have been escaped.
@@ -39,23 +35,9 @@ impl Write for Stderr {
     }
 }
 
-/// Sends `tracing` events to standard error: warnings, or what `USRUN_LOG` selects, as in
-/// `debug` or `warn,usrun_vfs=trace`.
-pub(crate) fn init() {
-    let warnings = || Targets::new().with_default(LevelFilter::WARN);
-    let filter = match std::env::var("USRUN_LOG") {
-        Ok(setting) if !setting.is_empty() => setting.parse().unwrap_or_else(|error| {
-            say!("ignoring USRUN_LOG: {error}");
-            warnings()
-        }),
-        _ => warnings(),
-    };
-    let format = tracing_subscriber::fmt::layer()
-        .with_timer(tracing_subscriber::fmt::time::uptime())
-        .log_internal_errors(false)
-        .with_writer(|| Stderr);
-    let subscriber = tracing_subscriber::registry().with(filter).with(format);
-    let _ = tracing::subscriber::set_global_default(subscriber);
+/// Sends `tracing` events to standard error.
+pub(super) fn init() {
+    usrun::init_diagnostics(|| Stderr);
 }
 
 /// A panic aborts, so no destructor would do this.

@@ -4,16 +4,14 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use serde::Serialize;
+use usrun::changes::{Entry, LineKind, Style, Tally};
+use usrun::text::{Bytes, count, escape_content};
+use usrun::{Changes, Context, Result, State};
 
 use super::args::DiffOptions;
 use super::output::{BOLD, CYAN, GREEN, Output, PLAIN, RED, pad};
 use super::status::{ChangeJson, write_folds, write_warning};
 use super::{describe, selection};
-use crate::changes::{Changes, Entry, LineKind, Style, Tally};
-use crate::error::{Context, Result};
-use crate::overlay::Bytes;
-use crate::state::State;
-use crate::text::{count, escape_content};
 
 const WIDEST_BAR: usize = 30;
 const WIDEST_PADDED_NAME: usize = 60;

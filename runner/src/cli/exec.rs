@@ -3,16 +3,12 @@
 use std::ffi::OsString;
 
 use clap::Args;
+use usrun::{Command, Context, Limit, Overlay, Result, State};
 
 use super::diagnostics::say;
 use super::signals::{Forwarder, Inherited};
 use super::streams::Streams;
 use super::{EXIT_TIMED_OUT, flags, selection};
-use crate::error::{Context, Result};
-use crate::limits::Limit;
-use crate::overlay::Overlay;
-use crate::sandbox::Command;
-use crate::state::State;
 
 /// They describe the terminal that the command is on, which need not be the run's.
 const TERMINAL_VARIABLES: [&str; 2] = ["TERM", "COLORTERM"];

@@ -3,12 +3,13 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
+use usrun::policy::Place;
+use usrun::spec::{Afterwards, Assignment, Key, Pattern, Traced};
+use usrun::{Error, Policy, Result, Setting, Spec, State};
+
 use super::args::{
     self, LayerOptions, LimitOptions, MessageOptions, NetworkOptions, RunOptions, ViewOptions,
 };
-use crate::policy::Place;
-use crate::spec::{Afterwards, Assignment, Key, Pattern, Traced};
-use crate::{Error, Policy, Result, Setting, Spec, State};
 
 /// The policy of a run with these options in the working folder, and its command.
 pub(super) fn load(state: &State, options: RunOptions) -> Result<(Policy, Vec<OsString>)> {

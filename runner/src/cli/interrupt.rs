@@ -5,8 +5,7 @@
 use nix::sys::signal::{Signal, killpg, raise};
 use nix::unistd::{getpgrp, getpid, getsid};
 use parking_lot::Mutex;
-
-use crate::sandbox::Exit;
+use usrun::Exit;
 
 /// How the user's Ctrl-C came.
 #[derive(Clone, Copy)]

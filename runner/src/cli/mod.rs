@@ -1,15 +1,16 @@
-//! The `usrun` command line, built on the library. It is no part of the library's interface.
+//! The `usrun` command line, built on the library's public interface and no part of it.
 
 mod aftermath;
 mod args;
 mod ask;
 mod commit;
 mod describe;
-pub(crate) mod diagnostics;
+mod diagnostics;
 mod diff;
 mod doctor;
 mod exec;
 mod flags;
+mod host;
 mod interrupt;
 mod log;
 mod output;
@@ -20,6 +21,7 @@ mod reference;
 mod review;
 mod run;
 mod selection;
+#[cfg(feature = "server")]
 mod serve;
 mod signals;
 mod status;
@@ -31,11 +33,10 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use clap::error::ErrorKind::{InvalidSubcommand, UnknownArgument};
+use usrun::{Error, Result, State};
 
 use self::args::{Action, Arguments};
 use self::diagnostics::say;
-use crate::error::{Error, Result};
-use crate::state::State;
 
 /// A conflict, a file held back, or an undo that was refused.
 const EXIT_INCOMPLETE: u8 = 1;
@@ -49,7 +50,7 @@ const EXIT_BROKEN_PIPE: u8 = 141;
 
 /// Runs the command line.
 pub fn main() -> ExitCode {
-    crate::init();
+    usrun::init();
     diagnostics::init();
     diagnostics::restore_terminal_on_panic();
     let arguments = match Arguments::try_parse() {
@@ -91,6 +92,7 @@ fn dispatch(arguments: Arguments) -> Result<u8> {
         Action::DoctorProbe { probe, decoy } => Ok(doctor::attempt(probe, &decoy)),
         Action::Completions { shell } => reference::completions(shell).map(done),
         Action::Man { folder } => reference::man_pages(&folder).map(done),
+        #[cfg(feature = "server")]
         Action::Serve(options) => serve::serve(options).map(done),
         Action::Syscalls { json } => syscalls::syscalls(json).map(done),
     }

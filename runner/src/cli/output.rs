@@ -7,11 +7,10 @@ use std::process::{Child, Command, Stdio};
 
 use anstyle::{AnsiColor, Style};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use usrun::{Context, Result, text};
 
 use super::args::{DisplayOptions, When};
 use super::diagnostics::say;
-use crate::error::{Context, Result};
-use crate::text;
 
 pub(super) const PLAIN: Style = Style::new();
 pub(super) const BOLD: Style = Style::new().bold();

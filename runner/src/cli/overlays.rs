@@ -3,16 +3,13 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
+use usrun::text::{self, Bytes, count, display, shell_quote};
+use usrun::{Error, Overlay, Result, ReviewError, State, StoreError};
 
 use super::args::GcOptions;
 use super::diagnostics::say;
 use super::output::Output;
 use super::{describe, selection};
-use crate::error::{Error, Result};
-use crate::overlay::{Bytes, Claim, Overlay};
-use crate::state::State;
-use crate::text::{self, count, display, shell_quote};
-use crate::{ReviewError, StoreError};
 
 const WIDEST_COMMAND: usize = 50;
 
@@ -75,7 +72,7 @@ pub(super) fn discard(state: &State, name: Option<&str>) -> Result<()> {
         (Err(Error::Damaged { .. }), Some(name)) => name.to_owned(),
         (overlay, _) => overlay?.name().to_owned(),
     };
-    Claim::take(state, &name)?.remove()?;
+    state.remove_overlay(&name)?;
     say!("discarded overlay {name}");
     Ok(())
 }

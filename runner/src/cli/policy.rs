@@ -3,6 +3,10 @@
 use std::path::PathBuf;
 
 use clap::Subcommand;
+use usrun::policy::{self, Place, PolicyFile};
+use usrun::spec::{Entry, NetRule};
+use usrun::text::display;
+use usrun::{Error, Result, State};
 
 use super::EXIT_INCOMPLETE;
 use super::args::RunOptions;
@@ -10,11 +14,6 @@ use super::diagnostics::{self, say};
 use super::flags;
 use super::log::LogChoice;
 use super::output::Output;
-use crate::error::{Error, Result};
-use crate::policy::{self, Place, PolicyFile};
-use crate::spec::{Entry, NetRule};
-use crate::state::State;
-use crate::text::display;
 
 #[derive(Subcommand)]
 pub(super) enum PolicyAction {
@@ -74,7 +73,7 @@ fn show(state: &State, options: RunOptions, is_json: bool) -> Result<()> {
     let mut output = Output::short();
     if is_json {
         let rules = policy.spec.entries().iter().map(|Entry { setting, origin, .. }| {
-            let value = crate::overlay::Bytes::new(setting.text());
+            let value = usrun::text::Bytes::new(setting.text());
             serde_json::json!({ "key": setting.key().full_name(), "value": value, "origin": origin })
         });
         return output.json(&rules.collect::<Vec<_>>());
@@ -82,7 +81,7 @@ fn show(state: &State, options: RunOptions, is_json: bool) -> Result<()> {
     let mut text =
         "# On top of the built-in policy: the default view, and no network.\n".to_owned();
     if !policy.arguments.is_empty() {
-        let words: Vec<String> = policy.arguments.iter().map(crate::text::shell_quote).collect();
+        let words: Vec<String> = policy.arguments.iter().map(usrun::text::shell_quote).collect();
         text += &format!("# The command's profile adds the arguments {}\n", words.join(" "));
     }
     output.raw(|out| out.write_all((text + &policy.spec.to_toml()).as_bytes()))?;

@@ -6,9 +6,9 @@ use std::path::Path;
 use clap::CommandFactory;
 use clap_complete::Shell;
 use clap_mangen::Man;
+use usrun::{Context, Result};
 
 use super::args::Arguments;
-use crate::error::{Context, Result};
 
 /// What the main page and `--help` say after the options.
 pub(super) const CLOSING_WORDS: &str = "\

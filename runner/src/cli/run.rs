@@ -2,15 +2,17 @@
 
 use std::ffi::OsString;
 
+use usrun::spec::{Afterwards, Key, Traced};
+use usrun::text::{display, shell_quote};
+use usrun::{
+    Command, Context, Error, Exit, Limit, Policy, Result, Sandbox, State, Stopped, policy,
+};
+
 use super::args::RunOptions;
 use super::diagnostics::{self, say};
 use super::signals::{Forwarder, Inherited};
 use super::streams::{Streams, Terminal};
 use super::{EXIT_FAILED, EXIT_TIMED_OUT, aftermath, ask, flags, report};
-use crate::error::Context;
-use crate::spec::{Afterwards, Key, Traced};
-use crate::text::{display, shell_quote};
-use crate::{Command, Error, Exit, Limit, Policy, Result, Sandbox, State, Stopped, policy};
 
 /// The most hosts that the closing summary offers to remember.
 const MAX_OFFERED: usize = 8;

@@ -4,22 +4,18 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use review::Change;
-use vfs::view::defaults::project_of;
-use vfs::view::resolve;
-
-use crate::changes::{Changes, Entry, renamed_from};
-use crate::error::{Context, Error, Result};
-use crate::overlay::Overlay;
-use crate::state::{self, State};
-use crate::text::display;
+use usrun::changes::{Entry, renamed_from};
+use usrun::host::resolve;
+use usrun::policy::Place;
+use usrun::text::display;
+use usrun::{Change, Changes, Context, Error, Overlay, Result, State};
 
 fn working_folder() -> Result<PathBuf> {
     std::env::current_dir().to("find the working folder")
 }
 
 pub(super) fn current_project() -> Result<PathBuf> {
-    Ok(project_of(&working_folder()?, state::home().as_deref()))
+    Ok(Place::at(working_folder()?)?.project().to_owned())
 }
 
 /// This project's overlays, the newest first; at least one.

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use usrun::Result;
 
 use super::diagnostics::say;
-use crate::error::Result;
 use crate::server::{self, Address, Server};
 
 #[derive(Args)]

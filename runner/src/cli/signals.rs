@@ -8,12 +8,11 @@ use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 use nix::unistd::getpgrp;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use usrun::{Command, Context, Exit, Process, ProcessEvent, Result};
 
+use super::host;
 use super::interrupt::{self, Interrupt};
 use super::streams::Terminal;
-use crate::error::{Context, Result};
-use crate::host;
-use crate::sandbox::{Command, Exit, Process, ProcessEvent};
 
 /// Every signal that is sent to a process on purpose and can be caught.
 #[rustfmt::skip]
@@ -45,9 +44,8 @@ impl Inherited {
         Ok(Inherited { umask: umask.unwrap_or(0o022), ignored_signals })
     }
 
-    pub(super) fn apply(self, mut command: Command) -> Command {
-        command.settings.ignored_signals = self.ignored_signals;
-        command.umask(self.umask)
+    pub(super) fn apply(self, command: Command) -> Command {
+        command.ignore_signals(self.ignored_signals).umask(self.umask)
     }
 }
 
@@ -84,13 +82,13 @@ impl Forwarder {
                         interrupt::note_exit(exit);
                         return Ok(exit);
                     }
-                    // Without a terminal, a stop from inside is for the inside to undo.
-                    ProcessEvent::Stopped if terminal.is_none() && !was_told_to_stop => {}
-                    ProcessEvent::Stopped => {
+                    ProcessEvent::Stopped if terminal.is_some() || was_told_to_stop => {
                         terminal.inspect(|terminal| terminal.suspend());
                         stop(!std::mem::take(&mut was_told_to_stop)).to("stop usrun")?;
                         self.resume(process, terminal)?;
                     }
+                    // Without a terminal, usrun ignores a stop that a guest process caused.
+                    _ => {}
                 },
                 signal = self.next() => {
                     let signal = signal.to("receive a signal")?;

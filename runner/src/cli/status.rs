@@ -2,17 +2,14 @@
 
 use std::path::Path;
 
-use review::{Change, Version};
 use serde::Serialize;
-use vfs::Kind;
+use usrun::changes::{Entry, Fold, GitCommit, renamed_from};
+use usrun::text::Bytes;
+use usrun::{Change, Changes, Kind, Result, State, Version};
 
 use super::args::ListingOptions;
 use super::output::{BOLD, CYAN, DIM, GREEN, Output, PLAIN, RED, YELLOW};
 use super::{describe, selection};
-use crate::changes::{Changes, Entry, Fold, GitCommit, renamed_from};
-use crate::error::Result;
-use crate::overlay::Bytes;
-use crate::state::State;
 
 /// How many marked files, and how many commits, are named under a fold's line.
 const NAMED_UNDER_A_FOLD: usize = 10;

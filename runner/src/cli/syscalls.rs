@@ -1,30 +1,11 @@
 //! `usrun syscalls`: the sentry's table.
 
-use serde::Serialize;
+use usrun::Result;
 
 use super::output::Output;
-use crate::error::Result;
-
-#[derive(Serialize)]
-struct RowJson<'a> {
-    name: &'a str,
-    number: i32,
-    route: &'a str,
-    reason: &'a str,
-    gaps: Option<&'a str>,
-}
 
 pub(super) fn syscalls(json: bool) -> Result<()> {
-    let mut rows: Vec<RowJson> = (sentry::table::rows().iter())
-        .map(|row| RowJson {
-            name: row.name(),
-            number: row.number(),
-            route: row.route().name(),
-            reason: row.reason,
-            gaps: row.gaps,
-        })
-        .collect();
-    rows.sort_by_key(|row| row.number);
+    let rows = usrun::syscalls();
     let mut output = Output::short();
     if json {
         return output.json(&rows);

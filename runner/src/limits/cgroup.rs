@@ -8,7 +8,8 @@ use nix::unistd::{AccessFlags, access};
 
 use crate::error::{Context, Result};
 
-pub(crate) const REMEDY: &str =
+/// How a user gets a delegated cgroup, as a sentence.
+pub const REMEDY: &str =
     "Start usrun with `systemd-run --user --scope usrun ...`, or in a cgroup v2 of your own";
 
 const MOUNT: &str = "/sys/fs/cgroup";
@@ -35,7 +36,7 @@ fn read(folder: &Path, file: &str) -> String {
 ///
 /// A cgroup with processes in it can have no controlled children, so that is usually beside
 /// usrun's own. It is never beside one with a limit on memory or time, which it would escape.
-pub(crate) fn delegated() -> Option<(PathBuf, String)> {
+pub fn delegated() -> Option<(PathBuf, String)> {
     let without = std::env::var("USRUN_WITHOUT").unwrap_or_default();
     if without.split(',').any(|feature| feature == "cgroups") {
         return None;

@@ -39,13 +39,13 @@ impl Overlay {
     }
 
     /// Whether `folder` is the overlay's project under another name.
-    pub(crate) fn has_moved_to(&self, folder: &Path) -> bool {
+    pub fn has_moved_to(&self, folder: &Path) -> bool {
         let is_same = |known: ProjectIdentity| Some(known.project) == id_of(folder);
         folder != self.project() && self.identity().is_some_and(is_same)
     }
 
     /// Fails if the project is gone or, unless `takes_any`, another folder has its path.
-    pub(crate) fn check_project(&self, takes_any: bool) -> Result<()> {
+    pub fn check_project(&self, takes_any: bool) -> Result<()> {
         let (name, path) = (self.name(), self.project());
         let is_in_place = path.canonicalize().is_ok_and(|real| real == path);
         let now = ProjectIdentity::of(&self.state, path).filter(|_| is_in_place);

@@ -112,10 +112,11 @@ fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
 
 /// A path or argument. In JSON it is a string, or an array of bytes if it is not UTF-8.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Bytes(pub(crate) OsString);
+pub struct Bytes(pub OsString);
 
 impl Bytes {
-    pub(crate) fn new(value: impl AsRef<OsStr>) -> Bytes {
+    /// Copies `value`.
+    pub fn new(value: impl AsRef<OsStr>) -> Bytes {
         Bytes(value.as_ref().to_owned())
     }
 }

@@ -12,7 +12,8 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-pub(crate) use self::metadata::{Bytes, Metadata};
+pub use self::metadata::Bytes;
+pub(crate) use self::metadata::Metadata;
 pub(crate) use self::name::check_name;
 pub(crate) use self::run::Run;
 use crate::error::{Context, Error, Result};
@@ -47,6 +48,11 @@ impl Overlay {
             metadata => metadata?,
         };
         Ok(metadata.map(|metadata| Overlay { state: state.clone(), name: name.into(), metadata }))
+    }
+
+    /// Fails unless an overlay can have this name.
+    pub fn check_name(name: &str) -> Result<()> {
+        check_name(name)
     }
 
     /// Its name.

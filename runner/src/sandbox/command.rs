@@ -19,20 +19,20 @@ use crate::text::display;
 #[derive(Debug)]
 #[must_use]
 pub struct Command {
-    pub(crate) settings: Settings,
+    pub(super) settings: Settings,
     stdio: [Stdio; 3],
 }
 
 /// All of a [`Command`] but its descriptors.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Settings {
+pub(super) struct Settings {
     pub(super) args: Vec<OsString>,
     /// On top of the sandbox's. `None` unsets.
     variables: BTreeMap<OsString, Option<OsString>>,
     working_folder: Option<OsString>,
     umask: u32,
-    pub(crate) ignored_signals: u64,
-    pub(crate) file_op: Option<protocol::FileOp>,
+    ignored_signals: u64,
+    pub(super) file_op: Option<protocol::FileOp>,
 }
 
 #[derive(Debug, Default)]
@@ -122,6 +122,12 @@ impl Command {
     /// Sets the file mode creation mask, by default 022.
     pub fn umask(mut self, mask: u32) -> Command {
         self.settings.umask = mask;
+        self
+    }
+
+    /// Starts it with these signals ignored, as `nohup` does. Bit N-1 stands for signal N.
+    pub fn ignore_signals(mut self, mask: u64) -> Command {
+        self.settings.ignored_signals = mask;
         self
     }
 

@@ -3,6 +3,7 @@
 mod builder;
 mod command;
 mod environment;
+pub mod files;
 mod join;
 mod link;
 mod notice;
@@ -51,7 +52,7 @@ pub struct Stopped {
     /// What its commands tried and were refused, a line of inert text each.
     pub refusals: Vec<String>,
     /// The network rules that would have allowed some of that.
-    pub(crate) missing_rules: Vec<String>,
+    pub missing_rules: Vec<String>,
     /// Files of the host that they looked for outside the view, likewise.
     pub unseen: Vec<String>,
     /// Its audit log.
@@ -118,7 +119,7 @@ impl Sandbox {
     }
 
     /// Whether its sentry has died.
-    pub(crate) fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.link.control.has_ended()
     }
 

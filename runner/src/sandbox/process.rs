@@ -98,7 +98,7 @@ impl Process {
     }
 
     /// Whether the sentry has reported `limit` for its sandbox.
-    pub(crate) fn has_reached(&self, limit: Limit) -> bool {
+    pub fn has_reached(&self, limit: Limit) -> bool {
         self.control.reached.lock().iter().any(|&reached| limit == reached.into())
     }
 

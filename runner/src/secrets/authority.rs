@@ -101,7 +101,7 @@ impl Authority {
 }
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far lighter to build")]
-pub(crate) fn provider() -> Arc<CryptoProvider> {
+fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 

@@ -21,7 +21,6 @@ use std::sync::Arc;
 use gateway::{Flow, Interceptor};
 
 use self::authority::Authority;
-pub(crate) use self::authority::provider;
 pub(crate) use self::rules::Site;
 pub use self::rules::{Binding, HttpRule};
 use crate::error::{Error, Result};

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use usrun::spec::{Assignment, Key, NetRule};
+use usrun::{Builder, Sandbox, Setting, Spec};
 
 use super::problem::{Outcome, Problem};
-use crate::spec::{Assignment, Key, NetRule};
-use crate::{Builder, Sandbox, Setting, Spec};
 
 /// The image of a sandbox that names none. Without one, that is the host's system folders.
 const DEFAULT_IMAGE: &str = "default";
@@ -70,12 +70,12 @@ pub(super) struct Limits {
 
 impl Limits {
     pub(super) fn of(spec: &Spec) -> Limits {
-        let crate::Limits { memory, pids, cpus, disk, .. } = spec.limits();
+        let usrun::Limits { memory, pids, cpus, disk, .. } = spec.limits();
         Limits { memory, pids, cpus, disk }
     }
 
     /// The settings that say the same, if they are in range.
-    pub(super) fn to_spec(self, origin: &str) -> crate::Result<Spec> {
+    pub(super) fn to_spec(self, origin: &str) -> usrun::Result<Spec> {
         let Limits { memory, pids, cpus, disk } = self;
         let settings = [
             memory.map(Setting::Memory),

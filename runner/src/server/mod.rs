@@ -9,6 +9,8 @@
 //! own. A worker knows one [`tenant`] and its [`charter`], and answers the [`api`] with the
 //! library. So no handler can name another tenant's sandbox, and a worker's crash is one tenant's.
 
+#![cfg(feature = "server")]
+
 mod api;
 mod charter;
 mod config;
@@ -17,9 +19,10 @@ mod front;
 mod problem;
 mod tenant;
 
+use usrun::{Context, Result};
+
 pub(crate) use self::front::{Address, Server};
 pub(crate) use self::tenant::run_worker;
-use crate::error::{Context, Result};
 
 /// Runs `work` without waiting afterwards for what it left on other threads.
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -5,8 +5,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
-
-use crate::{Error, ReviewError};
+use usrun::{Error, ReviewError};
 
 pub(super) type Outcome<T> = Result<T, Problem>;
 

@@ -10,12 +10,11 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, fstat};
+use usrun::{Answer, Question, Result};
 
 use self::keys::Keys;
 use super::diagnostics::say;
 use super::streams::{Screen, Terminal};
-use crate::ask::{Answer, PATIENCE, Question};
-use crate::error::Result;
 use crate::threads;
 
 /// Keys count only after this long without any: earlier ones were meant for the guest.
@@ -79,8 +78,8 @@ fn converse(screen: Screen<'_>, question: &Question) -> io::Result<Option<Answer
          usrun: the sandbox wants to connect to\r\n\r\n      {}\r\n\r\n  \
          No rule allows that. It is refused unless you answer within {} seconds.\r\n\r\n      \
          o  once\r\n      r  for this run\r\n      a  always, in this project\r\n      n  no\r\n\r\n",
-        crate::text::display(question.destination()),
-        PATIENCE.as_secs(),
+        usrun::text::display(question.destination()),
+        Question::TIMEOUT.as_secs(),
     ))?;
     let (mut keys, mut line) = (Keys::default(), String::new());
     let mut silent_since = Some(Instant::now());

@@ -12,9 +12,9 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use nix::poll::{PollFd, PollFlags, poll};
+use usrun::{Context, Result};
 
 use super::{Finding, Status};
-use crate::error::{Context, Result};
 
 const DECOY_VARIABLE: &str = "DECOY_API_KEY";
 const NOT_REACHED: i32 = 3;

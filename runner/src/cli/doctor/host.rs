@@ -3,14 +3,11 @@
 use std::fs;
 
 use nix::sys::statvfs::{FsFlags, statvfs};
+use usrun::text::display;
+use usrun::{Command, Context, Result, Sandbox, State};
 
 use super::claims::Scratch;
 use super::{Finding, Status};
-use crate::error::{Context, Result};
-use crate::limits::cgroup;
-use crate::sandbox::{Command, Sandbox};
-use crate::state::State;
-use crate::text::display;
 
 type Verdict = (Status, String);
 
@@ -57,7 +54,7 @@ fn start_sandbox(scratch: &Scratch) -> Result<bool> {
         sandbox.stop().await;
         match exit? {
             exit if exit.is_success() => Ok(has_landlock),
-            exit => Err(crate::Error::Sandbox(format!("a program in it ended with {exit:?}"))),
+            exit => Err(usrun::Error::Sandbox(format!("a program in it ended with {exit:?}"))),
         }
     })
 }
@@ -130,7 +127,7 @@ fn outer_filter() -> Verdict {
 }
 
 fn cgroups() -> Verdict {
-    match cgroup::delegated() {
+    match usrun::host::delegated_cgroup() {
         Some((folder, controllers)) => {
             ok(format!("{} is delegated ({controllers})", display(folder)))
         }
@@ -138,7 +135,7 @@ fn cgroups() -> Verdict {
             Status::Missing,
             format!(
                 "none is delegated, so --memory and --cpus are sampled and can overshoot. {}",
-                cgroup::REMEDY
+                usrun::host::CGROUP_REMEDY
             ),
         ),
     }

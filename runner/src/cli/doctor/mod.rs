@@ -7,10 +7,10 @@ mod probe;
 use std::io::Write;
 
 use serde::Serialize;
+use usrun::{Context, Result};
 
 pub(super) use self::probe::{Probe, attempt};
 use super::{EXIT_FAILED, EXIT_INCOMPLETE};
-use crate::error::{Context, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -6,10 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use usrun::record::{Record, Start};
+use usrun::text::{display, size};
+
 use super::summary::{Summary, Uses};
 use super::timeline::{Timeline, command_line, shortened};
-use crate::audit::record::{Record, Start};
-use crate::text::{display, size};
 
 const STYLE: &str = include_str!("page.css");
 /// The most rows of a table, and processes of the tree. The page says how many more there are.

@@ -8,16 +8,15 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use usrun::record::{Event, Record, Topic, microseconds};
+use usrun::text::{self, count, display, inert_json};
+use usrun::{Context, Error, Log, Result, State};
 
 use self::timeline::Timeline;
 use super::args::DisplayOptions;
 use super::output::{DIM, Output, PLAIN, YELLOW};
 use super::selection;
-use crate::audit::Log;
-use crate::audit::record::{Event, Record, Topic, microseconds};
-use crate::error::{Context, Error, Result};
-use crate::state::State;
-use crate::text::{self, count, display, inert_json};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -46,7 +45,7 @@ pub(super) struct LogOptions {
     list: bool,
 
     /// Only these topics
-    #[arg(long, value_name = "TOPIC", value_delimiter = ',')]
+    #[arg(long, value_name = "TOPIC", value_delimiter = ',', value_parser = topic_parser())]
     only: Vec<Topic>,
 
     /// Only this process and its descendants
@@ -77,13 +76,19 @@ pub(super) struct LogOptions {
     paths: Vec<PathBuf>,
 }
 
+fn topic_parser() -> impl TypedValueParser<Value = Topic> {
+    let topics = || Topic::ALL.iter().copied();
+    PossibleValuesParser::new(topics().map(Topic::name))
+        .try_map(move |name| topics().find(|topic| topic.name() == name).ok_or("no such topic"))
+}
+
 impl LogChoice {
     /// The logs of the named overlay, or else of this project, the newest first.
     fn candidates(&self, state: &State) -> Result<impl Iterator<Item = Log>> {
         let (name, project) = (self.name.clone(), selection::current_project()?);
         Ok(state.logs()?.into_iter().filter(move |log| match (&name, log.read()) {
             (Some(name), _) => log.overlay() == Some(name),
-            (None, Ok(reader)) => reader.start.project.0 == project,
+            (None, Ok(reader)) => reader.start().project.0 == project,
             // It may be this project's, and an older run must not pass for the newest.
             (None, Err(error)) => matches!(error, Error::NewerFormat { .. }),
         }))
@@ -113,7 +118,7 @@ struct Filter<'a> {
 
 impl Filter<'_> {
     fn passes(&mut self, Record { pid, event, .. }: &Record) -> bool {
-        if let (Some(family), Some(pid), Event::Fork { parent: Some(parent) }) =
+        if let (Some(family), Some(pid), Event::Fork { parent: Some(parent), .. }) =
             (&mut self.family, pid, event)
             && family.contains(parent)
         {
@@ -139,7 +144,7 @@ pub(super) fn log(state: &State, options: &LogOptions) -> Result<()> {
     }
     let log = options.choice.find(state)?;
     let mut reader = log.read()?;
-    let project = PathBuf::from(&reader.start.project.0);
+    let project = PathBuf::from(&reader.start().project.0);
     let mut filter = Filter {
         topics: &options.only,
         paths: selection::absolute(&options.paths, &project)?,
@@ -148,13 +153,13 @@ pub(super) fn log(state: &State, options: &LogOptions) -> Result<()> {
     if let Some(target) = &options.html {
         let mut records = reader.records()?;
         records.retain(|record| filter.passes(record));
-        return write_page(target, &html::page(&reader.start, reader.start_us, &records));
+        return write_page(target, &html::page(reader.start(), reader.start_us(), &records));
     }
 
     let no_pager = options.display.no_pager || options.follow || options.json;
     let mut output = Output::open(DisplayOptions { no_pager, ..options.display }, &project);
     let is_narrowed = !options.only.is_empty() || !options.paths.is_empty();
-    let mut timeline = Timeline::new(&project, reader.start_us);
+    let mut timeline = Timeline::new(&project, reader.start_us());
     let (mut left_out, mut has_ended) = (0, false);
     let is_running = loop {
         let is_running = log.is_running();
@@ -207,18 +212,18 @@ fn list(state: &State, options: &LogOptions) -> Result<()> {
     let mut json = Vec::new();
     for (back, log) in options.choice.candidates(state)?.enumerate() {
         let reader = log.read()?;
-        let age = microseconds(SystemTime::now()).saturating_sub(reader.start_us);
+        let age = microseconds(SystemTime::now()).saturating_sub(reader.start_us());
         let age = match log.is_running() {
             true => "running".to_owned(),
             false => text::age(Duration::from_micros(age)),
         };
-        let command = timeline::shortened(timeline::command_line(&reader.start.command), 60);
-        rows.push([back.to_string(), age, display(&reader.start.overlay), command]);
+        let command = timeline::shortened(timeline::command_line(&reader.start().command), 60);
+        rows.push([back.to_string(), age, display(&reader.start().overlay), command]);
         json.push(serde_json::json!({
-            "file": crate::overlay::Bytes::new(log.path()),
-            "time_us": reader.start_us,
-            "overlay": reader.start.overlay,
-            "command": reader.start.command,
+            "file": usrun::text::Bytes::new(log.path()),
+            "time_us": reader.start_us(),
+            "overlay": reader.start().overlay,
+            "command": reader.start().command,
             "running": log.is_running(),
         }));
     }

@@ -3,11 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use gateway::authority;
+use usrun::record::{Event, Record, Topic};
+use usrun::text::{authority, display};
 
 use super::timeline::{Timeline, ending};
-use crate::audit::record::{Event, Record, Topic};
-use crate::text::display;
 
 #[derive(Default)]
 pub(super) struct Process {
@@ -89,7 +88,8 @@ impl Summary {
 
     fn add_to_tree(&mut self, timeline: &Timeline, record: &Record) {
         let Some(pid) = record.pid else { return };
-        let parent = if let Event::Fork { parent } = record.event { Some(parent) } else { None };
+        let parent =
+            if let Event::Fork { parent, .. } = record.event { Some(parent) } else { None };
         if parent.is_some() || !self.living.contains_key(&pid) {
             let index = self.processes.len();
             match parent.flatten().and_then(|parent| self.living.get(&parent)) {
@@ -103,7 +103,7 @@ impl Summary {
         let process = &mut self.processes[self.living[&pid]];
         match record.event {
             Event::Exec { .. } => process.commands.push(timeline.words(&record.event).1),
-            Event::Exit { code, signal } => {
+            Event::Exit { code, signal, .. } => {
                 process.ending = Some((ending(code, signal), code == Some(0)));
             }
             _ => {}
@@ -112,7 +112,7 @@ impl Summary {
 
     fn add_use(&mut self, timeline: &Timeline, record: &Record) {
         let uses = match &record.event {
-            Event::Rename { from, to } => {
+            Event::Rename { from, to, .. } => {
                 vec![("rename away", timeline.path(from)), ("rename to", timeline.path(to))]
             }
             event => vec![timeline.words(event)],
@@ -130,20 +130,20 @@ impl Summary {
 
     fn add_traffic(&mut self, event: &Event) {
         let (place, connections, [sent, received], remark) = match event {
-            Event::Lookup { name } => return self.lookups.extend([display(name)]),
+            Event::Lookup { name, .. } => return self.lookups.extend([display(name)]),
             Event::Connect { host, port, error, .. } => {
                 (authority(host, *port), error.is_none().into(), [0; 2], error.clone())
             }
             Event::Close { host, port, sent, received, .. } => {
                 (authority(host, *port), 0, [*sent, *received], None)
             }
-            Event::Inbound { port, sent, received } => {
+            Event::Inbound { port, sent, received, .. } => {
                 (format!("visitors to port {port}"), 1, [*sent, *received], None)
             }
-            Event::HostSocket { path } => {
+            Event::HostSocket { path, .. } => {
                 (display(&path.0), 1, [0; 2], Some("bytes are not counted".to_owned()))
             }
-            Event::Ask { host, port, answer } => {
+            Event::Ask { host, port, answer, .. } => {
                 (authority(host, Some(*port)), 0, [0; 2], Some(format!("asked: {answer}")))
             }
             _ => return,

@@ -4,13 +4,11 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anstyle::Style;
-use gateway::authority;
+use usrun::Result;
+use usrun::record::{Event, Record, Topic};
+use usrun::text::{Bytes, authority, display, shell_quote, size};
 
-use crate::audit::record::{Event, Record, Topic};
 use crate::cli::output::{BOLD, CYAN, DIM, GREEN, Output, PLAIN, RED, YELLOW, pad};
-use crate::error::Result;
-use crate::overlay::Bytes;
-use crate::text::{display, shell_quote, size};
 
 const NAME_WIDTH: usize = 12;
 
@@ -29,7 +27,7 @@ impl<'a> Timeline<'a> {
     /// Takes in each record, whether or not it is written.
     pub(super) fn follow(&mut self, record: &Record) {
         let name = match &record.event {
-            Event::Fork { parent } => self.name_of(*parent).to_owned(),
+            Event::Fork { parent, .. } => self.name_of(*parent).to_owned(),
             // Not the first argument, which a process may choose freely.
             Event::Exec { program, .. } => {
                 display(Path::new(&program.0).file_name().unwrap_or_default())
@@ -48,7 +46,7 @@ impl<'a> Timeline<'a> {
         match &record.event {
             Event::Fork { .. } | Event::Exit { code: Some(0), .. } => true,
             Event::RefuseSyscall { .. } | Event::Unknown => true,
-            Event::Read { path } => !Path::new(&path.0).starts_with(self.project),
+            Event::Read { path, .. } => !Path::new(&path.0).starts_with(self.project),
             Event::Lookup { .. } => record.repeats.is_some(),
             _ => false,
         }
@@ -88,21 +86,21 @@ impl<'a> Timeline<'a> {
                 let (overlay, project) = (display(&start.overlay), display(&start.project.0));
                 ("start", format!("overlay {overlay} of {project}"))
             }
-            Event::Fork { parent: Some(parent) } => ("fork", format!("from {parent}")),
-            Event::Fork { parent: None } => ("fork", "from usrun".to_owned()),
+            Event::Fork { parent: Some(parent), .. } => ("fork", format!("from {parent}")),
+            Event::Fork { parent: None, .. } => ("fork", "from usrun".to_owned()),
             Event::Exec { args, args_cut, .. } => {
                 ("run", command_line(args) + if *args_cut { " [cut short]" } else { "" })
             }
-            Event::Exit { code, signal } => ("exit", ending(*code, *signal)),
-            Event::Read { path } => ("read", self.path(path)),
-            Event::Write { path } => ("write", self.path(path)),
-            Event::Make { path } => ("make", self.path(path)),
-            Event::Remove { path } => ("remove", self.path(path)),
-            Event::Adjust { path } => ("adjust", self.path(path)),
-            Event::Rename { from, to } => {
+            Event::Exit { code, signal, .. } => ("exit", ending(*code, *signal)),
+            Event::Read { path, .. } => ("read", self.path(path)),
+            Event::Write { path, .. } => ("write", self.path(path)),
+            Event::Make { path, .. } => ("make", self.path(path)),
+            Event::Remove { path, .. } => ("remove", self.path(path)),
+            Event::Adjust { path, .. } => ("adjust", self.path(path)),
+            Event::Rename { from, to, .. } => {
                 ("rename", format!("{} -> {}", self.path(from), self.path(to)))
             }
-            Event::Lookup { name } => ("lookup", display(name)),
+            Event::Lookup { name, .. } => ("lookup", display(name)),
             Event::Connect { transport, host, port, error, .. } => {
                 let failed = error.as_ref().map(|error| format!(" failed: {}", display(error)));
                 let (place, transport) = (place(host, *port), display(transport));
@@ -111,24 +109,24 @@ impl<'a> Timeline<'a> {
             Event::Close { host, port, sent, received, .. } => {
                 ("close", format!("{}, {}", place(host, *port), traffic(*sent, *received)))
             }
-            Event::Inbound { port, sent, received } => {
+            Event::Inbound { port, sent, received, .. } => {
                 ("serve", format!("a visitor to port {port}, {}", traffic(*sent, *received)))
             }
-            Event::HostSocket { path } => ("connect", display(&path.0)),
-            Event::Ask { host, port, answer } => {
+            Event::HostSocket { path, .. } => ("connect", display(&path.0)),
+            Event::Ask { host, port, answer, .. } => {
                 ("ask", format!("{}: {}", place(host, Some(*port)), display(answer)))
             }
             Event::RefuseFile(refusal) => ("refuse", refusal.to_string()),
             Event::RefuseNet(refusal) => ("refuse", display(&refusal.message)),
-            Event::RefuseSyscall { name, rule } => {
+            Event::RefuseSyscall { name, rule, .. } => {
                 ("refuse", format!("the syscall {} ({})", display(name), display(rule)))
             }
-            Event::Limit { limit } => ("limit", format!("--{} was reached", display(limit))),
+            Event::Limit { limit, .. } => ("limit", format!("--{} was reached", display(limit))),
             Event::Omitted { topic, count } => {
                 ("omit", format!("{count} more of {}: its share of the log is full", topic.name()))
             }
             Event::End => ("end", String::new()),
-            Event::Unknown => ("unknown", "an event that only a newer usrun knows".to_owned()),
+            _ => ("unknown", "an event that only a newer usrun knows".to_owned()),
         }
     }
 }
@@ -140,7 +138,7 @@ fn style(event: &Event) -> Style {
         Some(Topic::Changes) => GREEN,
         Some(Topic::Network) => CYAN,
         Some(Topic::Refusals) => RED,
-        None => YELLOW,
+        _ => YELLOW,
     }
 }
 

@@ -14,14 +14,11 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use ratatui::DefaultTerminal;
+use usrun::{Changes, CommitOptions, Context, Error, Result, State};
 
 use self::picker::{Decision, Picker};
 use super::diagnostics::say;
 use super::{commit, prompt, selection};
-use crate::changes::Changes;
-use crate::commits::CommitOptions;
-use crate::error::{Context, Error, Result};
-use crate::state::State;
 
 /// How long a signal to end may wait for the screen to be put back.
 const SIGNAL_DELAY: Duration = Duration::from_millis(200);
@@ -59,9 +56,11 @@ pub(super) fn pick(changes: &Changes, overlay: &str) -> Result<Option<CommitOpti
     let _ = ratatui::try_restore();
     let _ = mask_before.thread_set_mask();
     Ok(match decision.to("use the terminal")? {
-        Decision::Commit => {
-            picker.picked_paths().map(|paths| CommitOptions { paths, ..CommitOptions::default() })
-        }
+        Decision::Commit => picker.picked_paths().map(|paths| {
+            let mut options = CommitOptions::default();
+            options.paths.extend(paths);
+            options
+        }),
         Decision::Leave => None,
     })
 }

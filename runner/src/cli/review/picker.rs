@@ -5,11 +5,11 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
-use review::Change;
+use usrun::changes::{LineKind, Style};
+use usrun::text::{count, escape_content};
+use usrun::{Change, Changes};
 
-use crate::changes::{Changes, LineKind, Style};
 use crate::cli::describe::{self, Group};
-use crate::text::{count, escape_content};
 
 /// The most lines that the right pane holds; `usrun diff` has no limit.
 const MOST_LINES: usize = 20_000;

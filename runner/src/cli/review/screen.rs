@@ -5,10 +5,10 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Paragraph};
+use usrun::changes::LineKind;
+use usrun::text::count;
 
 use super::picker::{Item, Picker};
-use crate::changes::LineKind;
-use crate::text::count;
 
 const KEYS: &str = " ↑↓ file  space pick  a all/none  PgUp PgDn ←→ scroll  c commit  q quit";
 

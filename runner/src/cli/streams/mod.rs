@@ -12,10 +12,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::thread::JoinHandle;
 
 use rustix::fs::{FileType, fstat};
+use usrun::{Command, Context, Error, Result};
 
 pub(super) use self::terminal::{Screen, Terminal, is_foreground, is_raw, restore_after_panic};
-use crate::error::{Context, Error, Result};
-use crate::sandbox::Command;
 
 /// What one of the three descriptors leads to. Equal ones share a stand-in, which keeps the order
 /// of what is written to them.

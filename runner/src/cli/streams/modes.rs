@@ -14,63 +14,56 @@ const MODES: [(u32, bool); 15] = [
 
 const SCREENS: [u32; 3] = [47, 1047, 1049];
 
-const ESCAPE: u8 = 0x1b;
-const LONGEST_SEQUENCE: usize = 64;
-
+/// The state of the user's terminal, as far as the guest's output has changed it.
 #[derive(Default)]
 pub(super) struct Modes {
-    /// The control sequence being read, after its ESC.
-    sequence: Option<Vec<u8>>,
+    parser: vte::Parser,
+    state: State,
+}
+
+#[derive(Default)]
+struct State {
+    /// Whether each of [`MODES`] differs from its normal setting.
     is_changed: [bool; MODES.len()],
     has_attributes: bool,
     /// Entries pushed on the stack of kitty's keyboard protocol.
     keyboard_depth: u32,
 }
 
-impl Modes {
-    /// Takes the guest's output, cut anywhere.
-    pub(super) fn observe(&mut self, output: &[u8]) {
-        for &byte in output {
-            match (&mut self.sequence, byte) {
-                (_, ESCAPE) => self.sequence = Some(Vec::new()),
-                (None, _) => {}
-                (Some(sequence), b'[') if sequence.is_empty() => sequence.push(byte),
-                (Some(sequence), b' '..=b'?')
-                    if (1..LONGEST_SEQUENCE).contains(&sequence.len()) =>
-                {
-                    sequence.push(byte);
-                }
-                (Some(_), _) => {
-                    let sequence = self.sequence.take().unwrap_or_default();
-                    if let Some(parameters) = String::from_utf8_lossy(&sequence).strip_prefix('[') {
-                        self.apply(parameters, byte);
-                    }
+impl vte::Perform for State {
+    fn csi_dispatch(&mut self, parameters: &vte::Params, markers: &[u8], _: bool, command: char) {
+        let mut numbers =
+            parameters.iter().filter_map(|parts| parts.first().copied().map(u32::from));
+        match (markers, command) {
+            (b"?", 'h' | 'l') => {
+                let index_of = |number| MODES.iter().position(|(mode, _)| *mode == number);
+                for index in numbers.filter_map(index_of) {
+                    self.is_changed[index] = (command == 'h') != MODES[index].1;
                 }
             }
-        }
-    }
-
-    fn apply(&mut self, parameters: &str, command: u8) {
-        match (parameters.split_at_checked(1), command) {
-            (Some(("?", numbers)), b'h' | b'l') => {
-                for number in numbers.split(';').filter_map(|number| number.parse::<u32>().ok()) {
-                    if let Some(index) = MODES.iter().position(|(mode, _)| *mode == number) {
-                        self.is_changed[index] = (command == b'h') != MODES[index].1;
-                    }
-                }
+            (b">", 'u') => self.keyboard_depth = self.keyboard_depth.saturating_add(1),
+            (b"<", 'u') => {
+                // A missing count reads as 0, and means 1.
+                let count = numbers.next().unwrap_or(0).max(1);
+                self.keyboard_depth = self.keyboard_depth.saturating_sub(count);
             }
-            (Some((">", _)), b'u') => self.keyboard_depth = self.keyboard_depth.saturating_add(1),
-            (Some(("<", count)), b'u') => {
-                self.keyboard_depth =
-                    self.keyboard_depth.saturating_sub(count.parse().unwrap_or(1));
-            }
-            (_, b'm') => self.has_attributes = !matches!(parameters, "" | "0" | "00"),
+            (b"", 'm') => self.has_attributes = numbers.any(|number| number != 0),
             _ => {}
         }
     }
+}
+
+impl Modes {
+    /// Takes the guest's output, cut anywhere.
+    pub(super) fn observe(&mut self, output: &[u8]) {
+        self.parser.advance(&mut self.state, output);
+    }
 
     fn changed(&self) -> impl Iterator<Item = (u32, bool)> {
-        MODES.into_iter().zip(self.is_changed).filter_map(|(mode, changed)| changed.then_some(mode))
+        MODES
+            .into_iter()
+            .zip(self.state.is_changed)
+            .filter_map(|(mode, changed)| changed.then_some(mode))
     }
 
     /// Whether the guest is on the alternate screen.
@@ -99,13 +92,13 @@ impl Modes {
     /// What returns the terminal to normal; nothing after a guest that tidied up.
     pub(super) fn reset(&self) -> String {
         let mut reset = String::new();
-        if self.keyboard_depth > 0 {
-            let _ = write!(reset, "\x1b[<{}u", self.keyboard_depth);
+        if self.state.keyboard_depth > 0 {
+            let _ = write!(reset, "\x1b[<{}u", self.state.keyboard_depth);
         }
         for (mode, normal) in self.changed() {
             let _ = write!(reset, "\x1b[?{mode}{}", if normal { 'h' } else { 'l' });
         }
-        if self.has_attributes {
+        if self.state.has_attributes {
             reset.push_str("\x1b[0m");
         }
         reset
@@ -125,6 +118,12 @@ mod tests {
     #[test]
     fn a_tidy_guest_needs_no_reset() {
         assert_eq!(reset_after("\x1b[?1049h\x1b[31mred\x1b[m\x1b[?1049l [?25l"), "");
+    }
+
+    #[test]
+    fn a_string_or_a_cancelled_sequence_switches_nothing() {
+        let title = format!("\x1b]0;{}[?25l\x07", "x".repeat(100_000));
+        assert_eq!(reset_after(&format!("{title}\x1b[?1049\x18h\x1b[>1u\x1b[<u")), "");
     }
 
     #[test]

@@ -29,8 +29,9 @@ use rustix::termios::{
 pub(in crate::cli) use self::takeover::Screen;
 use super::modes::Modes;
 use super::relay::write_all;
+use crate::cli::host;
 use crate::cli::interrupt::Interrupt;
-use crate::{host, threads};
+use crate::threads;
 
 /// How often to look again at what sends no event: a return to the foreground, another program
 /// giving the terminal back, the guest reading a line.

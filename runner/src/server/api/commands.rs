@@ -14,12 +14,12 @@ use base64::prelude::BASE64_STANDARD;
 use nix::sys::signal::Signal;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use usrun::Command;
 
 use super::Shared;
 use super::extract::{Object, Query, TheCommand, TheSandbox, Whole};
 use super::route::NDJSON;
 use super::streams::{Source, respond};
-use crate::Command;
 use crate::server::problem::{Outcome, Problem};
 use crate::server::tenant::{Ending, Job, JobOptions, Next, Overflow, Slot, Stream, Tenant};
 

@@ -7,11 +7,11 @@ use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
 use axum::http::request::Parts;
 use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
+use usrun::text::size;
 
 use crate::server::connection::READ_PATIENCE;
 use crate::server::problem::{Outcome, Problem};
 use crate::server::tenant::{Job, Slot, Tenant};
-use crate::text::size;
 
 /// The limit on every body but a file's.
 const MAX_BODY: u64 = 1 << 20;

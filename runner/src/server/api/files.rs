@@ -10,18 +10,17 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use nix::errno::Errno;
 use schemars::JsonSchema;
-use sentry::protocol::FileOp;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
+use usrun::files::{EntryKind, FileOp};
+use usrun::{Command, Context, Error, Exit};
 
 use super::Shared;
 use super::extract::{Query, TheSandbox, Upload};
 use super::route::BYTES;
 use super::streams::{PIECE_SIZE, Source, respond_when_ready};
-use crate::error::Context;
 use crate::server::problem::{Outcome, Problem};
 use crate::server::tenant::{Attended, Slot, Tenant};
-use crate::{Command, Error, Exit};
 
 const MAX_FILE: u64 = 256 << 20;
 const MAX_PATH: usize = 4095;
@@ -68,9 +67,7 @@ impl Place {
         if !(1..=MAX_PATH).contains(&self.path.len()) || self.path.contains('\0') {
             return Err(Problem::invalid(format!("a path has 1 to {MAX_PATH} bytes, and no NUL")));
         }
-        let mut command = Command::new([&self.path]).pipe_stdout();
-        command.settings.file_op = Some(file_op);
-        Ok(command)
+        Ok(Command::file_op(file_op, &self.path))
     }
 
     async fn start(
@@ -172,38 +169,24 @@ pub(super) async fn list(
     Query(place): Query<Place>,
 ) -> Outcome<Json<Listing>> {
     let mut underway = place.start(tenant, slot, FileOp::List).await?;
-    let (mut entries, mut unparsed) = (Vec::new(), Vec::new());
-    while entries.len() <= MAX_ENTRIES
-        && let Some(bytes) = underway.next().await?
-    {
-        unparsed.extend(bytes);
-        let mut rest = &unparsed[..];
-        while let Some((entry, after)) = first_entry(rest) {
-            entries.extend(Some(entry).filter(|entry| entry.name != "." && entry.name != ".."));
-            rest = after;
-        }
-        unparsed = rest.to_vec();
+    let listing = underway.attended.process.read_listing(MAX_ENTRIES).await?;
+    if !listing.is_cut {
+        underway.finish().await?;
     }
-    let truncated = entries.len() > MAX_ENTRIES;
-    entries.truncate(MAX_ENTRIES);
+    let mut entries: Vec<Entry> = listing.entries.iter().map(Entry::new).collect();
+    // Replacing bytes that are not UTF-8 can change the order.
     entries.sort_by(|one, other| one.name.cmp(&other.name));
-    Ok(Json(Listing { entries, truncated }))
+    Ok(Json(Listing { entries, truncated: listing.is_cut }))
 }
 
-/// Takes a `linux_dirent64` off the front, if it is all there. A guest may have forged it.
-fn first_entry(bytes: &[u8]) -> Option<(Entry, &[u8])> {
-    let (&[.., low, high, kind], _) = bytes.split_first_chunk::<19>()?;
-    let (record, rest) =
-        bytes.split_at_checked(usize::from(u16::from_ne_bytes([low, high])).max(19))?;
-    let name = record[19..].split(|&byte| byte == 0).next()?;
-    let kind = match kind {
-        libc::DT_REG => "file",
-        libc::DT_DIR => "directory",
-        libc::DT_LNK => "symlink",
-        _ => "other",
-    };
-    Some((
-        Entry { name: String::from_utf8_lossy(&name[..name.len().min(255)]).into_owned(), kind },
-        rest,
-    ))
+impl Entry {
+    fn new(entry: &usrun::files::Entry) -> Entry {
+        let kind = match entry.kind {
+            EntryKind::File => "file",
+            EntryKind::Directory => "directory",
+            EntryKind::Symlink => "symlink",
+            EntryKind::Other => "other",
+        };
+        Entry { name: entry.name.to_string_lossy().into_owned(), kind }
+    }
 }

@@ -9,14 +9,14 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use usrun::record::microseconds;
+use usrun::{Log, LogReader};
 
 use super::Shared;
 use super::extract::{Last, Object, Query, TheSandbox};
 use super::route::NDJSON;
 use super::streams::{PIECE_SIZE, Source, respond};
-use crate::audit::record::microseconds;
 use crate::server::problem::{Outcome, Problem};
-use crate::{Log, LogReader};
 
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -70,9 +70,9 @@ pub(super) async fn answer(
     Object(Reply { answer }): Object<Reply>,
 ) -> Outcome<StatusCode> {
     let answer = match answer {
-        Answer::Once => crate::Answer::Once,
-        Answer::Run => crate::Answer::ThisRun,
-        Answer::No => crate::Answer::No,
+        Answer::Once => usrun::Answer::Once,
+        Answer::Run => usrun::Answer::ThisRun,
+        Answer::No => usrun::Answer::No,
     };
     match slot.questions.take(&id).is_some_and(|question| question.answer(answer)) {
         true => Ok(StatusCode::NO_CONTENT),
@@ -113,7 +113,7 @@ impl Source for Trail {
     async fn next(&mut self) -> Outcome<Option<Bytes>> {
         while let Some(log) = self.logs.last() {
             if self.reader.is_none() {
-                self.reader = log.read().ok().filter(|reader| reader.start_us >= self.since_us);
+                self.reader = log.read().ok().filter(|reader| reader.start_us() >= self.since_us);
             }
             let (may_grow, mut lines) = (self.follows && log.is_running(), String::new());
             while lines.len() < PIECE_SIZE

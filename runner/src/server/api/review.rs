@@ -10,14 +10,14 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use usrun::changes::renamed_from;
+use usrun::{Change, ChangeKind};
 
 use super::Shared;
 use super::extract::{Object, TheSandbox};
 use super::route::{PATCH, TAR};
 use super::streams::{Written, respond_when_ready};
-use crate::changes::renamed_from;
 use crate::server::problem::Outcome;
-use crate::{Change, ChangeKind};
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]

@@ -8,6 +8,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use usrun::spec::Key;
 
 use super::Shared;
 use super::commands::check_variables;
@@ -15,7 +16,6 @@ use super::extract::{Last, Object, TheSandbox};
 use crate::server::charter::{Amounts, Limits, Wishes};
 use crate::server::problem::Outcome;
 use crate::server::tenant::{Slot, Tenant};
-use crate::spec::Key;
 
 const NAME: &str = "^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$";
 

@@ -50,7 +50,7 @@ pub(super) struct Outlet(mpsc::Sender<Outcome<Bytes>>);
 
 impl Written {
     pub(super) fn by(
-        write: impl FnOnce(&mut BufWriter<Outlet>) -> crate::Result<()> + Send + 'static,
+        write: impl FnOnce(&mut BufWriter<Outlet>) -> usrun::Result<()> + Send + 'static,
     ) -> Written {
         let (sender, receiver) = mpsc::channel(2);
         tokio::task::spawn_blocking(move || {

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use vfs::view::defaults::{Surroundings, anonymous_view};
+use usrun::policy::{Place, PolicyFile};
+use usrun::spec::{Entry, Key, Pattern};
+use usrun::text::display;
+use usrun::{Error, Result, Setting, Spec};
 
-use crate::policy::{Place, PolicyFile};
 use crate::server::charter::{Charter, Limits};
-use crate::spec::{Entry, Key, Pattern};
-use crate::text::display;
-use crate::{Error, Result, Setting, Spec};
 
 const DEFAULTS: &str = "the server's defaults";
 
@@ -105,15 +104,8 @@ pub(super) fn hide(spec: &mut Spec, path: &Path) {
 
 /// Refuses a layout in which one tenant's guests would see the files of all.
 pub(super) fn check_out_of_sight(state: &Path, charter: &Charter) -> Result<()> {
-    let nowhere = Path::new("/nonexistent");
-    let surroundings = Surroundings {
-        project: nowhere,
-        home: None,
-        variables: &BTreeMap::new(),
-        programs: &[],
-        shown: &charter.grant.shown().cloned().collect::<Vec<_>>(),
-    };
-    let mut visible: Vec<PathBuf> = anonymous_view(&surroundings, nowhere).readable_roots();
+    let shown: Vec<PathBuf> = charter.grant.shown().cloned().collect();
+    let mut visible = usrun::host::anonymous_roots(&shown);
     visible.extend(charter.images.values().chain(charter.templates.values()).cloned());
     let tenants = state.join("tenants");
     match visible.iter().find(|top| tenants.starts_with(top) || top.starts_with(&tenants)) {

@@ -10,12 +10,11 @@ use std::time::Duration;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
+use usrun::text::{display, escape_content};
+use usrun::{Context, Error, Overlay, Result};
 
 use self::grant::Grant;
 use super::charter::{Amounts, Charter};
-use crate::error::{Context, Error, Result};
-use crate::overlay::check_name;
-use crate::text::{display, escape_content};
 
 const VERSION: u32 = 1;
 /// In a range that neither `useradd` nor systemd hands out.
@@ -79,14 +78,14 @@ pub(super) struct Digest(pub(super) [u8; 32]);
 impl<'de> Deserialize<'de> for Time {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Time, D::Error> {
         const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
-        let time = crate::text::parse_duration(&String::deserialize(from)?);
+        let time = usrun::text::parse_duration(&String::deserialize(from)?);
         time.map(|time| Time(time.min(CENTURY))).map_err(D::Error::custom)
     }
 }
 
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Size, D::Error> {
-        crate::text::parse_size(&String::deserialize(from)?).map(Size).map_err(D::Error::custom)
+        usrun::text::parse_size(&String::deserialize(from)?).map(Size).map_err(D::Error::custom)
     }
 }
 
@@ -127,7 +126,7 @@ impl Config {
         let base = path.parent().unwrap_or(path);
         let faulty = |problem: &str| Error::BadOption(format!("{}: {problem}", display(path)));
         file.check().map_err(|problem| faulty(&problem))?;
-        file.state = vfs::view::resolve(&base.join(&file.state));
+        file.state = usrun::host::resolve(&base.join(&file.state));
         let tls = file.tls.take().map(|Tls { certificate, key }| Tls {
             certificate: base.join(certificate),
             key: base.join(key),
@@ -196,7 +195,7 @@ impl File {
         } else if !tokens.chain(&self.metrics_token_sha256).all(|token| seen.insert(token)) {
             "one token is listed twice; give each its own"
         } else {
-            return match self.tenants.keys().find(|name| check_name(name).is_err()) {
+            return match self.tenants.keys().find(|name| Overlay::check_name(name).is_err()) {
                 Some(name) => Err(format!("'{}' cannot name a tenant: {NAME_RULE}", display(name))),
                 None => Ok(()),
             };

@@ -12,7 +12,7 @@ use hyper::body::{Body as _, Incoming};
 use subtle::ConstantTimeEq;
 use tokio::sync::watch;
 
-use super::metrics::{self, Tally};
+use super::metrics::{self, RequestStats};
 use super::worker::Worker;
 use crate::server::config::Digest;
 use crate::server::problem::{Outcome, Problem};
@@ -30,7 +30,7 @@ pub(super) struct Gate {
     workers: Vec<Arc<Worker>>,
     tokens: Vec<(Digest, Bearer)>,
     /// The requests of no tenant.
-    others: Tally,
+    others: RequestStats,
     draining: watch::Receiver<bool>,
 }
 
@@ -45,7 +45,7 @@ impl Gate {
             tokens
                 .extend(worker.account.tokens.iter().map(|&token| (token, Bearer::Tenant(index))));
         }
-        Gate { workers, tokens, others: Tally::default(), draining }
+        Gate { workers, tokens, others: RequestStats::default(), draining }
     }
 
     pub(super) async fn answer(&self, request: Request<Incoming>) -> Response {
@@ -61,11 +61,11 @@ impl Gate {
         if bearer.is_none() || unread.load(Relaxed) > 0 {
             headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
-        let (tenant, tally) = match bearer {
-            Some(Bearer::Tenant(index)) => (self.workers[index].name(), &self.workers[index].tally),
+        let (tenant, stats) = match bearer {
+            Some(Bearer::Tenant(index)) => (self.workers[index].name(), &self.workers[index].stats),
             _ => ("", &self.others),
         };
-        tally.count(response.status(), started.elapsed());
+        stats.count(response.status(), started.elapsed());
         tracing::info!(tenant, %method, path = uri.path(), status = response.status().as_u16());
         response
     }
@@ -100,7 +100,7 @@ impl Gate {
                 Ok(([(header::ALLOW, "GET,HEAD")], problem).into_response())
             }
             ("/metrics", Some(Bearer::Monitor)) => {
-                Ok(metrics::page(&self.workers, Some(&self.others)).await)
+                metrics::page(&self.workers, Some(&self.others)).await
             }
             (_, Some(Bearer::Monitor)) => Err(Problem::forbidden("this token only reads /metrics")),
             (path, Some(Bearer::Tenant(index))) => {
@@ -112,7 +112,7 @@ impl Gate {
                     ))
                 })?;
                 if path == "/metrics" {
-                    return Ok(metrics::page(std::slice::from_ref(worker), None).await);
+                    return metrics::page(std::slice::from_ref(worker), None).await;
                 }
                 let (mut parts, body) = request.into_parts();
                 keep_only_content_headers(&mut parts.headers);

@@ -16,10 +16,10 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio_rustls::TlsAcceptor;
+use usrun::text::{display, reason};
+use usrun::{Context, Error, Result};
 
-use crate::error::{Context, Error, Result, reason};
 use crate::server::config::Tls;
-use crate::text::display;
 
 /// After this silence the kernel asks whether a peer, who may be following a quiet log, is alive.
 const KEEPALIVE_SECONDS: u32 = 60;
@@ -144,7 +144,12 @@ fn acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
         .map_err(|error| unfit("certificate", certificate, error))?;
     let key =
         PrivateKeyDer::from_pem_file(key).map_err(|error| unfit("private key", key, error))?;
-    let mut config = ServerConfig::builder_with_provider(crate::secrets::provider())
+    #[allow(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but is far lighter to build"
+    )]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))
         .map_err(|error| {

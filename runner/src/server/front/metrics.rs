@@ -1,114 +1,142 @@
-//! Counts requests, and writes the counts and the workers' gauges in Prometheus's text format.
+//! Counts requests, and answers `/metrics` with those counts and the workers' gauges.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
 
 use super::worker::Worker;
 use crate::server::charter::Amounts;
+use crate::server::problem::{Outcome, Problem};
 
-const BUCKETS: [f64; 7] = [0.005, 0.025, 0.1, 0.5, 2.5, 30.0, f64::INFINITY];
+const BUCKETS: [f64; 6] = [0.005, 0.025, 0.1, 0.5, 2.5, 30.0];
 /// A worker that takes longer to give its figures counts as down.
-const PATIENCE: Duration = Duration::from_secs(3);
+const WORKER_TIMEOUT: Duration = Duration::from_secs(3);
 
-#[derive(Default)]
-pub(super) struct Tally(Mutex<Counts>);
-
-#[derive(Default)]
-struct Counts {
-    by_status: BTreeMap<u16, u64>,
-    /// How many took no longer than each of [`BUCKETS`].
-    within: [u64; BUCKETS.len()],
-    seconds: f64,
+/// The requests of one tenant.
+pub(super) struct RequestStats {
+    by_status: Mutex<BTreeMap<u16, u64>>,
+    latency: Histogram,
 }
 
-impl Tally {
-    pub(super) fn count(&self, status: StatusCode, time: Duration) {
-        let (mut counts, seconds) = (self.0.lock(), time.as_secs_f64());
-        *counts.by_status.entry(status.as_u16()).or_default() += 1;
-        counts.seconds += seconds;
-        for (count, bound) in counts.within.iter_mut().zip(BUCKETS) {
-            *count += u64::from(seconds <= bound);
-        }
+impl Default for RequestStats {
+    fn default() -> RequestStats {
+        RequestStats { by_status: Mutex::default(), latency: Histogram::new(BUCKETS) }
     }
 }
 
-/// A metric's name, type and help text.
-type Family = (&'static str, &'static str, &'static str);
+impl RequestStats {
+    pub(super) fn count(&self, status: StatusCode, time: Duration) {
+        *self.by_status.lock().entry(status.as_u16()).or_default() += 1;
+        self.latency.observe(time.as_secs_f64());
+    }
+}
 
-const REQUESTS: Family = ("usrun_requests_total", "counter", "Requests, by status.");
-const LATENCY: Family = ("usrun_request_seconds", "histogram", "Time until a response's head.");
-const UP: Family = ("usrun_worker_up", "gauge", "Whether the tenant's worker answers.");
-const RESTARTS: Family = ("usrun_worker_restarts_total", "counter", "Workers that ended unasked.");
-const USAGE: Family = ("usrun_usage", "gauge", "What the tenant holds; storage is in bytes.");
-const QUOTA: Family = ("usrun_quota", "gauge", "What the tenant may hold.");
+/// A metric's samples, each with its labels.
+type Samples<M> = Vec<(Vec<(&'static str, String)>, M)>;
 
-/// The samples of each family, which must stand together.
-#[derive(Default)]
-struct Page(BTreeMap<Family, String>);
+/// The samples that one caller may see.
+#[derive(Debug, Default)]
+struct Page {
+    requests: Samples<ConstCounter>,
+    latency: Samples<Histogram>,
+    up: Samples<ConstGauge>,
+    restarts: Samples<ConstCounter>,
+    usage: Samples<ConstGauge>,
+    quota: Samples<ConstGauge>,
+}
 
 impl Page {
-    /// A tenant's name needs no escaping.
-    fn add(&mut self, family: Family, suffix: &str, labels: &str, value: impl std::fmt::Display) {
-        _ = writeln!(self.0.entry(family).or_default(), "{}{suffix}{{{labels}}} {value}", family.0);
+    fn add_requests(&mut self, tenant: &str, stats: &RequestStats) {
+        let tenant = ("tenant", tenant.to_owned());
+        for (status, &count) in stats.by_status.lock().iter() {
+            let labels = vec![tenant.clone(), ("status", status.to_string())];
+            self.requests.push((labels, ConstCounter::new(count)));
+        }
+        self.latency.push((vec![tenant], stats.latency.clone()));
     }
 
-    fn add_tally(&mut self, tenant: &str, tally: &Tally) {
-        let counts = tally.0.lock();
-        for (status, count) in &counts.by_status {
-            self.add(REQUESTS, "", &format!("{tenant},status=\"{status}\""), count);
+    /// `usage` is `None` if the worker did not answer.
+    fn add_worker(&mut self, worker: &Worker, usage: Option<Amounts>) {
+        let (tenant, most) = (worker.name(), worker.account.max_requests);
+        let labels = vec![("tenant", tenant.to_owned())];
+        self.add_requests(tenant, &worker.stats);
+        self.up.push((labels.clone(), ConstGauge::new(usage.is_some().into())));
+        self.restarts.push((labels, ConstCounter::new(worker.restarts.load(Relaxed))));
+        self.quota.extend(resources(tenant, worker.account.charter.quota, most));
+        if let Some(usage) = usage {
+            self.usage.extend(resources(tenant, usage, most - worker.requests.available_permits()));
         }
-        for (bound, count) in BUCKETS.iter().zip(counts.within) {
-            let bound = if bound.is_finite() { bound.to_string() } else { "+Inf".to_owned() };
-            self.add(LATENCY, "_bucket", &format!("{tenant},le=\"{bound}\""), count);
-        }
-        self.add(LATENCY, "_sum", tenant, counts.seconds);
-        self.add(LATENCY, "_count", tenant, counts.within[BUCKETS.len() - 1]);
-    }
-
-    fn add_amounts(&mut self, family: Family, tenant: &str, amounts: Amounts, requests: usize) {
-        let Amounts { sandboxes, running, commands, storage } = amounts;
-        let labels = |resource| format!("{tenant},resource=\"{resource}\"");
-        let counts = [sandboxes, running, commands, requests];
-        for (resource, count) in ["sandboxes", "running", "commands", "requests"].iter().zip(counts)
-        {
-            self.add(family, "", &labels(resource), count);
-        }
-        self.add(family, "", &labels(&"storage"), storage);
     }
 }
 
-pub(super) async fn page(workers: &[Arc<Worker>], others: Option<&Tally>) -> Response {
-    let ask = |worker: &Arc<Worker>| {
-        let worker = Arc::clone(worker);
-        tokio::spawn(async move { tokio::time::timeout(PATIENCE, worker.info()).await.ok()? })
+fn resources(tenant: &str, amounts: Amounts, requests: usize) -> Samples<ConstGauge> {
+    let Amounts { sandboxes, running, commands, storage } = amounts;
+    let values = [
+        ("sandboxes", sandboxes as u64),
+        ("running", running as u64),
+        ("commands", commands as u64),
+        ("requests", requests as u64),
+        ("storage", storage),
+    ];
+    let sample = |(resource, value): (&str, u64)| {
+        let labels = vec![("tenant", tenant.to_owned()), ("resource", resource.to_owned())];
+        (labels, ConstGauge::new(value.try_into().unwrap_or(i64::MAX)))
     };
-    let (answers, mut page) = (workers.iter().map(ask).collect::<Vec<_>>(), Page::default());
-    for (worker, answer) in workers.iter().zip(answers) {
-        let (tenant, info) = (format!("tenant=\"{}\"", worker.name()), answer.await.ok().flatten());
-        let most = worker.account.max_requests;
-        page.add_tally(&tenant, &worker.tally);
-        page.add(UP, "", &tenant, u8::from(info.is_some()));
-        page.add(RESTARTS, "", &tenant, worker.restarts.load(Relaxed));
-        page.add_amounts(QUOTA, &tenant, worker.account.charter.quota, most);
-        if let Some(info) = info {
-            page.add_amounts(
-                USAGE,
-                &tenant,
-                info.usage,
-                most - worker.requests.available_permits(),
-            );
-        }
+    values.map(sample).into()
+}
+
+impl Collector for Page {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let to = &mut encoder;
+        family(to, "usrun_requests", "Requests, by status.", &self.requests)?;
+        family(to, "usrun_request_seconds", "Time until a response's head.", &self.latency)?;
+        family(to, "usrun_worker_up", "Whether the tenant's worker answers.", &self.up)?;
+        family(to, "usrun_worker_restarts", "Workers that ended unasked.", &self.restarts)?;
+        family(to, "usrun_usage", "What the tenant holds; storage is in bytes.", &self.usage)?;
+        family(to, "usrun_quota", "What the tenant may hold.", &self.quota)
     }
-    others.inspect(|tally| page.add_tally("tenant=\"\"", tally));
-    let text = page.0.iter().fold(String::new(), |text, ((name, kind, help), samples)| {
-        format!("{text}# HELP {name} {help}\n# TYPE {name} {kind}\n{samples}")
-    });
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
+}
+
+fn family<M: EncodeMetric>(
+    to: &mut DescriptorEncoder,
+    name: &str,
+    help: &str,
+    samples: &Samples<M>,
+) -> fmt::Result {
+    let Some((_, first)) = samples.first() else { return Ok(()) };
+    let mut family = to.encode_descriptor(name, help, None, first.metric_type())?;
+    samples.iter().try_for_each(|(labels, metric)| metric.encode(family.encode_family(labels)?))
+}
+
+/// The metrics of `workers`, and of the requests that belong to no tenant.
+pub(super) async fn page(
+    workers: &[Arc<Worker>],
+    others: Option<&RequestStats>,
+) -> Outcome<Response> {
+    let asked = workers.iter().map(|worker| tokio::time::timeout(WORKER_TIMEOUT, worker.info()));
+    let answers = join_all(asked.collect::<Vec<_>>()).await;
+    let mut page = Page::default();
+    for (worker, answer) in workers.iter().zip(answers) {
+        page.add_worker(worker, answer.ok().flatten().map(|info| info.usage));
+    }
+    others.inspect(|stats| page.add_requests("", stats));
+
+    let mut registry = Registry::default();
+    registry.register_collector(Box::new(page));
+    let mut text = String::new();
+    prometheus_text::encode(&mut text, &registry).map_err(Problem::internal)?;
+    Ok(([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text).into_response())
 }

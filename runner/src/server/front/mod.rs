@@ -23,6 +23,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
+use usrun::{Context, Result};
 
 use self::gate::Gate;
 pub(crate) use self::listener::Address;
@@ -30,7 +31,6 @@ use self::listener::Listener;
 use self::worker::{Grounds, Worker};
 use super::config::Config;
 use super::connection;
-use crate::error::{Context, Result};
 
 const MAX_CONNECTIONS: u32 = 4096;
 /// A running sandbox takes about five, and a command four more.

@@ -22,15 +22,15 @@ use tokio::net::UnixStream;
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinHandle;
+use usrun::text::display;
+use usrun::{Context, Error, Result};
 
-use super::metrics::Tally;
-use crate::error::{Context, Error, Result};
+use super::metrics::RequestStats;
+use crate::folders::{make_private_folder, names_in};
 use crate::lock::Lock;
 use crate::server::api::TenantInfo;
 use crate::server::config::Account;
 use crate::server::problem::{Outcome, Problem};
-use crate::state::{make_private_folder, names_in};
-use crate::text::display;
 
 const RESTART_DELAY: Duration = Duration::from_secs(1);
 const MAX_INFO_SIZE: usize = 4 << 20;
@@ -106,7 +106,7 @@ fn owner(path: &Path) -> Result<u32> {
 pub(super) struct Worker {
     pub(super) account: Account,
     pub(super) requests: Arc<Semaphore>,
-    pub(super) tally: Tally,
+    pub(super) stats: RequestStats,
     pub(super) restarts: AtomicU64,
     uid: Option<u32>,
     /// It outlasts the process, so that a connection made during a restart waits.
@@ -125,7 +125,7 @@ impl Worker {
         let (listener, address) = grounds.bind()?;
         let worker = Arc::new(Worker {
             requests: Arc::new(Semaphore::new(account.max_requests)),
-            tally: Tally::default(),
+            stats: RequestStats::default(),
             restarts: AtomicU64::new(0),
             uid: grounds.settle(&account.charter.folder)?,
             listener,

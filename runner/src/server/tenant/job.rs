@@ -10,11 +10,11 @@ use futures_util::future::join;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::sync::{Mutex, mpsc};
+use usrun::{Command, Error, Exit};
 
 use super::output::{Ending, Output, Overflow, Stream};
 use super::{Attended, Slot, Tenant, new_id};
 use crate::server::problem::{Outcome, Problem};
-use crate::{Command, Error, Exit};
 
 const PIECE_SIZE: usize = 32 << 10;
 const MAX_WAITING_SIGNALS: usize = 16;
@@ -153,14 +153,14 @@ impl Job {
     }
 }
 
-fn ending(exit: crate::Result<Exit>, timed_out: bool) -> Ending {
+fn ending(exit: usrun::Result<Exit>, timed_out: bool) -> Ending {
     let blank = Ending::default();
     match exit {
         Ok(Exit::Code(code)) => Ending { code: Some(code), ..blank },
         Ok(Exit::Signal(signal)) => Ending { signal: Some(signal), timed_out, ..blank },
         Err(Error::NotStarted { program, source }) => Ending {
             code: Some(if source.kind() == ErrorKind::NotFound { 127 } else { 126 }),
-            error: Some(format!("{}: {}", program.display(), crate::error::reason(&source))),
+            error: Some(format!("{}: {}", program.display(), usrun::text::reason(&source))),
             ..blank
         },
         Err(error) => Ending { error: Some(error.to_string()), ..blank },

@@ -8,16 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Instant, SystemTime};
 
 use tokio::sync::OwnedSemaphorePermit;
+use usrun::spec::Key;
+use usrun::{Changes, Command, CommitOptions, Committed, Error, Overlay};
 
 use super::record::Record;
 use super::slot::{Attended, Running, Slot, Turn};
 use super::{Tenant, blocking, new_id, projects};
-use crate::overlay::check_name;
 use crate::server::charter::Wishes;
 use crate::server::config::NAME_RULE;
 use crate::server::problem::{Outcome, Problem};
-use crate::spec::Key;
-use crate::{Changes, Command, CommitOptions, Committed, Error, Overlay};
 
 async fn to_the_end<T: Send + 'static>(
     step: impl Future<Output = Outcome<T>> + Send + 'static,
@@ -26,7 +25,8 @@ async fn to_the_end<T: Send + 'static>(
 }
 
 fn valid(name: String) -> Outcome<String> {
-    check_name(&name).map_err(|_| Problem::invalid(format!("{name:?} is no name: {NAME_RULE}")))?;
+    Overlay::check_name(&name)
+        .map_err(|_| Problem::invalid(format!("{name:?} is no name: {NAME_RULE}")))?;
     Ok(name)
 }
 
@@ -37,7 +37,10 @@ impl Tenant {
 
     /// None until it first starts, and after a discard.
     fn overlay(&self, slot: &Slot) -> Outcome<Option<Overlay>> {
-        Ok(Overlay::read(&self.state, &slot.name)?)
+        match self.state.overlay(&slot.name) {
+            Err(Error::NoSuchOverlay(_)) => Ok(None),
+            overlay => Ok(Some(overlay?)),
+        }
     }
 
     pub(in crate::server) async fn create(
@@ -207,8 +210,8 @@ impl Tenant {
             let _projects = self.projects.turn.lock().await;
             let state = self.state.clone();
             let committed = blocking(move || {
-                let (overlay, mut options) =
-                    (overlay.lock()?, CommitOptions { force, ..Default::default() });
+                let (overlay, mut options) = (overlay.lock()?, CommitOptions::default());
+                options.force = force;
                 let changes = overlay.changes()?;
                 projects::check_committable(overlay.project(), changes.all())?;
                 if held && changes.touch_project() {
@@ -216,7 +219,7 @@ impl Tenant {
                 }
                 let committed = overlay.commit(&options, |_| {})?;
                 // No route undoes a commit, and the replaced files would count as storage.
-                _ = crate::commits::forget_before(&state, SystemTime::now());
+                _ = state.forget_commits_before(SystemTime::now());
                 Ok(Some(committed))
             });
             committed.await.inspect(|_| self.is_storage_stale.store(true, Relaxed))

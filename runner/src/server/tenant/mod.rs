@@ -25,6 +25,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use usrun::text::size;
+use usrun::{Context, Result, State};
 
 pub(super) use self::job::{Job, Options as JobOptions};
 pub(super) use self::output::{Ending, Next, Overflow, Stream};
@@ -34,11 +36,8 @@ use self::record::Records;
 pub(super) use self::slot::{Attended, Slot};
 use super::charter::{Amounts, Charter};
 use super::problem::{Outcome, Problem};
-use crate::State;
-use crate::error::{Context, Result};
+use crate::folders::make_private_folder;
 use crate::lock::Lock;
-use crate::state::make_private_folder;
-use crate::text::size;
 
 /// How many commands that have ended can still be looked up.
 const MAX_ENDED_JOBS: usize = 128;
@@ -172,7 +171,7 @@ impl Tenant {
         let _turn = self.measuring.lock().await;
         if self.is_storage_stale.swap(false, Relaxed) {
             let folder = self.charter.folder.clone();
-            let size = move || Ok(review::size(&folder).map_err(crate::Error::from)?);
+            let size = move || Ok(usrun::host::tree_size(&folder)?);
             self.storage.store(blocking(size).await?, Relaxed);
         }
         Ok(self.storage.load(Relaxed))

@@ -11,9 +11,9 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::UnixListener;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, timeout_at};
+use usrun::{Context, Result};
 
 use super::{Tenant, upkeep};
-use crate::error::{Context, Result};
 use crate::server::{api, block_on, connection};
 use crate::threads;
 

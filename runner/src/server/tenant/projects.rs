@@ -7,15 +7,14 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use review::Change;
-use vfs::Kind;
+use usrun::changes::renamed_from;
+use usrun::host::remove_tree;
+use usrun::text::display;
+use usrun::{Change, Context, Kind, Result};
 
 use super::new_id;
-use crate::changes::renamed_from;
-use crate::error::{Context, Result};
+use crate::folders::{make_private_folder, names_in};
 use crate::server::problem::{Outcome, Problem};
-use crate::state::{make_private_folder, names_in};
-use crate::text::display;
 
 /// No name that a tenant can give starts with this.
 const UNNAMED: char = '_';
@@ -54,7 +53,7 @@ impl Projects {
         let Some(template) = template else { return fs::create_dir(&path).at("create", &path) };
         let draft = self.path(&unnamed());
         let made = copy_tree(template, &draft).and_then(|()| fs::rename(&draft, &path));
-        made.at("copy the template", template).inspect_err(|_| _ = review::remove(&draft))
+        made.at("copy the template", template).inspect_err(|_| _ = remove_tree(&draft))
     }
 
     /// It loses its name first, so that an interruption leaves no half of it.
@@ -64,7 +63,7 @@ impl Projects {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             renamed => renamed.at("remove", path)?,
         }
-        Ok(review::remove(&doomed)?)
+        remove_tree(&doomed)
     }
 
     pub(super) fn remove_unnamed(&self, is_used: impl Fn(&str) -> bool) -> Result<()> {

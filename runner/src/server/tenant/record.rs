@@ -7,10 +7,10 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
+use usrun::{Context, Error, Result};
 
-use crate::error::{Context, Error, Result};
+use crate::folders::{make_private_folder, names_in};
 use crate::server::charter::Wishes;
-use crate::state::{make_private_folder, names_in};
 
 const VERSION: u32 = 1;
 

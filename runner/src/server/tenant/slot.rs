@@ -6,11 +6,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use tokio::sync::{MutexGuard, OwnedSemaphorePermit};
+use usrun::{Command, Limit, Process, Question, Sandbox};
 
 use super::record::Record;
 use super::{new_id, projects};
 use crate::server::problem::{Outcome, Problem};
-use crate::{Command, Limit, Process, Question, Sandbox};
 
 pub(in crate::server) struct Slot {
     pub(in crate::server) name: String,
