@@ -295,6 +295,7 @@ impl LockedOverlay {
             review::CommitOptions { paths, all, force, guard: crate::changes::guard(self)? };
         self.check_project(force)?;
         let view = self.view()?;
+        self.note_commit(&options)?;
         let record = Record::create(self)?;
         let committed = turn.run(&record, || {
             review::commit(&self.store(), &view, &record.undo(), &options, &mut progress)

@@ -50,6 +50,8 @@ impl State {
             }
         }
         collected.removed_logs = self.forget_logs_before(limit)?;
+        self.forget_removed_projects(limit)?;
+        self.remove_scratch_before(limit)?;
         Ok(collected)
     }
 }

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use vfs::view::defaults::{Surroundings, anonymous_view};
-
 use crate::error::Result;
 pub use crate::limits::cgroup::{REMEDY as CGROUP_REMEDY, delegated as delegated_cgroup};
+use crate::view::{Surroundings, anonymous_view};
 
 /// An absolute path with its symlinks followed, as far as it exists.
 pub fn resolve(path: &Path) -> PathBuf {
@@ -17,8 +16,14 @@ pub fn resolve(path: &Path) -> PathBuf {
 /// `shown` can read, beside its project.
 pub fn anonymous_roots(shown: &[PathBuf]) -> Vec<PathBuf> {
     let (nowhere, variables) = (Path::new("/nonexistent"), &BTreeMap::new());
-    let surroundings =
-        Surroundings { project: nowhere, home: None, variables, programs: &[], shown };
+    let surroundings = Surroundings {
+        project: nowhere,
+        home: None,
+        variables,
+        programs: &[],
+        tracked: &[],
+        shown,
+    };
     anonymous_view(&surroundings, nowhere).readable_roots()
 }
 

@@ -73,6 +73,8 @@ mod state;
 mod syscalls;
 pub mod text;
 mod threads;
+mod touched;
+mod view;
 
 pub use ask::{Answer, Question};
 pub use audit::{Event, Events, Log, LogReader, record};

@@ -33,6 +33,12 @@ impl Copier {
             return Ok(None);
         }
         overlay.update(|metadata| metadata.persisted = paths.iter().map(Bytes::new).collect())?;
+        if paths
+            .iter()
+            .any(|path| path.starts_with(overlay.project()) || overlay.project().starts_with(path))
+        {
+            overlay.state().note_touched(overlay.project())?;
+        }
         let folder = markers(overlay.state());
         state::make_private_folder(&folder)?;
         std::fs::write(folder.join(overlay.name()), "").at("write in", &folder)?;

@@ -6,14 +6,18 @@
 //! overlays/NAME/run            the view that its latest run was given
 //! overlays/NAME/store/         the changes, in vfs's format
 //! commits/                     what `undo` needs
+//! repositories/HASH            what git last said of a repository's `.env` files
+//! touched-v1/                  the folders that commits have reached
+//! scratch/                     folders for a moment's use
 //! logs/TIME-NAME.jsonl         the audit log of each run, locked while it lasts
 //! persisting/NAME              an overlay that may owe the host a `--persist` copy
 //! reserve/                     space that is given up when the disk is full
 //! ```
 
-use std::os::unix::fs::MetadataExt;
+use std::fs::DirBuilder;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use nix::unistd::geteuid;
 
@@ -22,6 +26,9 @@ pub(crate) use crate::folders::{make_private_folder, names_in};
 use crate::overlay::{self, Overlay};
 use crate::text::display;
 use crate::{commits, persist};
+
+/// No scratch folder is in use for longer.
+const SCRATCH_LIFE: Duration = Duration::from_secs(3600);
 
 /// A state folder: private to the user, and never visible to a guest.
 #[derive(Clone, Debug)]
@@ -131,9 +138,47 @@ impl State {
         Ok(names)
     }
 
+    /// Removes the scratch folders that killed processes left.
+    pub(crate) fn remove_scratch_before(&self, limit: SystemTime) -> Result<()> {
+        let (folder, limit) =
+            (self.root.join("scratch"), limit.min(SystemTime::now() - SCRATCH_LIFE));
+        for path in names_in(&folder)?.into_iter().map(|name| folder.join(name)) {
+            if path.metadata().and_then(|found| found.modified()).is_ok_and(|time| time < limit) {
+                review::remove(&path)?;
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn overlays_folder(&self) -> PathBuf {
         self.root.join("overlays")
     }
+}
+
+/// A folder in the state folder, which is removed when this is dropped.
+pub(crate) struct Scratch(PathBuf);
+
+impl Scratch {
+    pub(crate) fn new(state: &State) -> std::io::Result<Scratch> {
+        let path = state.root.join("scratch").join(fastrand::u64(..).to_string());
+        DirBuilder::new().recursive(true).mode(0o700).create(&path).map(|()| Scratch(path))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        _ = review::remove(&self.0);
+    }
+}
+
+/// A file name that stands for `path`.
+pub(crate) fn hashed_name(path: &Path) -> String {
+    let bytes = path.as_os_str().as_encoded_bytes();
+    crate::text::hex(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref())
 }
 
 /// The user's home folder.

@@ -173,6 +173,11 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     bytes().ok_or_else(|| "expected a size such as 512M, 2G or 1.5 GiB".to_owned())
 }
 
+/// Two lower-case digits for each byte.
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,6 +10,12 @@ scenarios!(
     a_renamed_project_is_named,
     a_replaced_project_is_named,
     a_project_restored_with_its_state_is_the_same,
+    moving_the_top_drops_no_trusted_policy,
+    a_policy_above_a_plain_folder_only_restricts,
+    no_index_of_a_guests_unhides_an_env_file,
+    a_tracked_env_file_stays_in_view_after_commits,
+    a_planted_symlink_redirects_no_named_path,
+    the_users_own_symlinks_are_followed,
 );
 
 /// Stands in for a sentry that was taken over, and wrote what it liked.
@@ -135,4 +141,125 @@ fn a_project_restored_with_its_state_is_the_same(host: &Host) {
     .ok();
     host.usrun(&["commit"]).ok();
     assert!(host.read("file").is_some());
+}
+
+/// Runs `script` as a guest's committed work, whatever a commit would have held back of it.
+fn as_if_committed(host: &Host, script: &str) {
+    host.sandboxed(&["--commit"], "echo x >> committed").ok();
+    host.native(script).ok();
+}
+
+fn moving_the_top_drops_no_trusted_policy(host: &Host) {
+    let policy = "files.hide = ['*.pem', 'api/notes']\nenv.set.TRUSTED = 'yes'\n";
+    let moves = [
+        (".", "git init -q api", "yes"),
+        (".", "git init -q --separate-git-dir other api", "yes"),
+        (".", "rm -r .git", ""),
+        ("inner", "rm -r inner/.git", "yes"),
+    ];
+    for (top, script, allowance) in moves {
+        let host = Host::new(host.user);
+        host.native(&format!(
+            "git init -q; git init -q {top}; cd {top}; mkdir api; touch api/{{key.pem,notes,code}}"
+        ))
+        .ok();
+        let top = host.project.join(top);
+        host.write(top.join("usrun.toml"), policy);
+        host.usrun_command(&["policy", "trust"]).current_dir(&top).run().ok();
+        as_if_committed(&host, script);
+        let folder = top.join(if script.contains("inner") { "." } else { "api" });
+        let look = format!("ls '{}/api'; echo $TRUSTED", top.display());
+        let run = || host.sandboxed_command(&["--discard"], &look).current_dir(&folder).run();
+        assert_eq!(run().ok(), format!("code\n{allowance}\n"), "{script}");
+        host.write(top.join("usrun.toml"), "");
+        run().exits(125).says("has changed since you trusted it");
+    }
+}
+
+fn a_policy_above_a_plain_folder_only_restricts(host: &Host) {
+    host.native("git init -q clone; touch clone/key.pem").ok();
+    host.write("usrun.toml", "files.hide = ['*.pem']\nenv.set.TRUSTED = 'yes'\n");
+    host.usrun(&["policy", "trust"]).ok();
+    let run = || {
+        let mut command = host.sandboxed_command(&["--discard"], "ls; echo $TRUSTED");
+        command.current_dir(host.project.join("clone")).run().ok()
+    };
+    assert_eq!(run(), "key.pem\n\n");
+    as_if_committed(host, "true");
+    assert_eq!(run(), "\n");
+}
+
+fn no_index_of_a_guests_unhides_an_env_file(host: &Host) {
+    let track =
+        "git update-index --add --cacheinfo 100644,$(echo x | git hash-object -w --stdin),.env";
+    let scripts = [
+        track.to_owned(),
+        format!("{track}; mv .git/index .git/other; ln -s other .git/index"),
+        format!("{track}; git update-index --split-index"),
+        format!("cd api; git init -q; {track}"),
+        format!("cd api; git init -q --separate-git-dir ../.git/api; {track}"),
+        "git add -N .env api/.env".to_owned(),
+    ];
+    for script in scripts {
+        let host = Host::new(host.user);
+        host.native("git init -q; mkdir api; echo KEY=dummy | tee .env api/.env").ok();
+        host.sandboxed(&["--commit"], &script);
+        as_if_committed(&host, &format!("rm -rf .git api/.git; git init -q; {script}"));
+        for folder in [".", "api"] {
+            let mut command = host.sandboxed_command(&["--discard"], "find . -name .env");
+            assert_eq!(command.current_dir(host.project.join(folder)).run().ok(), "", "{script}");
+        }
+    }
+}
+
+fn a_tracked_env_file_stays_in_view_after_commits(host: &Host) {
+    host.native("git init -q; echo A=1 > .env; git add .env").ok();
+    as_if_committed(host, "echo A=2 > .env; echo B=1 > .env.test; git add .env.test");
+    assert_eq!(host.sandboxed(&["--discard"], "cat .env .env.test").ok(), "A=2\nB=1\n");
+    host.native("git rm -qf --cached .env").ok();
+    assert_eq!(host.sandboxed(&["--discard"], "ls -d .env*").ok(), ".env.test\n");
+}
+
+fn a_planted_symlink_redirects_no_named_path(host: &Host) {
+    host.native(
+        "mkdir -p data cache ../shared ~/private; echo KEY=dummy | tee .env ~/private/diary",
+    )
+    .ok();
+    let plant = "rmdir data cache; ln -s ~/private data; ln -s .git/hooks cache; ln -s .env notes
+                 ln -s ~/private/diary log; ln -s ~/private ../shared/link";
+    host.sandboxed(&["--name", "work", "--show", "../shared"], plant).ok();
+    host.usrun(&["commit", "work", "--all"]).ok();
+    let named = [
+        ["--show", "data"],
+        ["--show", "data/diary"],
+        ["--show", "notes"],
+        ["--show", "../shared/link"],
+        ["--persist", "data"],
+        ["--persist", "cache"],
+        ["--allow-socket", "data/diary"],
+        ["--rootfs", "data"],
+        ["--audit", "log"],
+        ["--pcap", "log"],
+    ];
+    for options in named {
+        host.sandboxed(&options, "true").exits(125).says("through the symlink");
+    }
+    // Nor does the project's new name, or another project, clear it.
+    host.native("mkdir ../other; cd ..; mv project renamed").ok();
+    let mut elsewhere = host.sandboxed_command(&["--show", "../renamed/data"], "true");
+    elsewhere.current_dir(host.root.join("other")).run().exits(125).says("through the symlink");
+    std::fs::rename(host.root.join("renamed"), &host.project).unwrap();
+    assert_eq!(host.read("log").unwrap(), "KEY=dummy\n");
+    assert_eq!(host.sandboxed(&["--show", "~/private"], "cat data/diary").ok(), "KEY=dummy\n");
+}
+
+fn the_users_own_symlinks_are_followed(host: &Host) {
+    host.native(
+        "mkdir ~/sets; echo rows > ~/sets/a; ln -s ~/sets data; ln -s ~/sets ../link; sleep .02",
+    )
+    .ok();
+    as_if_committed(host, "true");
+    for path in ["data", "../link"] {
+        assert_eq!(host.sandboxed(&["--show", path], &format!("cat {path}/a")).ok(), "rows\n");
+    }
 }

@@ -12,9 +12,11 @@ scenarios!(
     toolchains_and_path_are_shown,
     the_command_is_shown_wherever_it_lies,
     env_files_are_hidden_unless_examples_or_tracked,
+    tracked_env_files_are_found_in_every_layout,
     hide_takes_paths_and_globs,
     the_project_is_the_work_tree,
     a_linked_worktree_has_its_repository,
+    other_worktrees_are_alive_but_unseen,
     files_of_the_project_cannot_widen_the_view,
     temporary_folders_are_private,
 );
@@ -96,6 +98,34 @@ fn env_files_are_hidden_unless_examples_or_tracked(host: &Host) {
     }
 }
 
+fn tracked_env_files_are_found_in_every_layout(host: &Host) {
+    let start = "echo MODE=test > .env; git add .env; git commit -qm one";
+    let layouts = [
+        format!("git init -q; {start}; git update-index --split-index"),
+        format!("git init -q --object-format=sha256; {start}; git update-index --split-index"),
+        format!(
+            "git init -q; mkdir out; touch out/a; git add out; {start}; git sparse-checkout set --sparse-index in"
+        ),
+        format!("git init -q ../main; cd ../main; {start}; git worktree add -q ../project"),
+        format!(
+            "git init -q; {start}; git worktree add -q deep/er/tree; rm .env; git checkout .env"
+        ),
+        format!("git init -q clone; cd clone; {start}"),
+        format!(
+            "git init -q ../lib; (cd ../lib; {start}); git init -q
+             git -c protocol.file.allow=always submodule -q add \"$PWD/../lib\" deep/lib"
+        ),
+    ];
+    for layout in layouts {
+        let host = Host::new(host.user);
+        host.native(&layout).ok();
+        let look = "find . -name .env | sort | xargs grep -H MODE";
+        let (native, before) = (host.native(look).ok(), host.snapshot());
+        assert_eq!(host.sandboxed(&[], look).ok(), native, "{layout}");
+        host.snapshot().assert_equals(&before);
+    }
+}
+
 fn hide_takes_paths_and_globs(host: &Host) {
     let paths = "a.pem sub/b.pem private/c d";
     host.native(&format!("mkdir sub private; touch {paths}")).ok();
@@ -115,6 +145,22 @@ fn a_linked_worktree_has_its_repository(host: &Host) {
     let script =
         "test ! -e ../main/untracked; git commit -q --allow-empty -m second; git log --format=%s";
     assert_eq!(host.sandboxed(&[], script).ok(), "second\nfirst\n");
+}
+
+fn other_worktrees_are_alive_but_unseen(host: &Host) {
+    host.native(
+        "git init -q; touch file; git add file; git commit -qm one
+         git worktree add -q ../one; git worktree add -q ~/two",
+    )
+    .ok();
+    let script = "test ! -e ~/two/file; git worktree prune -v
+                  ls \"$(git rev-parse --git-common-dir)/worktrees\"";
+    for folder in [&host.project, &host.root.join("one")] {
+        assert_eq!(
+            host.sandboxed_command(&[], script).current_dir(folder).run().ok(),
+            "one\ntwo\n"
+        );
+    }
 }
 
 fn files_of_the_project_cannot_widen_the_view(host: &Host) {

@@ -11,12 +11,14 @@ mod commit;
 mod compare;
 mod files;
 mod git;
+mod git_index;
 mod guard;
 mod guest_file;
 mod hidden;
 mod moved;
 mod moving;
 mod persist;
+pub mod repository;
 mod sparse;
 mod upkeep;
 
@@ -27,6 +29,7 @@ use rustc_hash::FxHashMap;
 
 pub use self::change::{Change, ChangeKind, ChangeSet, Conflict, ConflictReason, Version};
 pub use self::commit::{CommitOptions, Committed, Progress, Recovery, commit, recover, undo};
+pub use self::git_index::tracked_by_git;
 pub use self::guard::{Guard, Hold, Mark};
 pub use self::persist::Persister;
 pub use self::sparse::hole_bytes;
@@ -131,6 +134,14 @@ impl Overlay {
     /// The view of the overlay's latest run.
     pub fn view(&self) -> &View {
         &self.view
+    }
+
+    /// The project's git folder, if that lies outside it and the guest was given it.
+    fn outside_git_folder(&self) -> Option<PathBuf> {
+        let project = &self.view.project;
+        let own = repository::git_folder(project)?.canonicalize().ok()?;
+        let is_given = !own.starts_with(project) && self.view.is_visible(own.join("HEAD"));
+        is_given.then(|| repository::outside_git_folder(project))?
     }
 
     /// What a commit would change on the host as it is now.

@@ -8,9 +8,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use review::repository::read_small_file;
+use review::tracked_by_git;
 use review::{Change, ChangeKind};
 use vfs::Kind;
-use vfs::view::defaults::{read_small_file, tracked_by_git};
 
 use super::{Changes, Entry, renamed_from};
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use review::Change;
-use vfs::view::defaults::read_small_file;
+use review::repository::read_small_file;
 
 use super::Changes;
 

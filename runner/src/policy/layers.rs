@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::spec::{Setting, Spec};
 use crate::state::State;
 use crate::text::display;
+use crate::view::is_work_tree;
 
 const PROJECT_FILES: [&str; 2] = ["usrun.toml", ".usrun.toml"];
 
@@ -72,6 +73,7 @@ impl Policy {
         if let Some(path) = user_file(place) {
             stated.extend(policy.read(place, &path)?);
         }
+        policy.add_displaced_layer(&mut stated, state, place, &named)?;
         stated.extend(policy.project_layer(state, place, &named)?);
         stated.extend(store::remembered(state, Scope::Project(&place.project))?);
         for path in &named {
@@ -104,6 +106,34 @@ impl Policy {
         let spec = reader.read(path)?.spec;
         self.files.extend(reader.files.into_iter().map(|(path, _)| path));
         Ok(spec)
+    }
+
+    /// A commit that adds or removes a `.git` moves the project's top, so the policy that was
+    /// trusted nearest to the working folder still counts wherever commits have been.
+    fn add_displaced_layer(
+        &mut self,
+        stated: &mut Spec,
+        state: &State,
+        place: &Place,
+        named: &[PathBuf],
+    ) -> Result<()> {
+        let is_trusted = |top: &&Path| !matches!(store::trusted(state, top), Ok(None));
+        let top = place.folder.ancestors().find(is_trusted);
+        let Some(top) = top.filter(|top| *top != place.project && state.is_within_touched(top))
+        else {
+            return Ok(());
+        };
+        let there = Place { project: top.to_owned(), ..place.clone() };
+        let layer = self.project_layer(state, &there, named)?;
+        check_symlinks(&there, &layer)?;
+        let layer = layer.written_in(top);
+        // Only a work tree's policy was ever meant for the folders below it.
+        if top == place.folder || is_work_tree(top, place.home.as_deref()) {
+            stated.extend(layer);
+        } else {
+            stated.narrow(&layer);
+        }
+        Ok(())
     }
 
     /// Once trusted, the file may hold restrictions, so a run never just goes on without it.

@@ -2,11 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use vfs::view::defaults::project_of;
-
 use crate::error::{Context, Result};
 use crate::spec::Pattern;
 use crate::state;
+use crate::view::project_of;
 
 /// The working folder, its project and the home folder.
 #[derive(Clone, Debug)]

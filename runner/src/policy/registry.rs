@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use vfs::view::defaults::read_small_file;
+use review::repository::read_small_file;
 
 use super::Place;
 use super::field::ProfileSection;

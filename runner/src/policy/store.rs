@@ -10,7 +10,6 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::ErrorKind;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use ring::digest::{Context as Digest, SHA256};
@@ -18,7 +17,7 @@ use ring::digest::{Context as Digest, SHA256};
 use super::file;
 use crate::error::{Context, Result};
 use crate::spec::{Setting, Spec};
-use crate::state::{State, make_private_folder};
+use crate::state::{State, hashed_name, make_private_folder};
 use crate::text::display;
 
 /// The runs that something is remembered for.
@@ -35,11 +34,7 @@ fn folder(state: &State, name: &str) -> PathBuf {
 pub(super) fn sha256<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
     let mut digest = Digest::new(&SHA256);
     parts.into_iter().for_each(|part| digest.update(part));
-    digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn hash(path: &Path) -> String {
-    sha256([path.as_os_str().as_bytes()])
+    crate::text::hex(digest.finish().as_ref())
 }
 
 fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>> {
@@ -62,7 +57,7 @@ fn replace(path: &Path, content: impl FnOnce() -> Result<String>) -> Result<()> 
 
 fn remembered_file(state: &State, scope: Scope) -> PathBuf {
     match scope {
-        Scope::Project(project) => folder(state, "projects").join(hash(project) + ".toml"),
+        Scope::Project(project) => folder(state, "projects").join(hashed_name(project) + ".toml"),
         Scope::Profile(name) => folder(state, "profiles").join(format!("{name}.toml")),
     }
 }
@@ -97,12 +92,12 @@ pub(super) fn digest(files: &[(PathBuf, Vec<u8>)]) -> String {
 
 /// The digest of what the user has trusted in this project.
 pub(super) fn trusted(state: &State, project: &Path) -> Result<Option<Vec<u8>>> {
-    read_if_present(&folder(state, "trusted-v1").join(hash(project)))
+    read_if_present(&folder(state, "trusted-v1").join(hashed_name(project)))
 }
 
 /// Trusts these files as they are, or with none withdraws the trust.
 pub(crate) fn set_trust(state: &State, project: &Path, files: &[(PathBuf, Vec<u8>)]) -> Result<()> {
-    let path = folder(state, "trusted-v1").join(hash(project));
+    let path = folder(state, "trusted-v1").join(hashed_name(project));
     if !files.is_empty() {
         return replace(&path, || Ok(digest(files)));
     }
@@ -118,7 +113,7 @@ pub(crate) fn note_in_use(state: &State, files: &[PathBuf]) -> Result<()> {
     // A pipe has no later run to loosen.
     for file in files.iter().filter(|file| file.is_file()) {
         make_private_folder(&folder)?;
-        match std::os::unix::fs::symlink(file, folder.join(hash(file))) {
+        match std::os::unix::fs::symlink(file, folder.join(hashed_name(file))) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             result => result.at("write in", &folder)?,
         }

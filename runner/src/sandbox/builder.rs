@@ -1,5 +1,6 @@
 //! A sandbox's settings, and how they become a view and an overlay.
 
+mod tracked;
 mod view;
 
 use std::ffi::OsString;
@@ -210,8 +211,22 @@ impl Builder {
 
     /// Starts the sandbox, with no command in it yet.
     pub async fn start(mut self) -> Result<Sandbox> {
+        if self.is_anonymous {
+            let state = self.state.take().map_or_else(State::from_env, Ok)?;
+            let project = self.place()?.project;
+            if let Err(error) = tracked::refresh(&state, &project, self.sentry.as_deref()).await {
+                tracing::debug!(%error, "git does not say which files it tracks");
+            }
+            self.state = Some(state);
+        }
+        self.launch().await
+    }
+
+    async fn launch(mut self) -> Result<Sandbox> {
         let place = self.place()?;
         self.merge_overrides(&place)?;
+        let state = self.state.take().map_or_else(State::from_env, Ok)?;
+        self.check_named_paths(&state, &place)?;
         let (cgroup, limits) = self.spec.limits().divide()?;
         let (strace, trace) = self.strace.take().unzip();
         let uplink = Arc::new(Uplink::open(&self.spec, &place, self.asking())?);
@@ -220,7 +235,6 @@ impl Builder {
         let program = self.sentry.as_deref().unwrap_or(Path::new("/proc/self/exe"));
         let mut link = Link::launch(program, Observers { trace, uplink: Arc::clone(&uplink) })?;
 
-        let state = self.state.take().map_or_else(State::from_env, Ok)?;
         policy::note_in_use(&state, &self.policy_files)?;
         self.settle_rootfs(&state, &place)?;
         let mut environment = self.environment();

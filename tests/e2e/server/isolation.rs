@@ -13,6 +13,8 @@ scenarios!(
     questions_are_listed_and_answered,
     a_runaway_stops_at_its_quota,
     storage_and_requests_have_quotas,
+    no_file_of_a_tenants_is_read_whole,
+    a_tenants_repository_is_read_only_in_a_sandbox,
 );
 
 fn a_guest_sees_nothing_of_the_server_or_of_others(host: &Host) {
@@ -230,4 +232,45 @@ fn storage_and_requests_have_quotas(host: &Host) {
     bob.get("/v1/tenant").is(200);
     drop(followers);
     eventually("clients that left free their places", || ada.get("/v1/tenant").status == 200);
+}
+
+fn no_file_of_a_tenants_is_read_whole(host: &Host) {
+    let files = "config index HEAD commondir packed-refs logs/HEAD info/exclude refs/heads/main";
+    let files =
+        format!("$(printf '.git/%s ' {files}) .gitignore .gitmodules package.json .env sub/.git");
+    host.native(&format!(
+        "git init -q; mkdir -p sub .git/logs; touch old; git add old; echo old > .git/info/exclude
+         rm -f {files}; touch {files}"
+    ))
+    .ok();
+    let server = Server::start(host, "defaults.templates.app = 'project'");
+    let ada = server.client("ada");
+    ada.post("/v1/sandboxes", json!({ "name": "box", "template": "app", "project": "p" })).is(201);
+    // As an earlier commit could have left them.
+    host.native(&format!("cd \"$(find ../served -type d -name p)\"; truncate -s 400M {files}"))
+        .ok();
+    ada.ask("POST", "stop").is(200);
+    ada.shell(
+        "box",
+        "echo x > old; touch new .git/hooks/pre-push sub/new; truncate -s 500M .git/index",
+    );
+    ada.ask("GET", "changes").is(200);
+    ada.post(&format!("{BOX}/commit"), json!({ "held": true }));
+    ada.shell("box", "test -e new");
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.worker("ada"))).unwrap();
+    let peak = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap();
+    assert!(peak.parse::<u64>().unwrap() < 200 << 10, "the worker took {peak} KiB");
+}
+
+fn a_tenants_repository_is_read_only_in_a_sandbox(host: &Host) {
+    // Git cannot read this repository wherever it can see the file that its settings include.
+    let included = host.write("../faulty", "not a setting");
+    host.native(&format!(
+        "git init -q; echo A=1 | tee .env .env.local; git add .env; git config include.path {included:?}"
+    ))
+    .ok();
+    let server = Server::start(host, "defaults.templates.app = 'project'");
+    let ada = server.client("ada");
+    ada.post("/v1/sandboxes", json!({ "name": "box", "template": "app" })).is(201);
+    assert_eq!(ada.shell("box", "ls -d .env*"), ".env\n");
 }

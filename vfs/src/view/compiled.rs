@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use globset::{Candidate, GlobSet, GlobSetBuilder};
 
-use super::defaults::is_private_env_file;
+use super::env_files::is_env_file;
 use super::{Pattern, View, ViewError, compile_glob};
 use crate::bytes_path::{as_path, below, join, names};
 
@@ -163,7 +163,7 @@ impl CompiledView {
             scope.ruling = scope.ruling.max(node.ruling);
         }
         for (base, rank) in self.env_files.iter().filter(|_| name.starts_with(b".env")) {
-            if below(folder, base).is_some() && is_private_env_file(as_path(&join(folder, name))) {
+            if below(folder, base).is_some() && is_env_file(as_path(&join(folder, name))) {
                 scope.ruling = scope.ruling.max(Some((*rank, true)));
             }
         }

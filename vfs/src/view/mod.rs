@@ -10,10 +10,9 @@
 //!
 //! [`View::over_image`] starts from an unpacked image in place of nothing.
 
-pub mod defaults;
-
 #[doc(hidden)]
 pub mod compiled;
+mod env_files;
 mod image;
 mod narrow;
 mod reasons;
@@ -25,6 +24,7 @@ use std::path::{Component, Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use self::compiled::{Appearance, CompiledView};
+pub use self::env_files::has_env_name;
 pub(crate) use self::image::Image;
 pub use self::reasons::{Absence, Reasons};
 use crate::bytes_path::as_path;
@@ -76,7 +76,7 @@ pub(crate) enum Pattern {
         base: Vec<u8>,
         glob: String,
     },
-    /// The files below `base` that [`defaults::is_private_env_file`] accepts.
+    /// The files below `base` that [`has_env_name`] accepts.
     EnvFiles {
         base: Vec<u8>,
     },
@@ -137,6 +137,12 @@ impl View {
         self.show(&path).add_path_rules(path.as_ref(), false)
     }
 
+    /// Hides or exempts `path` exactly as it is named: no symlink is followed, and nothing shown.
+    pub fn add_rule(&mut self, path: &Path, hides: bool) -> &mut View {
+        self.rules.push(Rule { pattern: Pattern::Path(bytes(path)), hides });
+        self
+    }
+
     /// Hides what matches `glob` below the folder `base`. `*` stays within one name and `**`
     /// spans folders, so `**/.env` matches at any depth.
     pub fn hide_glob(
@@ -147,7 +153,7 @@ impl View {
         self.add_glob_rule(base.as_ref(), glob, true)
     }
 
-    /// Hides the private `.env` files below the folder `base`.
+    /// Hides the `.env` files below the folder `base`.
     pub fn hide_env_files(&mut self, base: impl AsRef<Path>) -> &mut View {
         let pattern = Pattern::EnvFiles { base: bytes(&Route::to(base.as_ref()).end) };
         self.rules.push(Rule { pattern, hides: true });
@@ -208,7 +214,7 @@ impl View {
             paths.extend(name_and_target(&|path| self.route_inside(path).end));
         }
         for path in paths {
-            self.rules.push(Rule { pattern: Pattern::Path(bytes(&path)), hides });
+            self.add_rule(&path, hides);
         }
         self
     }

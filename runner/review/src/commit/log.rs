@@ -117,7 +117,8 @@ impl Fingerprint {
     /// `path` is where the file belongs, and `now_at` where it is.
     pub fn of(path: &[u8], now_at: &[u8], stat: &Stat) -> Fingerprint {
         let is_index = stat.kind() == Kind::File && vfs::bytes_path::is_git_index(path);
-        let index = is_index.then(|| fs::read(as_path(now_at)).ok()).flatten();
+        let is_small = stat.size <= vfs::store::record::MAX_GIT_INDEX_SIZE;
+        let index = (is_index && is_small).then(|| fs::read(as_path(now_at)).ok()).flatten();
         match index.and_then(|index| git::index::staged(&index)) {
             Some(staged) => Fingerprint::GitIndex(crc32fast::hash(&staged)),
             None if stat.kind() == Kind::Directory => Fingerprint::Folder,

@@ -1,7 +1,8 @@
 //! What a git index stages, apart from the file status that `git status` refreshes in it.
 
 use vfs::bytes_path::split;
-use vfs::view::defaults::git_index::each_entry;
+
+use crate::git_index::each_entry;
 
 /// The sizes of an object's name under SHA-1 and SHA-256.
 const HASH_SIZES: [usize; 2] = [20, 32];

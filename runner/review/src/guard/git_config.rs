@@ -3,17 +3,14 @@
 //! Listing settings runs nothing that they name. But an include may be a pipe or have any size, so
 //! the time and the output are bounded.
 
-use std::io::{self, ErrorKind, Read};
-use std::os::fd::AsFd;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::process::{ChildStdout, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
 
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use vfs::bytes_path::as_path;
 
-const TIMEOUT: Duration = Duration::from_secs(10);
+use crate::repository::bounded_output;
+
 const LARGEST_OUTPUT: usize = 16 << 20;
 
 /// These would make git list another repository's settings, or one file's.
@@ -42,12 +39,8 @@ pub fn list(git: &Path, top: &Path, file: Option<&Path>) -> io::Result<Vec<Setti
         command.arg("--file").arg(file);
     }
     REDIRECTING_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
-    command.current_dir(top).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-    let mut child = command.spawn()?;
-    let output = child.stdout.take().map_or(Ok(Vec::new()), read_within_bounds);
-    _ = child.kill();
-    _ = child.wait();
-    Ok(parse(&output?, top))
+    let (_, output) = bounded_output(command.current_dir(top), LARGEST_OUTPUT)?;
+    Ok(parse(&output, top))
 }
 
 /// The files that git would read for any repository. A listing omits one that is empty or missing.
@@ -58,26 +51,6 @@ pub fn global_files(home: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     [home.join(".gitconfig"), folder.join("git/config")]
         .into_iter()
         .chain(named.into_iter().flatten())
-}
-
-fn read_within_bounds(mut pipe: ChildStdout) -> io::Result<Vec<u8>> {
-    let deadline = Instant::now() + TIMEOUT;
-    let mut output = Vec::new();
-    let mut buffer = [0; 16 << 10];
-    while output.len() <= LARGEST_OUTPUT {
-        let left = deadline.saturating_duration_since(Instant::now());
-        let left = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
-        match poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], left) {
-            Ok(0) => return Err(ErrorKind::TimedOut.into()),
-            Err(Errno::EINTR) => continue,
-            ready => ready?,
-        };
-        match pipe.read(&mut buffer)? {
-            0 => return Ok(output),
-            count => output.extend(&buffer[..count]),
-        }
-    }
-    Err(io::Error::other(format!("they take more than {} MiB", LARGEST_OUTPUT >> 20)))
 }
 
 /// Each setting is `ORIGIN NUL KEY NEWLINE VALUE NUL`.

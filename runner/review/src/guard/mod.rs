@@ -21,7 +21,6 @@ use self::survey::Survey;
 use super::{Change, ChangeKind, Overlay, Version, git};
 use vfs::Kind;
 use vfs::bytes_path::{as_bytes, as_path, below, names, split};
-use vfs::view::defaults::outside_git_folder;
 
 /// What the guard needs to know of the host.
 #[derive(Clone, Debug, Default)]
@@ -141,7 +140,7 @@ pub(super) struct Inspector<'a> {
 impl<'a> Inspector<'a> {
     pub fn new(overlay: &'a Overlay, guard: &Guard) -> Inspector<'a> {
         let top = &overlay.view.project;
-        let git_folder = outside_git_folder(top);
+        let git_folder = overlay.outside_git_folder();
         let resolved = |path: &PathBuf| [Some(path.clone()), path.canonicalize().ok()];
         Inspector {
             overlay,

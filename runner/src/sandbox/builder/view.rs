@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
 use vfs::View;
-use vfs::view::defaults::{self, Surroundings};
 use vfs::view::resolve;
 
 use super::Builder;
@@ -17,6 +16,8 @@ use crate::sandbox::environment::Environment;
 use crate::spec::{Key, Setting};
 use crate::state::{self, State};
 use crate::text::display;
+use crate::view::tracked::tracked_env_files;
+use crate::view::{self as defaults, Access, Surroundings, check_symlinks};
 
 const ANONYMOUS_HOME: &str = "/home/sandbox";
 
@@ -72,6 +73,22 @@ impl Builder {
         Ok(view)
     }
 
+    /// Refuses a path of the settings that a guest's symlink may have redirected.
+    pub(super) fn check_named_paths(&self, state: &State, place: &Place) -> Result<()> {
+        let usual = || {
+            let mut spec = self.spec.clone();
+            spec.retain(|setting| setting.key() == Key::Hide);
+            let plain = Builder { spec, is_anonymous: self.is_anonymous, ..Builder::default() };
+            Ok(plain.view(state, place, &plain.environment(), &[])?.0)
+        };
+        for setting in self.spec.settings() {
+            let Some(path) = setting.path() else { continue };
+            let access = if setting.key() == Key::Show { Access::Read } else { Access::Write };
+            check_symlinks(state, &place.project, (&place.absolute(path), access), usual)?;
+        }
+        Ok(())
+    }
+
     /// The view, and the ranks of the user's own rules in it.
     pub(super) fn view(
         &self,
@@ -99,6 +116,7 @@ impl Builder {
             variables: &environment.variables,
             programs: program.as_slice(),
             shown: &shown,
+            tracked: &tracked_env_files(state, project, !self.is_anonymous),
         };
         let mut view = match self.spec.rootfs() {
             Some(image) => self.image_view(image, surroundings, state, persisted)?,

@@ -292,7 +292,12 @@ impl Tenant {
 
     async fn remove_project(self: &Arc<Self>, project: String) -> Outcome<()> {
         let tenant = Arc::clone(self);
-        let removed = blocking(move || Ok(tenant.projects.remove(&project)?)).await;
+        let removed = blocking(move || {
+            tenant.projects.remove(&project)?;
+            _ = tenant.state.forget_removed_projects(SystemTime::now());
+            Ok(())
+        });
+        let removed = removed.await;
         self.is_storage_stale.store(true, Relaxed);
         removed
     }

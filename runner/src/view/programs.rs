@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use super::{Surroundings, View, places, show_existing};
+use vfs::View;
+
+use super::{Surroundings, places, show_existing};
 
 /// What an installation keeps beside its `bin`.
 const BESIDE_BIN: &[&str] = &["lib", "lib64", "libexec", "include", "pyvenv.cfg"];
@@ -38,7 +40,7 @@ impl Shower<'_> {
             return;
         }
         let project = self.surroundings.project;
-        if self.is_named_in_project(folder) {
+        if self.surroundings.is_named_in_project(folder) {
             // It may be a symlink that a guest made.
             if !folder.canonicalize().is_ok_and(|real| real.starts_with(project)) {
                 return;
@@ -72,7 +74,7 @@ impl Shower<'_> {
         // mode of a program.
         let is_installed = metadata.mode() & 0o111 != 0
             && target.parent().is_some_and(|folder| folder.ends_with("bin"));
-        if !metadata.is_file() || !is_installed && self.is_named_in_project(program) {
+        if !metadata.is_file() || !is_installed && self.surroundings.is_named_in_project(program) {
             return;
         }
         self.view.show(program);
@@ -84,22 +86,6 @@ impl Shower<'_> {
         } else if let Some(folder) = target.parent() {
             self.show_installation(folder);
         }
-    }
-
-    /// Whether the way to `path` leads through the project, under whatever name.
-    fn is_named_in_project(&self, path: &Path) -> bool {
-        let identity = |path: &Path| path.metadata().map(|found| (found.dev(), found.ino())).ok();
-        let mut named = PathBuf::new();
-        for component in path.components() {
-            // Going up from a real folder leaves it behind, but from a symlink it follows that.
-            if component == Component::ParentDir && !named.is_symlink() && !named.ends_with("..") {
-                named.pop();
-            } else {
-                named.push(component);
-            }
-        }
-        let project = identity(self.surroundings.project);
-        named.ancestors().any(|folder| identity(folder) == project)
     }
 
     /// If `bin` is an installation's program folder, shows it with its libraries.

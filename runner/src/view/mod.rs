@@ -1,38 +1,43 @@
 //! The view that a guest gets unless the user says otherwise.
 //!
 //! It holds the system folders, the project, and of the rest only programs, toolchains and
-//! harmless settings. Building it runs no program and scans no tree. What it reads in the project
+//! harmless settings. Building it scans no tree. What it reads in the project
 //! may come from an earlier guest, so that can show a program at most, never a folder of choice.
 
-mod env_files;
-pub mod git_index;
+mod links;
 mod places;
 mod programs;
 mod project;
+pub(crate) mod tracked;
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
 
-pub use self::env_files::is_private_env_file;
-pub use self::git_index::tracked_by_git;
-pub use self::project::{outside_git_folder, project_of, read_small_file};
-use super::{Pattern, Rule, View, bytes};
+use review::repository::read_small_file;
+use vfs::View;
+use vfs::view::{Reasons, resolve};
+
+pub(crate) use self::links::{Access, check_symlinks};
+pub(crate) use self::project::{is_work_tree, project_of, show_git_folder};
 
 /// What a default view is built from.
 #[derive(Clone, Copy, Debug)]
-pub struct Surroundings<'a> {
+pub(crate) struct Surroundings<'a> {
     /// See [`project_of`].
-    pub project: &'a Path,
+    pub(crate) project: &'a Path,
     /// The user's home folder.
-    pub home: Option<&'a Path>,
+    pub(crate) home: Option<&'a Path>,
     /// The guest's environment, which names toolchains.
-    pub variables: &'a BTreeMap<OsString, OsString>,
+    pub(crate) variables: &'a BTreeMap<OsString, OsString>,
     /// Programs that the guest must be able to run wherever they lie.
-    pub programs: &'a [PathBuf],
+    pub(crate) programs: &'a [PathBuf],
     /// Paths that the user asked to show. Naming a credential shows it; naming a folder above
     /// one does not.
-    pub shown: &'a [PathBuf],
+    pub(crate) shown: &'a [PathBuf],
+    /// The `.env` files to show because git tracks them.
+    pub(crate) tracked: &'a [PathBuf],
 }
 
 impl Surroundings<'_> {
@@ -52,6 +57,27 @@ impl Surroundings<'_> {
         self.home.map(|home| home.join(entry)).into_iter().chain(moved)
     }
 
+    /// Whether the way to `path` leads through the project, under whatever name.
+    fn is_named_in_project(&self, path: &Path) -> bool {
+        let identity = |path: &Path| path.metadata().map(|found| (found.dev(), found.ino())).ok();
+        let mut named = PathBuf::new();
+        for component in path.components() {
+            // Going up from a real folder leaves it behind, but from a symlink it follows that.
+            if component == Component::ParentDir && !named.is_symlink() && !named.ends_with("..") {
+                named.pop();
+            } else {
+                named.push(component);
+            }
+        }
+        let project = identity(self.project);
+        named.ancestors().any(|folder| identity(folder) == project)
+    }
+
+    /// Whether `path` leads out through a symlink in the project, which a guest may have made.
+    fn leaves_project(&self, path: &Path) -> bool {
+        self.is_named_in_project(path) && !resolve(path).starts_with(self.project)
+    }
+
     /// Whether showing `folder` would show the whole home folder or the host's temporary files.
     fn is_too_wide(&self, folder: &Path) -> bool {
         let Ok(folder) = folder.canonicalize() else { return true };
@@ -62,7 +88,7 @@ impl Surroundings<'_> {
 }
 
 /// Builds the default view.
-pub fn default_view(surroundings: &Surroundings) -> View {
+pub(crate) fn default_view(surroundings: &Surroundings) -> View {
     let mut view = View::new(surroundings.project);
     for (folder, mode) in places::PRIVATE {
         view.private(folder, *mode);
@@ -78,7 +104,7 @@ pub fn default_view(surroundings: &Surroundings) -> View {
 
 /// Builds a view with nothing of the user's but the project and the shown paths, and an empty
 /// folder at `guest_home`. Neither variables nor programs nor the project's files add to it.
-pub fn anonymous_view(surroundings: &Surroundings, guest_home: &Path) -> View {
+pub(crate) fn anonymous_view(surroundings: &Surroundings, guest_home: &Path) -> View {
     let surroundings = &Surroundings { variables: &BTreeMap::new(), ..*surroundings };
     let mut view = View::new(surroundings.project);
     for (folder, mode) in places::PRIVATE {
@@ -92,7 +118,7 @@ pub fn anonymous_view(surroundings: &Surroundings, guest_home: &Path) -> View {
 
 /// Builds a view of the unpacked `image`, with the project and the shown paths mounted in it.
 /// `guest_home` exists there even if the image lacks it.
-pub fn image_view(surroundings: &Surroundings, image: &Path, guest_home: &Path) -> View {
+pub(crate) fn image_view(surroundings: &Surroundings, image: &Path, guest_home: &Path) -> View {
     let mut view = View::over_image(image, surroundings.project);
     for (folder, mode) in places::PRIVATE {
         view.private(folder, *mode);
@@ -103,13 +129,6 @@ pub fn image_view(surroundings: &Surroundings, image: &Path, guest_home: &Path) 
     }
     hide_credentials(&mut view, surroundings, Vec::new());
     view
-}
-
-/// Shows the git folder of a linked worktree or a submodule.
-pub fn show_git_folder(view: &mut View) {
-    if let Some(git_folder) = project::outside_git_folder(&view.project) {
-        view.show(&git_folder).let_reach_host(&git_folder);
-    }
 }
 
 fn show_existing(view: &mut View, path: impl AsRef<Path>) {
@@ -129,6 +148,7 @@ fn show_system(view: &mut View, surroundings: &Surroundings) {
         if let Some(path) = surroundings.path_in(variable)
             && !places::is_in_system(path)
             && !surroundings.is_too_wide(path)
+            && !surroundings.leaves_project(path)
         {
             view.show(path);
         }
@@ -150,7 +170,7 @@ fn show_home(view: &mut View, surroundings: &Surroundings) {
 fn show_settings(view: &mut View, surroundings: &Surroundings) -> Vec<PathBuf> {
     let (harmless, secret): (Vec<_>, _) = (places::HOME_SETTINGS.iter())
         .flat_map(|entry| surroundings.locate(entry))
-        .filter_map(|path| Some((project::read_small_file(&path)?, path)))
+        .filter_map(|path| Some((read_small_file(&path)?, path)))
         .partition(|(text, _)| !places::mentions_credential(text));
     for (_, path) in harmless {
         view.show(path);
@@ -177,8 +197,8 @@ fn hide_credentials(view: &mut View, surroundings: &Surroundings, secret_setting
 
     let project = view.project.clone();
     let chosen: Vec<PathBuf> =
-        (surroundings.shown.iter().chain([&project])).map(|path| super::resolve(path)).collect();
-    if view.image.is_some() {
+        (surroundings.shown.iter().chain([&project])).map(|path| resolve(path)).collect();
+    if view.image().is_some() {
         // What the image has at such a path is no secret of the host's.
         secrets.retain(|secret| chosen.iter().any(|shown| secret.starts_with(shown)));
     }
@@ -187,15 +207,26 @@ fn hide_credentials(view: &mut View, surroundings: &Surroundings, secret_setting
         .collect();
     rules.sort_by_cached_key(|&(path, is_chosen)| (path.components().count(), is_chosen));
     for (path, is_chosen) in rules {
-        view.rules.push(Rule { pattern: Pattern::Path(bytes(path)), hides: !is_chosen });
+        view.add_rule(path, !is_chosen);
     }
 
-    view.hide_env_files(&project);
+    hide_env_files(view, surroundings.tracked);
     for path in surroundings.shown {
         if path.is_dir() {
             view.show(path)
         } else {
             view.exempt(path)
         };
+    }
+}
+
+/// Hides the project's `.env` files but the `tracked` ones. What is hidden already stays so.
+fn hide_env_files(view: &mut View, tracked: &[PathBuf]) {
+    let earlier = (!tracked.is_empty()).then(|| Reasons::new(view).ok()).flatten();
+    view.hide_env_files(view.project.clone());
+    let is_visible =
+        |path: &&PathBuf| earlier.as_ref().is_some_and(|it| it.absence(path).is_none());
+    for path in tracked.iter().filter(is_visible) {
+        view.add_rule(path, false);
     }
 }

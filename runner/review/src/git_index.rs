@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::Path;
 
-use super::project;
+use crate::repository as project;
 
 const STAT_SIZE: usize = 40;
 const MODE_FIELD: std::ops::Range<usize> = 24..28;
