@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// How long the end of a run waits for a peer that takes none of the guest's last data.
+/// How long the end of a run waits for a peer that has stopped reading the guest's last data.
 pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What the stack needs to know of the policy. Every decision is the gateway's.
@@ -67,7 +67,7 @@ pub enum ToGateway {
         /// An index into [`Config::host_sockets`].
         index: usize,
     },
-    /// A flow was ended because the guest did not keep to the site that it had dialled.
+    /// A flow was ended because the guest asked for a site other than the one that it had dialled.
     WrongSite {
         /// The name that was dialled.
         site: String,

@@ -11,7 +11,7 @@ use usrun_netstack::{
     Address, Config, Description, Inbox, Marks, Network, Peer, Progress, SocketId,
 };
 
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(20));
+const TIMEOUT: Option<Duration> = Some(Duration::from_secs(20));
 
 struct Guest(Network);
 
@@ -25,7 +25,7 @@ fn loopback(port: u16) -> Address {
 
 fn stream(fd: OwnedFd) -> UnixStream {
     let stream = UnixStream::from(fd);
-    stream.set_read_timeout(PATIENCE).and(stream.set_write_timeout(PATIENCE)).unwrap();
+    stream.set_read_timeout(TIMEOUT).and(stream.set_write_timeout(TIMEOUT)).unwrap();
     stream
 }
 

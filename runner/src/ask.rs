@@ -1,7 +1,7 @@
 //! Questions about connections that no rule allows or denies, and the memory of their answers.
 //!
-//! Connections to one destination take turns, so that one answer can settle all that wait.
-//! Lock order: a destination's turn, then the table of destinations.
+//! Connections to one destination are decided one at a time, so that one answer can settle all that
+//! wait. Lock order: a destination, then the table of destinations.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -61,19 +61,19 @@ impl Question {
 pub(crate) type Handler = Box<dyn Fn(Question) + Send + Sync>;
 
 /// Whether a destination is allowed, once an answer has settled that.
-type Standing = Arc<tokio::sync::Mutex<Option<bool>>>;
+type Decision = Arc<tokio::sync::Mutex<Option<bool>>>;
 
 pub(crate) struct Questions {
     handler: Handler,
     timeout: Duration,
-    destinations: Mutex<HashMap<(String, u16), Standing>>,
-    room: tokio::sync::Semaphore,
+    destinations: Mutex<HashMap<(String, u16), Decision>>,
+    waiting: tokio::sync::Semaphore,
 }
 
 impl Questions {
     pub(crate) fn new(handler: Handler) -> Questions {
-        let room = tokio::sync::Semaphore::new(MAX_WAITING);
-        Questions { handler, timeout: Question::TIMEOUT, destinations: Mutex::default(), room }
+        let waiting = tokio::sync::Semaphore::new(MAX_WAITING);
+        Questions { handler, timeout: Question::TIMEOUT, destinations: Mutex::default(), waiting }
     }
 
     /// Whether a connection may go ahead. A question that was put is recorded with its answer.
@@ -85,13 +85,13 @@ impl Questions {
     }
 
     async fn decide_with(&self, host: &str, port: u16, record: impl Fn(&str)) -> bool {
-        let standing = self.standing(host, port);
+        let decision = self.decision(host, port);
         let deadline = tokio::time::Instant::now() + self.timeout;
-        let Ok(mut standing) = tokio::time::timeout_at(deadline, standing.lock()).await else {
+        let Ok(mut decision) = tokio::time::timeout_at(deadline, decision.lock()).await else {
             return false;
         };
-        let (None, Ok(_place)) = (*standing, self.room.try_acquire()) else {
-            return standing.unwrap_or(false);
+        let (None, Ok(_permit)) = (*decision, self.waiting.try_acquire()) else {
+            return decision.unwrap_or(false);
         };
         let (reply, answer) = oneshot::channel();
         (self.handler)(Question { host: host.to_owned(), port, reply });
@@ -103,16 +103,17 @@ impl Questions {
             Ok(Err(_)) | Err(_) => ("unanswered", false, false),
         };
         record(word);
-        *standing = is_settled.then_some(is_allowed);
+        *decision = is_settled.then_some(is_allowed);
         is_allowed
     }
 
-    fn standing(&self, host: &str, port: u16) -> Standing {
+    fn decision(&self, host: &str, port: u16) -> Decision {
         let mut destinations = self.destinations.lock();
         if destinations.len() == destinations.capacity() {
-            // Only answers are worth keeping, and a guest cannot make those.
-            destinations.retain(|_, standing| {
-                Arc::strong_count(standing) > 1 || standing.try_lock().is_ok_and(|s| s.is_some())
+            // Drop the entries that nobody waits on and that hold no answer, so a guest cannot grow
+            // the table.
+            destinations.retain(|_, decision| {
+                Arc::strong_count(decision) > 1 || decision.try_lock().is_ok_and(|s| s.is_some())
             });
         }
         Arc::clone(destinations.entry((host.to_owned(), port)).or_default())
@@ -126,7 +127,8 @@ mod tests {
     /// Whether each of three connections is allowed, and what was recorded.
     async fn three_connections(handler: Handler) -> (Vec<bool>, Vec<String>) {
         let questions = Questions { timeout: Duration::from_millis(10), ..Questions::new(handler) };
-        let (mut verdicts, words) = (Vec::new(), Mutex::new(Vec::new()));
+        let mut verdicts = Vec::new();
+        let words = Mutex::new(Vec::new());
         for _ in 0..3 {
             let record = |word: &str| words.lock().push(word.to_owned());
             verdicts.push(questions.decide_with("a.test", 443, record).await);

@@ -15,7 +15,8 @@ pub fn resolve(path: &Path) -> PathBuf {
 /// The host's folders that an [anonymous](crate::Builder::anonymous) sandbox which is shown
 /// `shown` can read, beside its project.
 pub fn anonymous_roots(shown: &[PathBuf]) -> Vec<PathBuf> {
-    let (nowhere, variables) = (Path::new("/nonexistent"), &BTreeMap::new());
+    let nowhere = Path::new("/nonexistent");
+    let variables = &BTreeMap::new();
     let surroundings = Surroundings {
         project: nowhere,
         home: None,

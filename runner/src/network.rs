@@ -96,7 +96,7 @@ impl Network {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Asking {
     Never,
-    /// For where those who answer do not own the host.
+    /// Only those to public addresses, for a server whose tenants answer and do not own the host.
     PublicOnly,
     Always,
 }
@@ -153,7 +153,8 @@ impl Observer for AuditObserver {
     }
 
     fn ask(&self, host: &str, port: u16) -> Verdict {
-        let (host, recorder) = (host.to_owned(), Arc::clone(&self.recorder));
+        let host = host.to_owned();
+        let recorder = Arc::clone(&self.recorder);
         match self.questions.clone() {
             Some(questions) => {
                 Box::pin(async move { questions.decide(host, port, &recorder).await })
@@ -163,7 +164,7 @@ impl Observer for AuditObserver {
     }
 }
 
-/// The gateway of one sandbox, with its way to the sentry.
+/// The gateway of one sandbox, with the channel on which it answers the sentry.
 pub(crate) struct Uplink {
     gateway: Gateway,
     sentry: Arc<OnceLock<Arc<Control>>>,
@@ -185,7 +186,8 @@ impl Uplink {
         let sentry = Arc::<OnceLock<Arc<Control>>>::default();
         let way = Arc::clone(&sentry);
         let gateway = Gateway::start(settings, move |message, fd| {
-            // Before the sentry is set up, only a visitor to a published port can be turned away.
+            // Before the sentry is set up, the only possible message is a connection to a published
+            // port, which is dropped.
             let Some(control) = way.get() else { return };
             let fd = fd.as_ref().map(AsFd::as_fd);
             let sent = control.send(&Request::Net(message.clone()), fd.as_slice());
@@ -230,7 +232,7 @@ impl Uplink {
         lines
     }
 
-    /// The rules that would have allowed what was refused for want of one.
+    /// For each destination that no rule allowed, the rule that would.
     pub(crate) fn missing_rules(&self) -> Vec<String> {
         let listed = self.gateway.refusals().listed;
         let rules = listed.into_iter().filter_map(|(refusal, _)| {

@@ -1,6 +1,7 @@
 //! Copies `--persist` paths to the host: as they change, when the run ends, and after a crash.
 //!
-//! A file `persisting/NAME` in the state folder stands for an overlay that may owe the host a copy.
+//! A file `persisting/NAME` in the state folder marks an overlay whose persisted paths may not all
+//! have been copied yet.
 
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -46,7 +47,7 @@ impl Copier {
         let (running, stopped) = mpsc::channel();
         let thread = threads::spawn("persist", move || {
             while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                // The last copy reports a failure that lasts.
+                // If the failure lasts, the final copy reports it.
                 if let Err(error) = persister.sync() {
                     tracing::debug!(%error, "cannot persist yet");
                 }

@@ -38,7 +38,8 @@ impl Disk {
     }
 }
 
-/// Makes the reserve whole, if that leaves room to spare. It is a help only, so it never fails.
+/// Makes the reserve whole, if that leaves room to spare. A failure is ignored, since usrun works
+/// without a reserve.
 pub(crate) fn fill(state: &Path) {
     let folder = state.join(FOLDER_NAME);
     if folder.join((PIECES - 1).to_string()).exists() {

@@ -133,24 +133,27 @@ fn only_a_running_sandbox_can_be_joined(host: &Host) {
 }
 
 fn neither_a_guest_nor_another_user_can_join(host: &Host) {
-    const KNOCK: &str = "import os, socket, sys
+    const CONNECT: &str = "import os, socket, sys
 os.chdir(os.path.dirname(sys.argv[1]))
 for kind in socket.SOCK_SEQPACKET, socket.SOCK_STREAM:
-    door = socket.socket(socket.AF_UNIX, kind)
-    print(door.connect_ex('join') == 0 and len(socket.recv_fds(door, 1, 1)[1]) == 1)";
+    listener = socket.socket(socket.AF_UNIX, kind)
+    print(listener.connect_ex('join') == 0 and len(socket.recv_fds(listener, 1, 1)[1]) == 1)";
     let run = start(host, &[], "");
     let folder = host.state.join("overlays/dev");
-    let door = folder.join("join").into_os_string().into_string().unwrap();
-    assert_eq!(host.command("python3").args(["-c", KNOCK, &door]).run().ok(), "True\nFalse\n");
+    let listener = folder.join("join").into_os_string().into_string().unwrap();
+    assert_eq!(
+        host.command("python3").args(["-c", CONNECT, &listener]).run().ok(),
+        "True\nFalse\n"
+    );
 
-    let knock = format!("mkdir -p '{}'; python3 -c \"{KNOCK}\" '{door}'", folder.display());
-    assert_eq!(exec(host, &knock).run().ok(), "False\nFalse\n");
-    assert_eq!(host.sandboxed(&["--allow-socket", &door], &knock).ok(), "False\nFalse\n");
+    let connect = format!("mkdir -p '{}'; python3 -c \"{CONNECT}\" '{listener}'", folder.display());
+    assert_eq!(exec(host, &connect).run().ok(), "False\nFalse\n");
+    assert_eq!(host.sandboxed(&["--allow-socket", &listener], &connect).ok(), "False\nFalse\n");
 
-    // The folder keeps other users out, and the door keeps out root, whom no folder does.
+    // The folder keeps other users out, and the listener keeps out root, whom no folder does.
     assert_eq!(folder.metadata().unwrap().permissions().mode() & 0o777, 0o700);
     let is_same_user = host.is_root() || !geteuid().is_root();
-    let by_tester = Command::new("python3").args(["-c", KNOCK, &door]).output().unwrap();
+    let by_tester = Command::new("python3").args(["-c", CONNECT, &listener]).output().unwrap();
     assert_eq!(
         by_tester.stdout,
         [&b"False\nFalse\n"[..], b"True\nFalse\n"][usize::from(is_same_user)]

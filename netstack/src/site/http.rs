@@ -24,7 +24,8 @@ const METHODS: [&[u8]; 9] = [
 /// What the first bytes of a stream are.
 pub(super) enum Start {
     Request,
-    /// Text whose first line has not ended. Sending it on asks a web server for nothing yet.
+    /// Text whose first line has not ended. It is safe to pass on, since a web server acts only on
+    /// a whole request.
     Unclear,
     Other,
 }

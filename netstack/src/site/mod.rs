@@ -14,7 +14,7 @@ const MAX_HEAD: usize = 64 << 10;
 /// How much of each end of a long first line is remembered.
 const KEPT: usize = 64;
 
-/// The client did not keep to its site.
+/// The client asked for a site other than the one that it dialled.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Violation {
     /// The name that was dialled.
@@ -174,7 +174,8 @@ impl Inspector {
                 .for_proxy(&self.head, &self.site, headers)
                 .ok_or_else(|| self.violation(None))?;
         }
-        // Only the server knows whether it took up an upgrade, so what follows one is sniffed anew.
+        // Only the server knows whether it took up an upgrade, so the protocol of what follows one
+        // is detected again.
         self.expects_request = !request.may_switch;
         self.enter(request.body.map_or(Phase::Head, Phase::Body), cleared);
         Ok(Some(request.length))

@@ -61,14 +61,17 @@ pub(super) fn server_names(stream: &[u8]) -> Result<Option<Vec<Vec<u8>>>, Malfor
 
 fn names_in(mut hello: Reader) -> Option<Vec<Vec<u8>>> {
     let _version_and_random = hello.take(34)?;
-    let (_session, _ciphers, _compression) = (hello.vector(1)?, hello.vector(2)?, hello.vector(1)?);
+    let _session = hello.vector(1)?;
+    let _ciphers = hello.vector(2)?;
+    let _compression = hello.vector(1)?;
     let mut names = Vec::new();
     if hello.0.is_empty() {
         return Some(names);
     }
     let mut extensions = hello.vector(2)?;
     while !extensions.0.is_empty() {
-        let (kind, mut extension) = (extensions.number(2)?, extensions.vector(2)?);
+        let kind = extensions.number(2)?;
+        let mut extension = extensions.vector(2)?;
         if kind == SERVER_NAME {
             let mut list = extension.vector(2)?;
             while list.take(1).is_some() {

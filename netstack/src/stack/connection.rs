@@ -20,8 +20,9 @@ use crate::site::{Inspector, Violation};
 
 /// How many buffers a connection moves before the others have their turn.
 const ROUNDS: usize = 8;
-/// How much may be sent to a closed socket before the reset overtakes that socket's last words.
-const PATIENCE: usize = 4 << 20;
+/// How many bytes may be sent to a closed socket before the sender is reset without first getting
+/// what that socket had sent.
+const MAX_UNDELIVERED: usize = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Ending {
@@ -30,34 +31,34 @@ enum Ending {
 }
 
 /// Holds back what the guest sends to a host until it is known to be meant for that host.
-struct Screen {
+struct SiteFilter {
     inspector: Inspector,
     cleared: Vec<u8>,
 }
 
 /// One side of a connection.
 pub(super) struct Side {
-    /// Gone once this side is over.
+    /// `None` once this side has closed.
     end: Option<End>,
     socket: Option<SocketId>,
     /// How the descriptor's stream ended.
     ending: Option<Ending>,
     /// The descriptor has been told that the other side's stream ended.
-    told_finished: bool,
+    eof_delivered: bool,
     /// The guest has shut down reading, so what arrives is dropped without complaint.
-    deaf: bool,
+    read_shut: bool,
     /// The other side is gone, and the guest's writes have been made to fail.
-    muted: bool,
+    writes_fail: bool,
     /// The bytes that the descriptor has taken.
     delivered: u64,
     /// The bytes that could not be delivered.
-    refused: usize,
+    undelivered: usize,
     /// The close is to be a reset, as `SO_LINGER` can ask.
     abortive: bool,
     was_reset: bool,
     /// The guest is known to have closed its descriptor.
     closed: bool,
-    screen: Option<Screen>,
+    site_filter: Option<SiteFilter>,
     violation: Option<Violation>,
 }
 
@@ -67,21 +68,21 @@ impl Side {
             end: Some(end),
             socket,
             ending: None,
-            told_finished: false,
-            deaf: false,
-            muted: false,
+            eof_delivered: false,
+            read_shut: false,
+            writes_fail: false,
             delivered: 0,
-            refused: 0,
+            undelivered: 0,
             abortive: false,
             was_reset: false,
             closed: false,
-            screen: inspector.map(|inspector| Screen { inspector, cleared: Vec::new() }),
+            site_filter: inspector.map(|inspector| SiteFilter { inspector, cleared: Vec::new() }),
             violation: None,
         }
     }
 
     /// Moves bytes from the descriptor into the socket.
-    fn take_in(&mut self, tcp: &mut tcp::Socket) {
+    fn read_descriptor(&mut self, tcp: &mut tcp::Socket) {
         let Some(end) = &mut self.end else { return };
         if self.ending.is_some() || !end.may_have_input() || !tcp.can_send() {
             return;
@@ -98,17 +99,17 @@ impl Side {
     }
 
     /// Moves bytes from the socket to the descriptor. Returns whether any moved.
-    fn give_out(&mut self, tcp: &mut tcp::Socket) -> bool {
+    fn write_descriptor(&mut self, tcp: &mut tcp::Socket) -> bool {
         let Some(end) = &mut self.end else { return false };
         let mut write = |bytes: &[u8]| {
             end.write(bytes).inspect(|&count| self.delivered += count as u64).unwrap_or_else(|_| {
-                if !self.deaf || end.has_hung_up() {
-                    self.refused += bytes.len();
+                if !self.read_shut || end.has_hung_up() {
+                    self.undelivered += bytes.len();
                 }
                 bytes.len()
             })
         };
-        let Some(screen) = &mut self.screen else {
+        let Some(site_filter) = &mut self.site_filter else {
             let deliver = |bytes: &mut [u8]| {
                 let count = write(bytes);
                 (count, count > 0)
@@ -116,28 +117,30 @@ impl Side {
             return tcp.can_recv() && tcp.recv(deliver) == Ok(true);
         };
         let mut moved = false;
-        if screen.cleared.is_empty() && tcp.can_recv() {
-            let verdict =
-                tcp.recv(|bytes| (bytes.len(), screen.inspector.feed(bytes, &mut screen.cleared)));
+        if site_filter.cleared.is_empty() && tcp.can_recv() {
+            let verdict = tcp.recv(|bytes| {
+                (bytes.len(), site_filter.inspector.feed(bytes, &mut site_filter.cleared))
+            });
             if let Ok(Err(violation)) = verdict {
                 self.violation = Some(violation);
                 return true;
             }
             moved = true;
         }
-        if !screen.cleared.is_empty() {
-            let count = write(&screen.cleared);
-            screen.cleared.drain(..count);
+        if !site_filter.cleared.is_empty() {
+            let count = write(&site_filter.cleared);
+            site_filter.cleared.drain(..count);
             moved |= count > 0;
         }
-        if screen.cleared.is_empty() && screen.inspector.is_finished() {
-            self.screen = None;
+        if site_filter.cleared.is_empty() && site_filter.inspector.is_finished() {
+            self.site_filter = None;
         }
         moved
     }
 
-    /// Passes on whatever has ended, and closes the descriptor when nothing is left for it.
-    fn settle(&mut self, tcp: &mut tcp::Socket, partner_is_gone: bool) {
+    /// Passes on an end of stream or a reset, and closes the descriptor when no data is left for
+    /// it.
+    fn propagate_close(&mut self, tcp: &mut tcp::Socket, partner_is_gone: bool) {
         let Some(end) = &mut self.end else {
             if tcp.can_recv() && tcp.is_open() {
                 tcp.abort();
@@ -147,8 +150,9 @@ impl Side {
         let was_cut_off = tcp.state() == tcp::State::Closed && self.ending.is_none();
         // Closing with data queued could stall: smoltcp ignores window updates in LAST-ACK.
         let flushed = self.ending.is_some() && tcp.send_queue() == 0;
-        let must_reset = self.ending == Some(Ending::Reset) || self.refused > 0 || self.abortive;
-        if flushed && must_reset || self.refused > PATIENCE || self.violation.is_some() {
+        let must_reset =
+            self.ending == Some(Ending::Reset) || self.undelivered > 0 || self.abortive;
+        if flushed && must_reset || self.undelivered > MAX_UNDELIVERED || self.violation.is_some() {
             tcp.abort();
             return self.reset();
         }
@@ -158,26 +162,26 @@ impl Side {
         if was_cut_off
             && tcp.can_recv()
             && end.is_guest()
-            && !std::mem::replace(&mut self.muted, true)
+            && !std::mem::replace(&mut self.writes_fail, true)
         {
             // A writer that does not read must not block for ever.
             host::shut_down(end.fd(), Shutdown::Read);
         }
         let all_given =
-            !tcp.can_recv() && self.screen.as_ref().is_none_or(|s| s.cleared.is_empty());
-        if all_given && !self.told_finished {
+            !tcp.can_recv() && self.site_filter.as_ref().is_none_or(|s| s.cleared.is_empty());
+        if all_given && !self.eof_delivered {
             match tcp.recv(|_| (0, ())) {
                 Ok(()) => {}
                 Err(tcp::RecvError::InvalidState) => return self.reset(),
                 Err(tcp::RecvError::Finished) => {
                     host::shut_down(end.fd(), Shutdown::Write);
-                    self.told_finished = true;
+                    self.eof_delivered = true;
                 }
             }
         }
-        // The host's kernel looks after a socket that is closed with its peer still open.
+        // A host socket can be closed while its peer is open: the kernel finishes the connection.
         let is_orphan = partner_is_gone && !end.is_guest();
-        let is_over = self.told_finished && (flushed || !tcp.is_open() || is_orphan);
+        let is_over = self.eof_delivered && (flushed || !tcp.is_open() || is_orphan);
         if is_over || flushed && end.is_guest() && end.has_hung_up() {
             self.was_reset = was_cut_off;
             self.end.take().into_iter().for_each(End::close);
@@ -202,7 +206,8 @@ impl Connection {
     /// What it has carried, unless it stays inside the sandbox.
     pub fn traffic(&self) -> Option<Traffic> {
         let (host, dial) = self.outside?;
-        let (sent, received) = (self.sides[host].delivered, self.sides[1 - host].delivered);
+        let sent = self.sides[host].delivered;
+        let received = self.sides[1 - host].delivered;
         Some(Traffic { dial, port: self.server.port(), sent, received })
     }
 
@@ -218,12 +223,12 @@ fn pump(sides: &mut [Side; 2], sockets: &mut Sockets, wire: &mut Wire) -> bool {
     let open = |sides: &[Side; 2]| sides.iter().filter(|side| side.end.is_some()).count();
     for _ in 0..ROUNDS {
         let open_before = open(sides);
-        (0..2).for_each(|side| sides[side].take_in(sockets.side(side)));
+        (0..2).for_each(|side| sides[side].read_descriptor(sockets.side(side)));
         let mut moved = wire.exchange(sockets);
         for side in 0..2 {
-            moved |= sides[side].give_out(sockets.side(side));
+            moved |= sides[side].write_descriptor(sockets.side(side));
             let partner_is_gone = sides[1 - side].end.is_none();
-            sides[side].settle(sockets.side(side), partner_is_gone);
+            sides[side].propagate_close(sockets.side(side), partner_is_gone);
         }
         moved |= wire.exchange(sockets);
         if !moved && open(sides) == open_before {
@@ -233,9 +238,9 @@ fn pump(sides: &mut [Side; 2], sockets: &mut Sockets, wire: &mut Wire) -> bool {
     true
 }
 
-/// What stands at one side of a new connection.
-pub(super) enum Party {
-    /// A guest's socket, whose end holds a marker and no filler.
+/// One of the two ends of a new connection.
+pub(super) enum Endpoint {
+    /// A guest's socket, already drained of the bytes that kept it unwritable while it connected.
     Guest(SocketId),
     /// A socket of the host, the check on what is sent to it, and the request that dialled it.
     Host(OwnedFd, Option<Inspector>, Option<u64>),
@@ -245,7 +250,7 @@ impl Stack {
     /// Joins a client and a server.
     pub(super) fn establish(
         &mut self,
-        parties: [Party; 2],
+        endpoints: [Endpoint; 2],
         client: SocketAddr,
         server: SocketAddr,
     ) -> Result<()> {
@@ -253,31 +258,31 @@ impl Stack {
         let id = self.next_id();
         let token = Token::Connection(id);
         let mut outside = None;
-        for (side, party) in parties.iter().enumerate() {
-            if let Party::Host(fd, _, dial) = party {
+        for (side, endpoint) in endpoints.iter().enumerate() {
+            if let Endpoint::Host(fd, _, dial) = endpoint {
                 outside = Some((side, *dial));
                 self.poller.watch(fd, token, Interest::Input)?;
             }
         }
-        let [first, second] = parties;
+        let [first, second] = endpoints;
         let sides = [self.make_side(id, 0, first)?, self.make_side(id, 1, second)?];
         self.connections.insert(id, Connection { link, sides, server, outside });
         Ok(())
     }
 
-    fn make_side(&mut self, connection: u64, side: usize, party: Party) -> Result<Side> {
-        match party {
-            Party::Host(fd, inspector, _) => {
+    fn make_side(&mut self, connection: u64, side: usize, endpoint: Endpoint) -> Result<Side> {
+        match endpoint {
+            Endpoint::Host(fd, inspector, _) => {
                 Ok(Side::new(End::new(fd, Token::Connection(connection)), None, inspector))
             }
-            Party::Guest(id) => {
+            Endpoint::Guest(id) => {
                 let socket = self.socket(id)?;
                 let fd = socket.end.take().ok_or(nix::errno::Errno::ECONNRESET)?;
                 socket.state = State::Connected { connection, side };
                 let room = socket.options.receive_buffer();
                 self.poller.rewatch(&fd, Token::Socket(id), Interest::Input);
                 let mut end = End::new(fd, Token::Socket(id));
-                room.into_iter().for_each(|room| end.set_room(room));
+                room.into_iter().for_each(|room| end.set_buffer_size(room));
                 Ok(Side::new(end, Some(id), None))
             }
         }
@@ -299,7 +304,7 @@ impl Stack {
         side.end.iter_mut().for_each(|end| end.note(events));
         // Shutting down both directions looks like a close, too.
         let may_be_shut =
-            (socket.write_shut || side.muted) && (socket.read_shut || side.told_finished);
+            (socket.write_shut || side.writes_fail) && (socket.read_shut || side.eof_delivered);
         if events.contains(EpollFlags::EPOLLHUP) && !may_be_shut {
             side.closed = true;
             side.abortive = socket.options.resets_on_close();
@@ -317,7 +322,7 @@ impl Stack {
     pub(super) fn shut_down_side(&mut self, connection: u64, side: usize, read: bool, write: bool) {
         let Some(found) = self.connections.get_mut(&connection) else { return };
         let side = &mut found.sides[side];
-        side.deaf |= read;
+        side.read_shut |= read;
         if let Some(end) = &mut side.end {
             shut_down_guest(end.fd(), read, write);
             end.note(EpollFlags::EPOLLOUT);
@@ -325,11 +330,11 @@ impl Stack {
         self.advance(connection);
     }
 
-    pub(super) fn set_room(&mut self, connection: u64, side: usize, bytes: usize) {
+    pub(super) fn set_buffer_size(&mut self, connection: u64, side: usize, bytes: usize) {
         if let Some(end) =
             self.connections.get_mut(&connection).and_then(|c| c.sides[side].end.as_mut())
         {
-            end.set_room(bytes);
+            end.set_buffer_size(bytes);
         }
     }
 
@@ -347,7 +352,7 @@ impl Stack {
             }
             match &mut side.end {
                 Some(end) => {
-                    end.check_marker(&self.census);
+                    end.check_marker(&self.close_tracker);
                     end.update_interest(&self.poller);
                 }
                 None => *finished = side.socket.take().map(|id| (id, side.closed, side.was_reset)),

@@ -8,7 +8,7 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::sys::epoll::EpollFlags;
 
-use super::mailbox::{Control, Envelope, Held, Mailbox, Marks};
+use super::mailbox::{Control, Envelope, Mailbox, Marks, PendingDatagram};
 use super::poller::{Interest, Token};
 use super::socket::{Kind, Peer, SocketId, State};
 use super::{Progress, Stack};
@@ -88,7 +88,7 @@ impl Stack {
         marks: Marks,
         caller: &Peer,
     ) -> Result<Progress> {
-        self.socket(id)?.user = caller.pid;
+        self.socket(id)?.last_pid = caller.pid;
         if self.prepare_send(id, caller)? != Progress::Done {
             return Ok(Progress::Wait(Errno::EAGAIN));
         }
@@ -114,7 +114,7 @@ impl Stack {
     }
 
     /// Addresses the next datagram that the guest writes. Descriptors can only be sent that way.
-    pub fn begin_detour(
+    pub fn begin_addressed_write(
         &mut self,
         id: SocketId,
         destination: Option<Address>,
@@ -123,16 +123,16 @@ impl Stack {
         let progress = self.prepare_send(id, caller)?;
         if progress == Progress::Done {
             self.unix_receiver(id, destination.as_ref())?;
-            self.mailbox(id)?.detour = destination;
+            self.mailbox(id)?.next_destination = destination;
         }
         Ok(progress)
     }
 
-    /// Follows [`Stack::begin_detour`] when the guest's write has returned.
-    pub fn end_detour(&mut self, id: SocketId) {
+    /// Follows [`Stack::begin_addressed_write`] when the guest's write has returned.
+    pub fn end_addressed_write(&mut self, id: SocketId) {
         self.forward_written(id, WHOLE_QUEUE);
         if let Ok(mailbox) = self.mailbox(id) {
-            mailbox.detour = None;
+            mailbox.next_destination = None;
         }
     }
 
@@ -207,7 +207,7 @@ impl Stack {
         let (State::Datagram(mailbox), Some(end)) = (&mut socket.state, &socket.end) else {
             return Err(Errno::ECONNREFUSED);
         };
-        match mailbox.deliver(end, &mut self.scale, payload, files, envelope) {
+        match mailbox.deliver(end, &mut self.truesize_probe, payload, files, envelope) {
             Err(Errno::EPIPE) if !socket.read_shut => return Err(Errno::ECONNREFUSED),
             result => result?,
         }
@@ -261,7 +261,7 @@ impl Stack {
     fn forward_written(&mut self, id: SocketId, limit: usize) {
         for _ in 0..limit {
             let Some(held) = self.next_written(id) else { return };
-            let Held { payload, files, destination } = &held;
+            let PendingDatagram { payload, files, destination } = &held;
             match self.dispatch(id, payload, files, destination.as_ref(), Marks::default()) {
                 Err(Errno::EAGAIN) => {
                     if let Ok(mailbox) = self.mailbox(id) {
@@ -276,7 +276,7 @@ impl Stack {
         self.unfinished.push_back(Token::Socket(id));
     }
 
-    fn next_written(&mut self, id: SocketId) -> Option<Held> {
+    fn next_written(&mut self, id: SocketId) -> Option<PendingDatagram> {
         let socket = self.sockets.get_mut(&id)?;
         let (State::Datagram(mailbox), Some(end)) = (&mut socket.state, &socket.end) else {
             return None;
@@ -290,10 +290,10 @@ impl Stack {
             received = host::receive_datagram(end, &mut self.scratch);
         }
         let (length, files) = received.ok()??;
-        Some(Held {
+        Some(PendingDatagram {
             payload: self.scratch[..length].to_vec(),
             files,
-            destination: mailbox.detour.take(),
+            destination: mailbox.next_destination.take(),
         })
     }
 

@@ -13,13 +13,13 @@ use nix::errno::Errno;
 use nix::sys::epoll::EpollFlags;
 use nix::sys::socket::{self, Shutdown, sockopt};
 
-use super::census::Census;
+use super::close_tracker::CloseTracker;
 use super::poller::{Interest, Poller, Token};
 use super::socket::{Kind, kernel_pair};
 use crate::host;
 
 /// What a receive buffer grows to when it fills, as TCP's does on Linux.
-const GROWN_ROOM: usize = 2 << 20;
+const GROWN_BUFFER: usize = 2 << 20;
 
 /// How many bytes make a new unix socket unwritable: more than a quarter of its send buffer.
 pub(super) fn filler_size() -> Result<usize> {
@@ -43,7 +43,7 @@ pub(super) fn mark(guest_end: &OwnedFd) -> Result<()> {
     host::send(guest_end, &[0]).map(drop)
 }
 
-/// Takes the filler out, and leaves the marker.
+/// Reads back the bytes that [`fill`] wrote, all but the marker.
 pub(super) fn drain(end: &OwnedFd, size: usize, scratch: &mut [u8]) -> Result<()> {
     let mut left = size;
     while left > 0 {
@@ -67,11 +67,11 @@ pub(super) enum Input {
 pub(super) struct End {
     fd: OwnedFd,
     token: Token,
-    /// Every event seen so far, less those that have been used up.
+    /// The epoll events seen so far. EPOLLIN and EPOLLOUT are cleared at EAGAIN.
     seen: EpollFlags,
     interest: Interest,
     pub written: u64,
-    /// The room for output has been set, by the guest or because it ran out.
+    /// The send buffer's size has been set, by the guest or because the buffer filled.
     is_sized: bool,
     has_marker: bool,
     /// A new marker is all that is left in the queue.
@@ -162,10 +162,10 @@ impl End {
     }
 
     /// Gives the marker up if it keeps the guest from writing.
-    pub fn check_marker(&mut self, census: &Census) {
+    pub fn check_marker(&mut self, close_tracker: &CloseTracker) {
         if let Token::Socket(id) = self.token
             && std::mem::take(&mut self.has_caught_up)
-            && !census.is_writable(id)
+            && !close_tracker.is_writable(id)
         {
             self.has_marker = host::receive(&self.fd, &mut [0]).is_err();
         }
@@ -178,7 +178,7 @@ impl End {
         }
         let mut result = host::send(&self.fd, bytes);
         if result == Err(Errno::EAGAIN) && self.is_guest() && !self.is_sized {
-            self.set_room(GROWN_ROOM);
+            self.set_buffer_size(GROWN_BUFFER);
             result = host::send(&self.fd, bytes);
         }
         if result == Err(Errno::EAGAIN) {
@@ -189,13 +189,13 @@ impl End {
     }
 
     /// Sets how much may wait for the guest to read it, as far as the host's limit lets.
-    pub fn set_room(&mut self, bytes: usize) {
+    pub fn set_buffer_size(&mut self, bytes: usize) {
         self.is_sized = true;
         // The kernel doubles what it is given.
         let _ = socket::setsockopt(&self.fd, sockopt::SndBuf, &(bytes / 2));
     }
 
-    /// Asks to be told of room for output exactly while there is none.
+    /// Polls for EPOLLOUT only while the descriptor is not writable.
     pub fn update_interest(&mut self, poller: &Poller) {
         let has_room = self.seen.contains(EpollFlags::EPOLLOUT);
         let interest = if has_room { Interest::Input } else { Interest::InputAndRoom };

@@ -1,9 +1,9 @@
 //! A pair of smoltcp sockets, and the wire between them.
 //!
 //! Every TCP connection has both of its ends here: two of the guest's sockets, or one and the
-//! stand-in for a remote host. Each is alone in its socket set and hears only its partner, so the
-//! cost of a packet does not grow with the number of connections. The wire loses nothing and has
-//! no delay, so no timer is ever needed and the clock stands still.
+//! stand-in for a remote host. Each is alone in its socket set and gets packets only from its
+//! partner, so the cost of a packet does not grow with the number of connections. The wire loses
+//! nothing and has no delay, so no timer is ever needed and the clock stands still.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -66,7 +66,7 @@ impl Link {
 
 /// The packets on their way, and the buffers that carried earlier ones.
 #[derive(Default)]
-struct Cable {
+struct PacketQueues {
     inbound: VecDeque<Packet>,
     outbound: Outbound,
 }
@@ -101,7 +101,7 @@ impl phy::TxToken for &mut Outbound {
     }
 }
 
-impl phy::Device for Cable {
+impl phy::Device for PacketQueues {
     type RxToken<'a> = &'a Packet;
     type TxToken<'a> = &'a mut Outbound;
 
@@ -129,18 +129,18 @@ impl phy::Device for Cable {
 /// Carries packets for one link at a time.
 pub(super) struct Wire {
     interface: Interface,
-    cable: Cable,
+    queues: PacketQueues,
     spare: Vec<Link>,
 }
 
 impl Wire {
     pub fn new(capture: bool) -> Wire {
-        let mut cable = Cable::default();
-        cable.outbound.captured = capture.then(Vec::new);
+        let mut queues = PacketQueues::default();
+        queues.outbound.captured = capture.then(Vec::new);
         let mut interface =
-            Interface::new(iface::Config::new(HardwareAddress::Ip), &mut cable, NOW);
+            Interface::new(iface::Config::new(HardwareAddress::Ip), &mut queues, NOW);
         interface.set_any_ip(true);
-        Wire { interface, cable, spare: Vec::new() }
+        Wire { interface, queues, spare: Vec::new() }
     }
 
     /// Makes a link and carries out its handshake.
@@ -156,19 +156,23 @@ impl Wire {
         Ok(link)
     }
 
-    /// Lets the two sockets talk until neither has more to say. Returns whether either had.
+    /// Passes packets between the two sockets until neither sends any. Returns whether either sent
+    /// one.
     pub fn exchange(&mut self, sockets: &mut Sockets) -> bool {
         let mut turns = 0;
         let mut silent = 0;
         while silent < 2 {
             let set = &mut sockets.0[turns % 2];
-            while !self.cable.inbound.is_empty() {
-                self.interface.poll_ingress_single(NOW, &mut self.cable, set);
-                self.cable.outbound.spare.extend(self.cable.inbound.pop_front().map(|p| p.buffer));
+            while !self.queues.inbound.is_empty() {
+                self.interface.poll_ingress_single(NOW, &mut self.queues, set);
+                self.queues
+                    .outbound
+                    .spare
+                    .extend(self.queues.inbound.pop_front().map(|p| p.buffer));
             }
-            while self.interface.poll_egress(NOW, &mut self.cable, set) != PollResult::None {}
-            std::mem::swap(&mut self.cable.inbound, &mut self.cable.outbound.packets);
-            silent = if self.cable.inbound.is_empty() { silent + 1 } else { 0 };
+            while self.interface.poll_egress(NOW, &mut self.queues, set) != PollResult::None {}
+            std::mem::swap(&mut self.queues.inbound, &mut self.queues.outbound.packets);
+            silent = if self.queues.inbound.is_empty() { silent + 1 } else { 0 };
             turns += 1;
         }
         turns > 2
@@ -185,6 +189,6 @@ impl Wire {
     }
 
     pub fn take_captured(&mut self) -> impl Iterator<Item = Vec<u8>> {
-        self.cable.outbound.captured.iter_mut().flat_map(|packets| packets.drain(..))
+        self.queues.outbound.captured.iter_mut().flat_map(|packets| packets.drain(..))
     }
 }

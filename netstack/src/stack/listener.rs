@@ -34,7 +34,7 @@ impl Listener {
 
     /// The host has accepted a connection to a published port already, so it cannot be made to
     /// wait for the backlog that the guest chose.
-    pub fn has_room_for_visitors(&self) -> bool {
+    pub fn has_room_for_inbound(&self) -> bool {
         self.ready.len() <= MAX_BACKLOG
     }
 }
@@ -90,10 +90,10 @@ impl Stack {
         Ok(self.socket(id)?.end.as_ref().is_some_and(|end| host::charged(end) != Ok(0)))
     }
 
-    /// Makes up for a token whose reader did not go on to take a connection.
+    /// Writes a token again, for a thread that read one and then did not take a connection.
     pub fn return_token(&mut self, id: SocketId) {
         if self.listener(id).is_ok_and(|listener| !listener.ready.is_empty()) {
-            self.announce(id);
+            self.write_token(id);
         }
     }
 
@@ -115,17 +115,17 @@ impl Stack {
         Ok(Some(Accepted { fd, remote, id: accepted }))
     }
 
-    /// Returns a connection that its taker had no room for.
+    /// Queues a connection again, when the accepting process had no free descriptor for it.
     pub fn put_back(&mut self, id: SocketId, accepted: Accepted) {
         if let Ok(listener) = self.listener(id) {
             listener.ready.push_front((accepted.id, accepted.fd));
-            self.announce(id);
+            self.write_token(id);
         }
     }
 
     /// Writes the token for a connection that is about to be queued. If the guest has closed the
     /// listener and the thread has not seen it yet, removes the listener and returns false.
-    pub(super) fn announce(&mut self, id: SocketId) -> bool {
+    pub(super) fn write_token(&mut self, id: SocketId) -> bool {
         let end = self.sockets.get(&id).and_then(|socket| socket.end.as_ref());
         let is_open =
             end.is_some_and(|end| matches!(host::send(end, &[0]), Ok(_) | Err(Errno::EAGAIN)));
@@ -179,12 +179,12 @@ impl Stack {
         let Ok(socket) = self.socket(id) else { return };
         if let State::Listening(listener) = std::mem::replace(&mut socket.state, State::Failed) {
             self.finish(id, State::Failed);
-            self.turn_away(listener);
+            self.reset_backlog(listener);
         }
     }
 
     /// Resets the connections of a listener that is gone.
-    pub(super) fn turn_away(&mut self, listener: Listener) {
+    pub(super) fn reset_backlog(&mut self, listener: Listener) {
         for (id, _guest_end) in listener.ready {
             if let Ok(socket) = self.socket(id) {
                 socket.options.reset_on_close();

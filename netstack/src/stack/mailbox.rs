@@ -83,36 +83,37 @@ impl Envelope {
     }
 }
 
-/// Finds out what the kernel charges for a datagram, on a pair that nobody else reads.
-pub(super) struct Scale {
+/// Measures the memory that the kernel charges for a datagram, its `skb->truesize`, on a private
+/// socket pair.
+pub(super) struct TruesizeProbe {
     pair: (OwnedFd, OwnedFd),
     known: FxHashMap<usize, usize>,
 }
 
-impl Scale {
+impl TruesizeProbe {
     const MAX_KNOWN: usize = 4096;
 
-    pub fn new() -> Result<Scale> {
-        Ok(Scale { pair: kernel_pair(Kind::Datagram, true)?, known: FxHashMap::default() })
+    pub fn new() -> Result<TruesizeProbe> {
+        Ok(TruesizeProbe { pair: kernel_pair(Kind::Datagram, true)?, known: FxHashMap::default() })
     }
 
-    fn weigh(&mut self, payload: &[u8]) -> Result<usize> {
-        if let Some(&weight) = self.known.get(&payload.len()) {
-            return Ok(weight);
+    fn measure(&mut self, payload: &[u8]) -> Result<usize> {
+        if let Some(&truesize) = self.known.get(&payload.len()) {
+            return Ok(truesize);
         }
         host::send(&self.pair.0, payload)?;
-        let weight = host::charged(&self.pair.0);
+        let truesize = host::charged(&self.pair.0);
         host::receive(&self.pair.1, &mut [0])?;
-        if self.known.len() >= Scale::MAX_KNOWN {
+        if self.known.len() >= TruesizeProbe::MAX_KNOWN {
             self.known.clear();
         }
-        self.known.insert(payload.len(), weight?);
-        weight
+        self.known.insert(payload.len(), truesize?);
+        truesize
     }
 }
 
 /// A datagram that the guest wrote and that its receiver has no room for yet.
-pub(super) struct Held {
+pub(super) struct PendingDatagram {
     pub payload: Vec<u8>,
     pub files: Vec<OwnedFd>,
     pub destination: Option<Address>,
@@ -121,12 +122,12 @@ pub(super) struct Held {
 #[derive(Default)]
 pub(super) struct Mailbox {
     envelopes: VecDeque<(Envelope, usize)>,
-    weight: usize,
+    truesize: usize,
     /// The thread that is receiving. Others wait, so that each knows which envelope is its own.
     pub reader: Option<i32>,
     /// The destination of the next datagram that the guest writes, if not the peer.
-    pub detour: Option<Address>,
-    pub held: Option<Held>,
+    pub next_destination: Option<Address>,
+    pub held: Option<PendingDatagram>,
     /// The guest has closed the socket, which stays only for what is held.
     pub is_closed: bool,
     /// The unix socket that this one is connected to.
@@ -144,17 +145,17 @@ impl Mailbox {
     pub fn deliver(
         &mut self,
         end: &OwnedFd,
-        scale: &mut Scale,
+        truesize_probe: &mut TruesizeProbe,
         payload: &[u8],
         files: &[OwnedFd],
         envelope: Envelope,
     ) -> Result<()> {
-        let weight = scale.weigh(payload)?;
+        let truesize = truesize_probe.measure(payload)?;
         self.forget_read(end);
         host::send_datagram(end, payload, files)
             .map_err(|error| if error == Errno::ECONNRESET { Errno::EPIPE } else { error })?;
-        self.weight += weight;
-        self.envelopes.push_back((envelope, weight));
+        self.truesize += truesize;
+        self.envelopes.push_back((envelope, truesize));
         Ok(())
     }
 
@@ -169,12 +170,12 @@ impl Mailbox {
             return;
         }
         // While the kernel frees a datagram, it charges one byte for it.
-        const IN_PASSING: usize = 64;
-        let charged = host::charged(end).unwrap_or(0).saturating_sub(IN_PASSING);
-        while let Some(&(_, weight)) = self.envelopes.front()
-            && self.weight - weight >= charged
+        const FREEING_SLACK: usize = 64;
+        let charged = host::charged(end).unwrap_or(0).saturating_sub(FREEING_SLACK);
+        while let Some(&(_, truesize)) = self.envelopes.front()
+            && self.truesize - truesize >= charged
         {
-            self.weight -= weight;
+            self.truesize -= truesize;
             self.envelopes.pop_front();
         }
     }

@@ -7,7 +7,7 @@
 //! One lock guards all of it, and nothing blocks under it. Messages to the gateway and wake-ups
 //! are collected, and sent when the lock has been released.
 
-mod census;
+mod close_tracker;
 mod connection;
 mod datagram;
 mod end;
@@ -52,7 +52,8 @@ pub enum Progress {
     /// It cannot finish yet. A caller that blocks leaves a [`Waiter`] and asks again when woken;
     /// one that does not block gets this error.
     Wait(Errno),
-    /// The descriptor is spent, and [`Stack::renew`] must replace it before another attempt.
+    /// The descriptor cannot be used again, and [`Stack::renew`] must replace it before another
+    /// attempt.
     Renew,
 }
 
@@ -86,11 +87,12 @@ pub struct Stack {
     requests: FxHashMap<u64, Request>,
     ports: ports::Ports,
     unix_names: unix::Names,
-    census: census::Census,
-    scale: mailbox::Scale,
+    close_tracker: close_tracker::CloseTracker,
+    truesize_probe: mailbox::TruesizeProbe,
     wire: link::Wire,
     poller: Poller,
-    /// Those that stopped with work left, so that one busy flow cannot hold up the others.
+    /// The sockets and flows that used up their turn with work left. They are served again after
+    /// the others.
     unfinished: VecDeque<Token>,
     deferred: Deferred,
     /// How many threads are sending deferred messages, with the lock released.
@@ -111,8 +113,8 @@ impl Stack {
             requests: FxHashMap::default(),
             ports: ports::Ports::default(),
             unix_names: unix::Names::default(),
-            census: census::Census::new()?,
-            scale: mailbox::Scale::new()?,
+            close_tracker: close_tracker::CloseTracker::new()?,
+            truesize_probe: mailbox::TruesizeProbe::new()?,
             wire: link::Wire::new(config.capture),
             poller,
             unfinished: VecDeque::new(),
@@ -187,7 +189,8 @@ impl Stack {
                 return fd.into_iter().for_each(|fd| self.on_inbound(port, fd));
             }
         };
-        // A descriptor is lost on its way only when this process has no room for it.
+        // The kernel drops a descriptor in transit only when this process is at its limit of open
+        // files.
         let fd = fd.ok_or(Errno::ENFILE);
         match self.requests.remove(&id) {
             Some(Request::Tcp(socket)) => {

@@ -55,7 +55,8 @@ impl Request<'_> {
 
     /// The datagrams that answer the request.
     fn answer(&self) -> Vec<Vec<u8>> {
-        let (kind, flags) = (self.half(4), self.half(6));
+        let kind = self.half(4);
+        let flags = self.half(6);
         // Types come in fours: new, delete, get and set.
         if kind % 4 != 2 || kind < libc::RTM_NEWLINK {
             return vec![self.acknowledge(libc::EPERM)];
@@ -147,7 +148,8 @@ fn address(interface: &Interface, net: IpNet) -> Vec<u8> {
 }
 
 fn default_route(gateway: IpAddr) -> Vec<u8> {
-    let (table, origin) = (libc::RT_TABLE_MAIN, libc::RTPROT_STATIC);
+    let table = libc::RT_TABLE_MAIN;
+    let origin = libc::RTPROT_STATIC;
     [
         &[family_of(gateway), 0, 0, 0, table, origin, libc::RT_SCOPE_UNIVERSE, libc::RTN_UNICAST][..],
         &[0; 4],
@@ -188,7 +190,7 @@ fn answers(mut bytes: &[u8], port: u32) -> Vec<Vec<u8>> {
 }
 
 impl Stack {
-    /// Ports only label the kernel's answers here, so they need not be unique.
+    /// A netlink port is only copied into the answers here, so they need not be unique.
     pub(super) fn bind_netlink(&mut self, id: SocketId, port: u32, pid: i32) -> Result<()> {
         let port = if port == 0 { pid.unsigned_abs() } else { port };
         self.socket(id)?.local.get_or_insert(Address::Netlink(port));

@@ -53,7 +53,7 @@ impl Network {
             Some(stack) => stack,
             None => self.start()?,
         };
-        Ok(StackGuard { stack: stack.lock(), sender: &*self.sender, is_visitor: true })
+        Ok(StackGuard { stack: stack.lock(), sender: &*self.sender, is_other_thread: true })
     }
 
     /// Takes in a message from the gateway.
@@ -68,7 +68,8 @@ impl Network {
     /// dead. Gives up on peers that take nothing for a while.
     pub fn drain(&self) {
         let Some(stack) = self.stack.get() else { return };
-        let (mut mark, mut since) = (0, Instant::now());
+        let mut mark = 0;
+        let mut since = Instant::now();
         while !self.is_abandoned.load(Relaxed) && since.elapsed() < DRAIN_TIMEOUT {
             let Some(progress) = stack.lock().outbound_progress() else { break };
             if mem::replace(&mut mark, progress) != progress {
@@ -97,7 +98,8 @@ impl Network {
         }
         let poller = Poller::new()?;
         let stack = Arc::new(Mutex::new(Stack::new(&self.config, poller.clone())?));
-        let (shared, sender) = (stack.clone(), self.sender.clone());
+        let shared = stack.clone();
+        let sender = self.sender.clone();
         std::thread::Builder::new()
             .name("network".into())
             .spawn(move || run(&shared, &poller, &*sender))
@@ -107,7 +109,7 @@ impl Network {
 }
 
 fn run(stack: &Mutex<Stack>, poller: &Poller, sender: &Sender) {
-    let lock = || StackGuard { stack: stack.lock(), sender, is_visitor: false };
+    let lock = || StackGuard { stack: stack.lock(), sender, is_other_thread: false };
     let mut events = [EpollEvent::empty(); 64];
     let mut unfinished = Vec::new();
     loop {
@@ -128,7 +130,7 @@ pub struct StackGuard<'a> {
     stack: MutexGuard<'a, Stack>,
     sender: &'a Sender,
     /// The holder is not the stack's thread, which may be asleep.
-    is_visitor: bool,
+    is_other_thread: bool,
 }
 
 impl Deref for StackGuard<'_> {
@@ -151,7 +153,7 @@ impl Drop for StackGuard<'_> {
         let mut deferred = mem::take(&mut stack.deferred);
         let packets = stack.wire.take_captured().map(|packet| (ToGateway::Packet(packet), None));
         deferred.messages.extend(packets);
-        if self.is_visitor && !stack.unfinished.is_empty() {
+        if self.is_other_thread && !stack.unfinished.is_empty() {
             stack.poller.interrupt();
         }
         if deferred.messages.is_empty() && deferred.woken.is_empty() {

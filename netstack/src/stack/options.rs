@@ -36,7 +36,7 @@ enum Handling {
     Both,
 }
 
-/// Who answers for an option. Those of the kernel change nothing but how the guest's own end
+/// Who implements an option. Those left to the kernel change nothing but how the guest's own end
 /// blocks, buffers and reads, whatever their value and whichever socket they land on.
 fn handling(description: Description, level: i32, name: i32) -> Handling {
     let is_unix = description.family == Family::Unix;
@@ -283,7 +283,7 @@ impl Stack {
                 let group = value.first_chunk::<16>().copied().map(IpAddr::from);
                 return socket.options.change_membership(group, name == libc::IPV6_ADD_MEMBERSHIP);
             }
-            // The interfaces never change, so no group ever has news.
+            // The interfaces never change, so no multicast group ever gets a message.
             (SOL_NETLINK, libc::NETLINK_ADD_MEMBERSHIP | libc::NETLINK_DROP_MEMBERSHIP)
                 if family == Family::Netlink =>
             {
@@ -309,7 +309,7 @@ impl Stack {
             && let State::Connected { connection, side } = socket.state
             && let Some(bytes) = socket.options.receive_buffer()
         {
-            self.set_room(connection, side, bytes);
+            self.set_buffer_size(connection, side, bytes);
         }
         Ok(())
     }

@@ -41,7 +41,12 @@ pub(super) fn in_other_version(request: &[u8]) -> Vec<u8> {
 }
 
 /// Sets the identifier and the checksum of an echo message.
-pub(super) fn seal_echo(message: &mut [u8], identifier: u16, source: IpAddr, destination: IpAddr) {
+pub(super) fn finish_echo(
+    message: &mut [u8],
+    identifier: u16,
+    source: IpAddr,
+    destination: IpAddr,
+) {
     if message.len() < ECHO_HEADER {
         return;
     }

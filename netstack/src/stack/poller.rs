@@ -43,7 +43,7 @@ impl Token {
     }
 }
 
-/// What is worth a wake-up. A hang-up always is.
+/// The events to poll for. A hang-up is always reported.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Interest {
     HangUp,
@@ -70,9 +70,10 @@ pub(super) struct Poller(Arc<(Epoll, EventFd)>);
 impl Poller {
     pub fn new() -> Result<Poller> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, INTERRUPT))?;
-        Ok(Poller(Arc::new((epoll, bell))))
+        let eventfd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        epoll
+            .add(&eventfd, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, INTERRUPT))?;
+        Ok(Poller(Arc::new((epoll, eventfd))))
     }
 
     pub fn watch(&self, fd: &OwnedFd, token: Token, interest: Interest) -> Result<()> {

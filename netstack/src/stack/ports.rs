@@ -152,8 +152,8 @@ impl Stack {
         })
     }
 
-    /// Every socket that would take a packet from `source` to `destination`, with how exactly it
-    /// asked for it.
+    /// Every socket that would take a packet from `source` to `destination`, with a score that is
+    /// higher for a more specific binding.
     pub(super) fn receivers(
         &self,
         transport: Transport,
@@ -173,7 +173,7 @@ impl Stack {
         })
     }
 
-    /// The socket that takes a packet. Equals that share a port divide the sources among them.
+    /// The socket that takes a packet. Among equally exact ones, the source port chooses.
     pub(super) fn receiver(
         &self,
         transport: Transport,

@@ -1,4 +1,4 @@
-//! The record of one socket, its making and its end, and the calls that all kinds share.
+//! The record of one socket, how it is created and removed, and the calls that all kinds share.
 
 use std::mem;
 use std::os::fd::OwnedFd;
@@ -140,9 +140,9 @@ pub(super) struct Socket {
     /// The pending error, reported once.
     pub error: Option<Errno>,
     /// `connect` has begun and has not yet returned its success.
-    pub owes_result: bool,
+    pub owes_connect_result: bool,
     /// The process that last connected it or sent through it, for the audit log.
-    pub user: i32,
+    pub last_pid: i32,
     pub read_shut: bool,
     pub write_shut: bool,
     pub waiters: Vec<Waiter>,
@@ -160,8 +160,8 @@ impl Socket {
             peer: None,
             options: Options::default(),
             error: None,
-            owes_result: false,
-            user: 0,
+            owes_connect_result: false,
+            last_pid: 0,
             read_shut: false,
             write_shut: false,
             waiters: Vec::new(),
@@ -205,7 +205,7 @@ impl Stack {
         if description.transport() == Some(Transport::Tcp) {
             end::fill(&guest_end, self.filler_size)?;
         }
-        let id = self.enrol(&guest_end)?;
+        let id = self.register(&guest_end)?;
         self.poller.watch(&end, Token::Socket(id), interest)?;
         self.sockets.insert(id, Socket::new(description, state, Some(end)));
         Ok((id, guest_end))
@@ -216,7 +216,8 @@ impl Stack {
         let description = self.describe(id)?;
         let (new_id, guest_end) = self.open_with_id(description, nonblocking)?;
         let old = self.socket(id)?;
-        let (options, binding) = (old.options.clone(), old.binding);
+        let options = old.options.clone();
+        let binding = old.binding;
         options.apply_to(&guest_end)?;
         self.socket(new_id)?.options = options;
         self.release_port(id);
@@ -227,21 +228,21 @@ impl Stack {
     }
 
     /// Gives a new guest's end its id.
-    pub(super) fn enrol(&mut self, guest_end: &OwnedFd) -> Result<SocketId> {
-        if self.census.is_due(self.sockets.len()) || self.sockets.len() >= MAX_SOCKETS {
+    pub(super) fn register(&mut self, guest_end: &OwnedFd) -> Result<SocketId> {
+        if self.close_tracker.is_due(self.sockets.len()) || self.sockets.len() >= MAX_SOCKETS {
             self.sweep();
         }
         if self.sockets.len() >= MAX_SOCKETS {
             return Err(Errno::ENFILE);
         }
         let id = SocketId(nix::sys::stat::fstat(guest_end)?.st_ino);
-        self.census.enrol(guest_end, id)?;
+        self.close_tracker.register(guest_end, id)?;
         Ok(id)
     }
 
     /// Forgets every socket that the guest has closed, whether or not the thread has noticed.
     pub(super) fn sweep(&mut self) {
-        match self.census.open_sockets() {
+        match self.close_tracker.open_sockets() {
             Ok(open) => {
                 let closed = self.sockets.keys().filter(|id| !open.contains(id));
                 for id in closed.copied().collect::<Vec<_>>() {
@@ -254,7 +255,7 @@ impl Stack {
             }
             Err(error) => tracing::warn!(%error, "cannot tell which sockets are open"),
         }
-        self.census.schedule(self.sockets.len());
+        self.close_tracker.schedule(self.sockets.len());
     }
 
     pub(super) fn remove(&mut self, id: SocketId) {
@@ -263,7 +264,7 @@ impl Stack {
         let Some(socket) = self.sockets.remove(&id) else { return };
         self.unix_names.release(socket.local.as_ref(), socket.description.kind, id);
         match socket.state {
-            State::Listening(listener) => self.turn_away(listener),
+            State::Listening(listener) => self.reset_backlog(listener),
             State::Datagram(mailbox) => self.discard_mailbox(*mailbox),
             _ => {}
         }
@@ -308,12 +309,12 @@ impl Stack {
     /// Starts to connect, or tells how an earlier attempt went. A path must have been looked up.
     pub fn connect(&mut self, id: SocketId, address: Address, caller: &Peer) -> Result<Progress> {
         let socket = self.socket(id)?;
-        socket.user = caller.pid;
+        socket.last_pid = caller.pid;
         match socket.state {
             State::Datagram(_) => self.associate(id, address, caller).map(|()| Progress::Done),
             State::Connecting => Ok(Progress::Wait(Errno::EALREADY)),
             State::Failed => socket.error.take().map_or(Ok(Progress::Renew), Err),
-            _ if mem::take(&mut socket.owes_result) => Ok(Progress::Done),
+            _ if mem::take(&mut socket.owes_connect_result) => Ok(Progress::Done),
             State::Unconnected if socket.description.family == Family::Unix => {
                 self.connect_unix(id, address, caller)
             }
@@ -346,7 +347,8 @@ impl Stack {
                     return Err(Errno::ENOTCONN);
                 }
             }
-            // Linux would still be waiting for the last segments where this stack has none left.
+            // On Linux the connection would still be closing at this point, so the first shutdown
+            // succeeds.
             State::Finished { was_reset: false } if !socket.write_shut => socket.write_shut = write,
             _ if is_ip => return Err(Errno::ENOTCONN),
             _ => {}

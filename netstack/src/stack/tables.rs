@@ -107,7 +107,8 @@ fn interface_table(name: &str) -> Option<String> {
         }
         "if_inet6" => interfaces
             .map(|i| {
-                let (address, prefix) = (i.v6.addr().to_bits(), i.v6.prefix_len());
+                let address = i.v6.addr().to_bits();
+                let prefix = i.v6.prefix_len();
                 let scope = if IpAddr::from(i.v6.addr()).is_loopback() { 0x10 } else { 0 };
                 format!(
                     "{address:032x} {:02x} {prefix:02x} {scope:02x} 80 {:>8}\n",

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use nix::Result;
 use nix::errno::Errno;
 
-use super::connection::Party;
+use super::connection::Endpoint;
 use super::poller::{Interest, Token};
 use super::socket::{Kind, Socket, SocketId, State, kernel_pair};
 use super::{Progress, Request, Stack, end};
@@ -55,19 +55,21 @@ impl Stack {
             if self.listener(listener)?.is_full() {
                 return self.wait_for_room(listener, id);
             }
-            if self.announce(listener) {
+            if self.write_token(listener) {
                 let accepted = self.make_accepted(listener, client, server)?;
-                return self.complete(id, Party::Guest(accepted), client, server);
+                return self.complete(id, Endpoint::Guest(accepted), client, server);
             }
         }
-        // The host's loopback shows through where the guest does not listen, if a rule says so.
+        // A loopback port on which the guest does not listen leads to the host's, if a rule allows
+        // that.
         if server.port() == 0 || is_local(server.ip()) && !server.ip().is_loopback() {
             return Err(Errno::ECONNREFUSED);
         }
         if self.requests.len() >= MAX_REQUESTS {
             return Err(Errno::ENOBUFS);
         }
-        let (request, pid) = (self.next_id(), self.socket(id)?.user);
+        let request = self.next_id();
+        let pid = self.socket(id)?.last_pid;
         self.requests.insert(request, Request::Tcp(id));
         self.tell_gateway(ToGateway::Dial {
             id: request,
@@ -81,21 +83,21 @@ impl Stack {
     fn complete(
         &mut self,
         id: SocketId,
-        other: Party,
+        other: Endpoint,
         client: SocketAddr,
         server: SocketAddr,
     ) -> Result<()> {
-        let accepted = if let Party::Guest(accepted) = other { Some(accepted) } else { None };
+        let accepted = if let Endpoint::Guest(accepted) = other { Some(accepted) } else { None };
         let end = self.sockets.get(&id).and_then(|socket| socket.end.as_ref());
         let result = end
             .ok_or(Errno::ECONNRESET)
             .and_then(|end| end::drain(end, self.filler_size, &mut self.scratch))
-            .and_then(|()| self.establish([Party::Guest(id), other], client, server));
+            .and_then(|()| self.establish([Endpoint::Guest(id), other], client, server));
         if let (Err(_), Some(accepted)) = (result, accepted) {
             self.finish(accepted, State::Finished { was_reset: true });
         }
         result?;
-        self.socket(id)?.owes_result = true;
+        self.socket(id)?.owes_connect_result = true;
         self.wake(id);
         Ok(())
     }
@@ -108,11 +110,12 @@ impl Stack {
         server: SocketAddr,
     ) -> Result<SocketId> {
         let parent = self.socket(listener)?;
-        let (description, options) = (parent.description, parent.options.clone());
+        let description = parent.description;
+        let options = parent.options.clone();
         let (guest_end, end) = kernel_pair(Kind::Stream, false)?;
         end::mark(&guest_end)?;
         options.apply_to(&guest_end)?;
-        let id = self.enrol(&guest_end)?;
+        let id = self.register(&guest_end)?;
         self.poller.watch(&end, Token::Socket(id), Interest::HangUp)?;
         let mut socket = Socket::new(description, State::Unconnected, Some(end));
         socket.options = options;
@@ -131,7 +134,12 @@ impl Stack {
     ) {
         let Some((client, server)) = self.attempt(id) else { return };
         let result = outcome.and_then(|(fd, site)| {
-            self.complete(id, Party::Host(fd, site.map(Inspector::new), Some(dial)), client, server)
+            self.complete(
+                id,
+                Endpoint::Host(fd, site.map(Inspector::new), Some(dial)),
+                client,
+                server,
+            )
         });
         if let Err(error) = result {
             self.capture_refusal(client, server);
@@ -139,7 +147,8 @@ impl Stack {
         }
     }
 
-    /// Closes the stack's end over its unread filler, which polls as an error and a hang-up.
+    /// Closes the stack's end with the bytes of [`end::fill`] unread, so the guest's end polls as
+    /// an error and a hang-up.
     pub(super) fn fail_connect(&mut self, id: SocketId, error: Errno) {
         let Ok(socket) = self.socket(id) else { return };
         socket.error = Some(error);
@@ -154,14 +163,19 @@ impl Stack {
             INTERFACES.iter().flat_map(|i| [IpAddr::from(i.v4.addr()), i.v6.addr().into()]);
         let source_port = self.ports.free_port(Transport::Tcp).unwrap_or(u16::MAX);
         for address in addresses {
-            let (client, server) = ((address, source_port).into(), (address, port).into());
+            let client = (address, source_port).into();
+            let server = (address, port).into();
             if let Some(listener) = self.receiver(Transport::Tcp, client, server)
-                && self.listener(listener).is_ok_and(|listener| listener.has_room_for_visitors())
-                && self.announce(listener)
+                && self.listener(listener).is_ok_and(|listener| listener.has_room_for_inbound())
+                && self.write_token(listener)
                 && let Ok(id) = self.make_accepted(listener, client, server)
             {
                 if self
-                    .establish([Party::Host(fd, None, None), Party::Guest(id)], client, server)
+                    .establish(
+                        [Endpoint::Host(fd, None, None), Endpoint::Guest(id)],
+                        client,
+                        server,
+                    )
                     .is_err()
                 {
                     self.finish(id, State::Finished { was_reset: true });

@@ -17,7 +17,7 @@ use crate::host;
 use crate::interfaces::{is_broadcast, is_local};
 use crate::protocol::{ToGateway, Traffic, Transport};
 
-/// The most destinations that one socket hears replies from; the oldest makes way.
+/// The most destinations that one socket hears replies from; the oldest is dropped first.
 const MAX_FLOWS_OF_SOCKET: usize = 256;
 /// How many bytes may wait while a flow is dialled.
 const MAX_EARLY_BYTES: usize = 128 << 10;
@@ -118,7 +118,7 @@ impl Stack {
         if !packets::is_echo_request(&message, destination.ip()) {
             return Err(Errno::EINVAL);
         }
-        packets::seal_echo(&mut message, source.port(), source.ip(), destination.ip());
+        packets::finish_echo(&mut message, source.port(), source.ip(), destination.ip());
         self.capture_datagram(Transport::Ping, source, destination, &message);
         if !is_local(destination.ip()) {
             return self.send_out(id, Transport::Ping, &message, source, destination);
@@ -138,7 +138,7 @@ impl Stack {
         if transport == Transport::Ping {
             // The host's kernel chose an identifier of its own, and perhaps the other version.
             packets::make_echo_reply(payload, remote.ip());
-            packets::seal_echo(payload, local.port(), remote.ip(), local.ip());
+            packets::finish_echo(payload, local.port(), remote.ip(), local.ip());
         }
         self.capture_datagram(transport, remote, local, payload);
         let peer = self.socket(id).ok().and_then(|socket| socket.remote.as_ref()?.ip());
@@ -195,7 +195,8 @@ impl Stack {
         if self.requests.len() >= MAX_REQUESTS / 16 {
             return Err(Errno::ENOBUFS);
         }
-        let (flow, pid) = (self.next_id(), self.socket(id)?.user);
+        let flow = self.next_id();
+        let pid = self.socket(id)?.last_pid;
         let flows = &mut self.mailbox(id)?.flows;
         flows.push_back((remote, flow));
         if flows.len() > MAX_FLOWS_OF_SOCKET

@@ -57,7 +57,7 @@ impl Stack {
         }
         let ends: [OwnedFd; 2] = kernel_pair(description.kind, nonblocking)?.into();
         for end in &ends {
-            let id = self.enrol(end)?;
+            let id = self.register(end)?;
             let mut socket = Socket::new(description, State::Paired, None);
             socket.remote = Some(Address::Unnamed);
             socket.peer = Some(caller.clone());
@@ -119,11 +119,12 @@ impl Stack {
             self.wait_for_room(server, id)?;
             return Ok(Progress::Wait(Errno::EAGAIN));
         }
-        if !self.announce(server) {
+        if !self.write_token(server) {
             return Err(Errno::ECONNREFUSED);
         }
         let listening = self.socket(server)?;
-        let (name, owner) = (listening.local.clone(), listening.peer.clone());
+        let name = listening.local.clone();
+        let owner = listening.peer.clone();
         let mut accepted = Socket::new(description, State::Paired, None);
         accepted.options = listening.options.inherited_by_unix();
         accepted.local = name.clone();
@@ -137,7 +138,7 @@ impl Stack {
         client.peer = owner;
         self.poller.forget(&end);
         accepted.options.apply_to(&end)?;
-        let accepted_id = self.enrol(&end)?;
+        let accepted_id = self.register(&end)?;
         self.sockets.insert(accepted_id, accepted);
         self.enqueue(server, accepted_id, end)?;
         Ok(Progress::Done)
@@ -163,7 +164,7 @@ impl Stack {
     pub(super) fn on_bridged(&mut self, id: SocketId, outcome: Result<()>) {
         let Some(socket) = self.sockets.get_mut(&id) else { return };
         socket.end.iter().for_each(|end| self.poller.forget(end));
-        socket.owes_result = outcome.is_ok();
+        socket.owes_connect_result = outcome.is_ok();
         match outcome {
             Ok(()) => self.finish(id, State::Paired),
             Err(error) => self.fail_connect(id, error),

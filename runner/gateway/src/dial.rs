@@ -110,7 +110,8 @@ async fn check_address(
         Some(port) if transport == Transport::Tcp && shared.listeners.lock().has(port) => {
             "localhost".to_owned()
         }
-        // The guest was looking for a server of its own, which is no news.
+        // Nothing listens on the host either. The guest was probably probing for its own server, so
+        // no refusal is recorded.
         _ => return Err(Errno::ECONNREFUSED.into()),
     };
     if shared.policy.may_ask_about(ip) {
@@ -146,11 +147,12 @@ pub(super) async fn connect(addresses: Vec<IpAddr>, port: u16) -> io::Result<Tcp
         if let Some(address) = waiting.next() {
             attempts.spawn(TcpStream::connect((address, port)));
         }
-        let patience = if waiting.len() > 0 { CONNECTION_ATTEMPT_DELAY } else { Duration::MAX };
-        match tokio::time::timeout(patience, attempts.join_next()).await {
+        let delay = if waiting.len() > 0 { CONNECTION_ATTEMPT_DELAY } else { Duration::MAX };
+        match tokio::time::timeout(delay, attempts.join_next()).await {
             Ok(None) => return Err(failure),
             Ok(Some(Ok(Ok(stream)))) => return Ok(stream),
-            // A refusal says more than an address family that the host lacks.
+            // Prefer ECONNREFUSED as the error to one such as ENETUNREACH from the other version of
+            // IP.
             Ok(Some(Ok(Err(error)))) if failure.kind() != io::ErrorKind::ConnectionRefused => {
                 failure = error
             }
@@ -200,7 +202,8 @@ pub(super) async fn bridge(
     shared.note(Activity::Bridged(path));
     let relaying = shared.relaying.clone().read_owned().await;
     tokio::spawn(async move {
-        let ((from_guest, to_guest), (from_host, to_host)) = (guest.split(), host.split());
+        let (from_guest, to_guest) = guest.split();
+        let (from_host, to_host) = host.split();
         let upload = async {
             pass_on(from_guest, to_host).await;
             drop(relaying);

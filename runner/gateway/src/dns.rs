@@ -50,7 +50,9 @@ async fn serve_datagrams(shared: Arc<Shared>, socket: Arc<UnixDatagram>) -> io::
         if pending.len() >= MAX_PENDING {
             pending.join_next().await;
         }
-        let (shared, socket, query) = (shared.clone(), socket.clone(), buffer[..length].to_vec());
+        let shared = shared.clone();
+        let socket = socket.clone();
+        let query = buffer[..length].to_vec();
         pending.spawn(for_same_caller(async move {
             if let Some(reply) = answer(&shared, &query, Transport::Udp).await {
                 let _ = socket.send(&reply).await;
@@ -62,8 +64,8 @@ async fn serve_datagrams(shared: Arc<Shared>, socket: Arc<UnixDatagram>) -> io::
     Ok(())
 }
 
-/// A query, read without following compression pointers or any record: no client sends the first
-/// in a question, and of the second only the presence of EDNS matters.
+/// A query, read without following compression pointers or any record: no client compresses a
+/// question, and the only record that matters is that of EDNS.
 #[derive(Debug)]
 struct Query<'a> {
     labels: Vec<&'a [u8]>,
@@ -124,7 +126,8 @@ async fn answer(shared: &Shared, message: &[u8], transport: Transport) -> Option
     // Some clients vary the case of the name, and expect it back as it was.
     let labels: Vec<_> =
         query.labels.iter().map(|&label| simple_dns::Label::new_unchecked(label)).collect();
-    let (asked, kind) = (Name::new_with_labels(&labels), TYPE::from(query.kind));
+    let asked = Name::new_with_labels(&labels);
+    let kind = TYPE::from(query.kind);
     reply.questions.push(Question::new(asked.clone(), QTYPE::TYPE(kind), CLASS::IN.into(), false));
     let found = match query.host_name() {
         Some(name) => records(shared, &name, kind).await,
@@ -143,7 +146,8 @@ async fn answer(shared: &Shared, message: &[u8], transport: Transport) -> Option
         *reply.opt_mut() =
             Some(OPT { opt_codes: Vec::new(), udp_packet_size: EXTENDED_UDP_SIZE, version: 0 });
     }
-    // What a client without EDNS takes, every client takes; the rest comes over TCP.
+    // Every client accepts 512 bytes over UDP. A longer reply is truncated, and the client asks
+    // again over TCP.
     let room = if transport == Transport::Tcp { u16::MAX } else { PLAIN_UDP_SIZE };
     let whole = reply.build_bytes_vec_compressed().ok()?;
     if whole.len() <= room.into() {
@@ -170,7 +174,8 @@ async fn records(shared: &Shared, name: &str, kind: TYPE) -> io::Result<Vec<RDat
     }
     let is_forwarded = matches!(kind, TYPE::SRV | TYPE::TXT | TYPE::MX);
     let verdict = shared.policy.check_name(name, None);
-    // The question comes with the connection. Until it is answered, the name stays off the host.
+    // Under `--ask` the user is asked when the guest connects. Until then the name is not looked up
+    // on the host.
     let is_undecided =
         shared.policy.asks && !is_forwarded && verdict == Err(super::Reason::NotAllowed);
     if !is_undecided && let Err(why) = verdict {

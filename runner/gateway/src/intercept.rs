@@ -11,7 +11,8 @@ use tokio::net::UnixStream;
 use super::observer::for_same_caller;
 use super::{Reason, Refusal, Shared, dial};
 
-/// Relays the TCP connections to some hosts. UDP to them is refused, since it would go round.
+/// Relays the TCP connections to some hosts. UDP to them is refused, since it would bypass the
+/// relay.
 pub trait Interceptor: Debug + Send + Sync {
     /// Whether it takes connections to this name or address.
     fn wants(&self, host: &str, port: u16) -> bool;

@@ -39,7 +39,7 @@ pub type Verdict = Pin<Box<dyn Future<Output = bool> + Send>>;
 
 /// Watches a gateway. It is called on the gateway's thread, so it must not wait.
 pub trait Observer: Send + Sync {
-    /// Takes note, with the guest's process that caused it if that is known.
+    /// Receives an activity, with the guest's process that caused it if that is known.
     fn note(&self, activity: Activity<'_>, pid: Option<i32>);
 
     /// Decides on a TCP connection that no rule allows or denies, under [`Policy::asks`].
@@ -56,7 +56,7 @@ fn caller() -> Option<i32> {
     CALLER.try_get().ok().flatten()
 }
 
-/// Has all that `work` notes put down to the process `pid`.
+/// Attributes every activity that `work` reports to the process `pid`.
 pub(super) fn on_behalf_of<F: Future>(
     pid: Option<i32>,
     work: F,
@@ -64,7 +64,7 @@ pub(super) fn on_behalf_of<F: Future>(
     CALLER.scope(pid, work)
 }
 
-/// For a task that goes on with the present one's work.
+/// Attributes the activities of `work` to the same process as the current task's.
 pub(super) fn for_same_caller<F: Future>(work: F) -> impl Future<Output = F::Output> {
     on_behalf_of(caller(), work)
 }

@@ -43,7 +43,8 @@ impl Resolver {
             Some(_) => self.ask_for_addresses(name).await?,
             None => ask_getaddrinfo(name).await?,
         };
-        // The two versions take turns, so a broken one costs one head start.
+        // IPv4 and IPv6 addresses alternate, so a version that does not work delays a connection by
+        // only one attempt.
         let found = found.into_iter().map(|address| address.to_canonical()).collect::<Vec<_>>();
         let leader = *found.first().ok_or(io::ErrorKind::NotFound)?;
         let mut seen = [0; 2];

@@ -8,7 +8,7 @@ use super::{Log, LogReader};
 use crate::error::{Error, Result};
 
 /// A log is written in batches, so looking more often would find nothing.
-const PAUSE: Duration = Duration::from_millis(25);
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 /// One line of an audit log.
 #[derive(Clone, Debug)]
@@ -46,7 +46,7 @@ impl Events {
                 Some(line) if line.is_empty() => {}
                 Some(line) => return self.parse(line).map(Some),
                 None if self.has_ended => return Ok(None),
-                None if self.log.is_running() => tokio::time::sleep(PAUSE).await,
+                None if self.log.is_running() => tokio::time::sleep(POLL_INTERVAL).await,
                 None => self.has_ended = true,
             }
         }

@@ -17,7 +17,8 @@ use crate::overlay::Bytes;
 
 pub(crate) struct Inspector {
     view: View,
-    /// The ranks of the user's rules. Those before are the default view's, those after usrun's.
+    /// The ranks of the user's rules. Lower ranks belong to the default view, and higher ones hide
+    /// usrun's own files.
     users_rules: Range<usize>,
     reasons: OnceLock<Option<Reasons>>,
 }
@@ -33,7 +34,8 @@ impl Inspector {
         let found = existing(&self.view.on_host(folder), rest)?;
         let path = folder.join(rest);
         let reasons = self.reasons.get_or_init(|| Reasons::new(&self.view).ok()).as_ref()?;
-        // A symlink outside the view may lead to a credential, which is what showing it would show.
+        // A path outside the view may be a symlink to a credential. Report it as one, since showing
+        // the path would show the credential.
         let absence = match reasons.absence(&path) {
             None | Some(Absence::NotShown) => reasons.absence(&resolve(&path)),
             hidden => hidden,

@@ -22,7 +22,7 @@ pub struct Record {
     pub pid: Option<i32>,
     #[serde(flatten)]
     pub event: Event,
-    /// Set if this line stands for so many repeats of an earlier one.
+    /// If this line sums up repeats of an earlier one, their number.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repeats: Option<u64>,
 }
@@ -148,7 +148,7 @@ pub enum Event {
     Unknown,
 }
 
-/// The first line: the run, and those of its settings that opened something.
+/// The first line: the run, and the settings that gave it access to files or hosts.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Start {

@@ -32,10 +32,10 @@ const MAX_NAMED: usize = 10;
 pub(crate) struct Recorder {
     pub(crate) log: Log,
     inspector: Inspector,
-    book: Mutex<Book>,
+    state: Mutex<RecorderState>,
 }
 
-struct Book {
+struct RecorderState {
     writer: Writer,
     /// Held while the run lasts, which tells readers that more may come.
     lock: Option<Lock>,
@@ -68,8 +68,9 @@ impl Recorder {
         writer.flush();
         writer.failure.take().map_or(Ok(()), Err)?;
         let (parents, flows, limits, refused) = Default::default();
-        let book = Mutex::new(Book { writer, lock: Some(lock), parents, flows, limits, refused });
-        Ok(Recorder { log, inspector, book })
+        let state =
+            Mutex::new(RecorderState { writer, lock: Some(lock), parents, flows, limits, refused });
+        Ok(Recorder { log, inspector, state })
     }
 
     pub(crate) fn record(&self, event: Event) {
@@ -77,7 +78,7 @@ impl Recorder {
     }
 
     fn record_by(&self, pid: Option<i32>, event: Event) {
-        let writer = &mut self.book.lock().writer;
+        let writer = &mut self.state.lock().writer;
         writer.add(Record { pid, ..Record::now(event) });
         writer.flush();
     }
@@ -85,12 +86,12 @@ impl Recorder {
     /// Takes a batch from the sentry.
     pub(crate) fn take_notes(&self, notes: Vec<Note>) {
         let records: Vec<Record> = notes.into_iter().filter_map(|note| self.read(note)).collect();
-        let mut book = self.book.lock();
+        let mut state = self.state.lock();
         for mut record in records {
-            book.follow(&mut record);
-            book.writer.add(record);
+            state.follow(&mut record);
+            state.writer.add(record);
         }
-        book.writer.flush();
+        state.writer.flush();
     }
 
     fn read(&self, Note { time, pid, event }: Note) -> Option<Record> {
@@ -130,7 +131,7 @@ impl Recorder {
             Activity::LookedUp(name) => Event::Lookup { name: name.to_owned() },
             Activity::Dialled { id, transport, host, port, outcome } => {
                 if outcome.is_ok() {
-                    self.book.lock().flows.insert(id, (host.to_owned(), port, pid));
+                    self.state.lock().flows.insert(id, (host.to_owned(), port, pid));
                 }
                 let transport = match transport {
                     Transport::Tcp => "tcp",
@@ -138,15 +139,16 @@ impl Recorder {
                     Transport::Ping => "ping",
                 };
                 let error = outcome.err().map(crate::error::reason);
-                let (transport, address) = (transport.into(), outcome.unwrap_or_default());
+                let transport = transport.into();
+                let address = outcome.unwrap_or_default();
                 Event::Connect { id, transport, host: host.into(), port, address, error }
             }
             Activity::Ended(Traffic { dial: None, port, sent, received }) => {
                 Event::Inbound { port, sent, received }
             }
             Activity::Ended(Traffic { dial: Some(id), sent, received, .. }) => {
-                // Otherwise it led to the sandbox's own name server.
-                let Some((host, port, by)) = self.book.lock().flows.remove(&id) else { return };
+                // A flow that is not in the table led to the sandbox's own name server.
+                let Some((host, port, by)) = self.state.lock().flows.remove(&id) else { return };
                 pid = by;
                 Event::Close { id, host, port, sent, received }
             }
@@ -158,17 +160,17 @@ impl Recorder {
 
     /// Records that a limit was reached, once.
     pub(crate) fn take_limit(&self, limit: Limit) {
-        let mut book = self.book.lock();
-        if !book.limits.contains(&limit) {
-            book.limits.push(limit);
-            drop(book);
+        let mut state = self.state.lock();
+        if !state.limits.contains(&limit) {
+            state.limits.push(limit);
+            drop(state);
             self.record(Event::Limit { limit: format!("{limit:?}").to_lowercase() });
         }
     }
 
     /// For the closing summary, a line each: files that a rule hid, and files outside the view.
     pub(crate) fn refused_files(&self) -> [Vec<String>; 2] {
-        self.book.lock().refused.each_ref().map(|refusals| {
+        self.state.lock().refused.each_ref().map(|refusals| {
             let mut lines: Vec<_> = refusals.iter().map(FileRefusal::to_string).collect();
             if let Some(last) = lines.get_mut(MAX_NAMED) {
                 *last = "more files, which `usrun log --only refusals` lists".to_owned();
@@ -179,10 +181,10 @@ impl Recorder {
 
     /// Ends the log, and says why it is incomplete, if it is.
     pub(crate) fn finish(&self) -> Option<Error> {
-        let mut book = self.book.lock();
-        book.writer.finish();
-        book.lock = None;
-        book.writer.failure.take()
+        let mut state = self.state.lock();
+        state.writer.finish();
+        state.lock = None;
+        state.writer.failure.take()
     }
 }
 
@@ -192,7 +194,7 @@ impl Drop for Recorder {
     }
 }
 
-impl Book {
+impl RecorderState {
     /// Keeps track of parents and of refused files.
     fn follow(&mut self, record: &mut Record) {
         let Some(pid) = record.pid else { return };
@@ -248,6 +250,7 @@ fn refused_net(refusal: &Refusal) -> NetRefusal {
         Reason::Request { method, path } => (NetRule::Request, Some(format!("{method} {path}"))),
         _ => (NetRule::Other, None),
     };
-    let (host, port) = (refusal.host.clone(), refusal.port);
+    let host = refusal.host.clone();
+    let port = refusal.port;
     NetRefusal { host, port, rule, detail, message: refusal.to_string() }
 }

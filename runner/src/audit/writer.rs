@@ -18,8 +18,8 @@ const MAX_FOLDED: usize = 4096;
 struct Share {
     used: usize,
     omitted: u64,
-    /// How many of those an `omitted` line has told of.
-    told: u64,
+    /// How many of those have been counted in `omitted` lines.
+    reported: u64,
 }
 
 pub(super) struct Writer {
@@ -75,15 +75,16 @@ impl Writer {
             }
         }
         share.omitted = share.omitted.saturating_add(record.count().max(1));
-        // Told at each doubling, so that a reader knows even if the run is killed.
-        if share.omitted / 2 >= share.told {
-            self.tell_omitted(topic);
+        // An `omitted` line is written each time the count doubles, so the log has one even if the
+        // run is killed.
+        if share.omitted / 2 >= share.reported {
+            self.write_omitted(topic);
         }
     }
 
-    fn tell_omitted(&mut self, topic: Topic) {
+    fn write_omitted(&mut self, topic: Topic) {
         let share = self.shares.entry(topic).or_default();
-        let count = share.omitted - std::mem::replace(&mut share.told, share.omitted);
+        let count = share.omitted - std::mem::replace(&mut share.reported, share.omitted);
         if count > 0 {
             self.append(&Record::now(Event::Omitted { topic, count }));
         }
@@ -102,7 +103,7 @@ impl Writer {
     pub(super) fn finish(&mut self) {
         self.append_repeats();
         let topics: Vec<Topic> = self.shares.keys().copied().collect();
-        topics.into_iter().for_each(|topic| self.tell_omitted(topic));
+        topics.into_iter().for_each(|topic| self.write_omitted(topic));
         self.append(&Record::now(Event::End));
         self.flush();
         self.files.clear();

@@ -12,7 +12,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
     name = "usrun",
     version,
     override_usage = "usrun [OPTIONS] -- CMD [ARG]...\n       usrun <COMMAND>",
-    after_long_help = super::reference::CLOSING_WORDS,
+    after_long_help = super::reference::AFTER_HELP,
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true,
     arg_required_else_help = true

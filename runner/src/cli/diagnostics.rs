@@ -12,7 +12,7 @@ macro_rules! say {
 }
 pub(super) use say;
 
-/// Prints a line in one write. With nowhere to print it, there is nobody to tell either.
+/// Prints a line in one write. A failure is ignored, since there is nowhere to report it.
 pub(super) fn line(text: &str) {
     let _ = Stderr.write_all(format!("{text}\n").as_bytes());
 }
@@ -40,7 +40,7 @@ pub(super) fn init() {
     usrun::init_diagnostics(|| Stderr);
 }
 
-/// A panic aborts, so no destructor would do this.
+/// Restores the user's terminal in a panic hook, since a panic aborts and runs no destructor.
 pub(super) fn restore_terminal_on_panic() {
     let print = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {

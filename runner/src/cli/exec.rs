@@ -10,7 +10,7 @@ use super::signals::{Forwarder, Inherited};
 use super::streams::Streams;
 use super::{EXIT_TIMED_OUT, flags, selection};
 
-/// They describe the terminal that the command is on, which need not be the run's.
+/// These variables describe the terminal that the command is on, which need not be the run's.
 const TERMINAL_VARIABLES: [&str; 2] = ["TERM", "COLORTERM"];
 
 #[derive(Args)]

@@ -13,7 +13,7 @@ use super::args::{
 
 /// The policy of a run with these options in the working folder, and its command.
 pub(super) fn load(state: &State, options: RunOptions) -> Result<(Policy, Vec<OsString>)> {
-    // Every struct is taken apart whole, so a flag that is left out does not compile.
+    // Every struct is destructured in full, so a flag that is left out does not compile.
     let RunOptions { name, audit, afterwards, layers, view, network, limits, messages, command } =
         options;
     let LayerOptions { policy: files, profile } = layers;

@@ -1,6 +1,7 @@
 //! Lets Ctrl-C end the loop or script around usrun, as it would around the command itself.
 //!
-//! A shell goes on unless it got the signal too and its child died of it. It reports that as 130.
+//! A shell stops a script only if it got SIGINT itself and its child died of SIGINT. So usrun must
+//! raise the signal on itself, and not just exit with 130.
 
 use nix::sys::signal::{Signal, killpg, raise};
 use nix::unistd::{getpgrp, getpid, getsid};
@@ -10,7 +11,7 @@ use usrun::Exit;
 /// How the user's Ctrl-C came.
 #[derive(Clone, Copy)]
 pub(super) enum Interrupt {
-    /// As a key on a raw terminal, so the rest of the job has not heard of it.
+    /// As a key on a raw terminal, so the job's other processes got no signal.
     Typed,
     /// As the terminal's signal to the whole job.
     Signalled,
@@ -31,12 +32,12 @@ pub(super) fn note_exit(exit: Exit) {
     }
 }
 
-/// The last thing that usrun does.
+/// Ends usrun with the SIGINT that ended the command, if that came from Ctrl-C.
 pub(super) fn pass_on() {
     let seen = *SEEN.lock();
     let _ = match seen {
         None => Ok(()),
-        // No shell shares its terminal.
+        // usrun leads its session, so there is no shell around it to stop.
         _ if getsid(None) == Ok(getpid()) => Ok(()),
         Some(Interrupt::Typed) => killpg(getpgrp(), Signal::SIGINT),
         Some(Interrupt::Signalled) => raise(Signal::SIGINT),

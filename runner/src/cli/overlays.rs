@@ -11,7 +11,7 @@ use super::diagnostics::say;
 use super::output::Output;
 use super::{describe, selection};
 
-const WIDEST_COMMAND: usize = 50;
+const MAX_COMMAND_WIDTH: usize = 50;
 
 #[derive(Serialize)]
 struct OverlayJson<'a> {
@@ -54,7 +54,7 @@ fn as_json(overlay: &Overlay) -> OverlayJson<'_> {
 
 fn as_row(overlay: &Overlay) -> [String; 5] {
     let mut command = overlay.command().map(shell_quote).collect::<Vec<_>>().join(" ");
-    if let Some((end, _)) = command.char_indices().nth(WIDEST_COMMAND) {
+    if let Some((end, _)) = command.char_indices().nth(MAX_COMMAND_WIDTH) {
         command.replace_range(end.., "...");
     }
     let age = text::age(overlay.last_used().elapsed().unwrap_or_default());

@@ -11,7 +11,7 @@ use usrun::{Context, Result};
 use super::args::Arguments;
 
 /// What the main page and `--help` say after the options.
-pub(super) const CLOSING_WORDS: &str = "\
+pub(super) const AFTER_HELP: &str = "\
 Examples:
   usrun --name try -- make      run it; the host stays unchanged
   usrun exec try -- make test   run one more command while it lasts
@@ -29,7 +29,7 @@ Environment:
   USRUN_PAGER   the pager, in place of PAGER";
 
 pub(super) fn completions(shell: Shell) -> Result<()> {
-    // The generator panics on a failed write, so it gets none to make.
+    // The generator panics on a failed write, so it writes to memory first.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "usrun", &mut script);
     io::stdout().write_all(&script).to("write the completions")

@@ -101,7 +101,7 @@ async fn run_in(policy: &Policy, command: &[OsString], state: State) -> Result<(
     }
     let status = match outcome {
         Ok(_) if stopped.limits.contains(&Limit::Timeout) => EXIT_TIMED_OUT,
-        // What it wrote may be cut short.
+        // The command succeeded, but the disk limit may have cut its files short.
         Ok(exit) if exit.is_success() && stopped.limits.contains(&Limit::Disk) => EXIT_FAILED,
         Ok(exit) => exit.shell_status(),
         Err(error) => report(&error),

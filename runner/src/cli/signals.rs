@@ -39,7 +39,7 @@ impl Inherited {
             |name: &str| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
         let umask = field("Umask:").and_then(|mask| u32::from_str_radix(mask, 8).ok());
         let ignored = field("SigIgn:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
-        // It is Rust's runtime that ignores SIGPIPE.
+        // Rust's runtime ignores SIGPIPE in usrun itself, which the command must not inherit.
         let ignored_signals = ignored.unwrap_or(0) & !bit(Signal::SIGPIPE);
         Ok(Inherited { umask: umask.unwrap_or(0o022), ignored_signals })
     }
@@ -99,8 +99,8 @@ impl Forwarder {
         }
     }
 
-    /// Continues the command exactly once, whether usrun was continued or, having no shell to
-    /// return to, never stopped.
+    /// Continues the command exactly once. usrun may have a SIGCONT waiting, or none if it never
+    /// stopped because its process group is orphaned.
     fn resume(&self, process: &Process, terminal: Option<&Terminal>) -> Result<()> {
         while let Ok(Some(signal)) = self.signals.get_ref().read_signal() {
             if signal.ssi_signo.cast_signed() != libc::SIGCONT {
@@ -120,7 +120,8 @@ impl Forwarder {
 
 impl Drop for Forwarder {
     fn drop(&mut self) {
-        // What arrived as the command ended was meant for it.
+        // Drop the signals that arrived as the command ended: they were meant for it, and would
+        // kill usrun.
         while let Ok(Some(_)) = self.signals.get_ref().read_signal() {}
         let _ = self.mask_before.thread_set_mask();
     }

@@ -15,7 +15,7 @@ pub const REMEDY: &str =
 const MOUNT: &str = "/sys/fs/cgroup";
 const PREFIX: &str = "usrun-";
 const CPU_PERIOD_MICROS: f64 = 100_000.0;
-/// Room for the sandbox's init and session leaders, which the user's number does not count.
+/// Extra tasks for the sandbox's init and session leaders, which the user's number does not count.
 const OWN_TASKS: u64 = 256;
 
 pub(crate) enum Controller {
@@ -34,8 +34,9 @@ fn read(folder: &Path, file: &str) -> String {
 
 /// Where a cgroup can be made, and the controllers that it would have.
 ///
-/// A cgroup with processes in it can have no controlled children, so that is usually beside
-/// usrun's own. It is never beside one with a limit on memory or time, which it would escape.
+/// A cgroup with processes in it can have no controlled children, so that is usually beside usrun's
+/// own. If usrun's own cgroup limits memory or processor time, a sibling is not used, since it
+/// would escape that limit.
 pub fn delegated() -> Option<(PathBuf, String)> {
     let without = std::env::var("USRUN_WITHOUT").unwrap_or_default();
     if without.split(',').any(|feature| feature == "cgroups") {
@@ -103,7 +104,7 @@ impl Drop for Cgroup {
     }
 }
 
-/// Those of a usrun that was killed. The kernel removes none that still has a process.
+/// Removes the cgroups that a killed usrun left. The kernel refuses while one still has a process.
 fn remove_abandoned(parent: &Path) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let name = entry.file_name();

@@ -13,9 +13,9 @@ use crate::text;
 
 /// The most processes and threads, unless [`Limits::pids`] says otherwise.
 const DEFAULT_PIDS: u32 = 16384;
-const LEAST_CPUS: f64 = 0.01;
+const MIN_CPUS: f64 = 0.01;
 /// Below this not even a shell starts, and the number was surely meant in another unit.
-const LEAST_MEMORY: u64 = 1 << 20;
+const MIN_MEMORY: u64 = 1 << 20;
 
 /// Bounds on all of a sandbox's commands together. By default only the number of tasks has one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -81,11 +81,11 @@ impl Limits {
     /// Refuses a limit that is out of range, as starting a sandbox would.
     pub fn check(&self) -> Result<()> {
         let problem = match *self {
-            Limits { memory: Some(..LEAST_MEMORY), .. } => {
+            Limits { memory: Some(..MIN_MEMORY), .. } => {
                 "--memory needs at least 1 MiB; give a unit, as in 2G"
             }
             Limits { pids: Some(0), .. } => "--pids needs at least 1",
-            Limits { cpus: Some(cpus), .. } if !(LEAST_CPUS..=1e6).contains(&cpus) => {
+            Limits { cpus: Some(cpus), .. } if !(MIN_CPUS..=1e6).contains(&cpus) => {
                 "--cpus needs a number from 0.01 up"
             }
             Limits { timeout: Some(Duration::ZERO), .. } => {
@@ -96,7 +96,8 @@ impl Limits {
         Err(Error::BadOption(problem.to_owned()))
     }
 
-    /// The cgroup that takes on what it can, and what that leaves to the sentry.
+    /// Makes a cgroup that enforces as many of the limits as it can. Returns it, and the limits
+    /// that are left to the sentry.
     pub(crate) fn divide(&self) -> Result<(Option<Cgroup>, protocol::Limits)> {
         self.check()?;
         let tasks = self.pids.unwrap_or(DEFAULT_PIDS);

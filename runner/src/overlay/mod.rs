@@ -24,7 +24,7 @@ const LOCK_NAME: &str = "lock";
 const STORE_NAME: &str = "store";
 
 /// How long a lock may take to come free: a killed run's sentry holds it while it winds down.
-const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The changes of earlier runs, kept under a name. It can be read while a sandbox uses it.
 #[derive(Clone, Debug)]
@@ -236,7 +236,7 @@ pub(crate) struct Claim {
 
 impl Claim {
     pub(crate) fn take(state: &State, name: &str) -> Result<Claim> {
-        let deadline = Instant::now() + LOCK_PATIENCE;
+        let deadline = Instant::now() + LOCK_TIMEOUT;
         loop {
             match Claim::try_take(state, name)? {
                 Some(claim) => return Ok(claim),

@@ -82,7 +82,7 @@ impl Document {
         text: &str,
         origin: String,
     ) -> Result<(), String> {
-        let text = tidy(field.row().syntax, text)?;
+        let text = normalize(field.row().syntax, text)?;
         match field {
             Field::Version => _ = u32::read(text.as_ref())?,
             Field::Extends if self.extends.iter().any(|(path, _)| *path == *text) => {}
@@ -116,8 +116,8 @@ impl Document {
     }
 }
 
-/// Catches what a shell would have seen to, had the value been a flag's.
-fn tidy(syntax: Syntax, text: &str) -> Result<String, &'static str> {
+/// Handles what a shell does for a flag: `$HOME` becomes `~`, and any other variable is an error.
+fn normalize(syntax: Syntax, text: &str) -> Result<String, &'static str> {
     let first_name = text.split('/').next().unwrap_or_default();
     match syntax {
         _ if text.contains('\0') => Err("a value cannot hold a NUL character"),

@@ -156,7 +156,8 @@ impl Parser<'_> {
 
     fn section(&mut self, section: &str, table: &DeTable) {
         for (name, value) in table {
-            let (span, name) = (name.span(), &**name.get_ref());
+            let span = name.span();
+            let name = &**name.get_ref();
             let key =
                 self.keys().find(|key| (key.row().section, key.row().name) == (section, name));
             let is_section = section.is_empty() && self.keys().any(|key| key.row().section == name);

@@ -136,7 +136,8 @@ impl Policy {
         Ok(())
     }
 
-    /// Once trusted, the file may hold restrictions, so a run never just goes on without it.
+    /// The project's policy file, if it is trusted. A trusted file that has changed or gone is an
+    /// error, since ignoring it could drop its restrictions.
     fn project_layer(&mut self, state: &State, place: &Place, named: &[PathBuf]) -> Result<Spec> {
         let file = project_file(place);
         let is_named = |file: &PathBuf| named.iter().any(|path| real_path(path) == real_path(file));
@@ -209,7 +210,8 @@ impl Policy {
     }
 }
 
-/// A file's rule outlives the run that wrote a symlink, so it does not follow one in the project.
+/// Refuses a policy file's path that leads through a symlink in the project, which an earlier run
+/// may have planted.
 fn check_symlinks(place: &Place, spec: &Spec) -> Result<()> {
     let mut paths = spec.entries().iter().filter_map(|entry| Some((entry, entry.setting.path()?)));
     match paths.find(|(_, path)| place.is_diverted(&place.absolute(path))) {

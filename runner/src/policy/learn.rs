@@ -145,7 +145,7 @@ impl<'a> Needs<'a> {
         }
     }
 
-    /// A folder was only on the way, if something below it is needed.
+    /// The needed paths, less each folder that has a needed path below it.
     fn narrowest_paths(&self) -> impl Iterator<Item = (&Path, &'static str)> {
         let next = self.paths.keys().skip(1).map(Some).chain([None]);
         let pairs = self.paths.iter().zip(next);
@@ -218,7 +218,8 @@ fn ports_named(text: &str, host: &str) -> Vec<u16> {
     let text = text.to_ascii_lowercase();
     let is_in_name = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
     let port_at = |(at, _): (usize, &str)| {
-        let (before, after) = (&text[..at], &text[at + host.len()..]);
+        let before = &text[..at];
+        let after = &text[at + host.len()..];
         let digits = after.strip_prefix(':').and_then(|rest| rest.split(|c| !is_in_name(c)).next());
         match digits.and_then(|digits| digits.parse().ok()) {
             _ if before.ends_with(is_in_name) || after.starts_with(is_in_name) => None,

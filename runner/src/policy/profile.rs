@@ -17,7 +17,8 @@ use crate::secrets::{Binding, Site};
 use crate::spec::{Pattern, Setting, Spec};
 use crate::text::display;
 
-/// In place of a profile's name: none of those named so far, and none by the command's name.
+/// The profile name that drops the profiles named so far, and the one that the command's name would
+/// choose.
 pub(super) const NONE: &str = "none";
 /// How far into a conversation's file its working folder is looked for.
 const HISTORY_HEAD: u64 = 8 << 10;
@@ -128,7 +129,8 @@ impl<'a> Profile<'a> {
         Site::of_url(url.to_str()?)
     }
 
-    /// Nothing, if the variable is unset or another layer says what becomes of it.
+    /// The secret as it applies here. `None` if the variable is unset, or another layer passes or
+    /// sets it.
     fn secret(&self, binding: &Binding, stated: &Spec) -> Option<Binding> {
         let variable = binding.variable.clone();
         std::env::var_os(&variable).filter(|value| !value.is_empty())?;
@@ -139,7 +141,7 @@ impl<'a> Profile<'a> {
     }
 }
 
-/// The values of the variables in `table` that are set, each after what it stands in for.
+/// For each variable in `table` that is set: the default that it overrides, and its value.
 fn overrides(table: &BTreeMap<String, String>) -> impl Iterator<Item = (&str, OsString)> {
     table.iter().filter_map(|(variable, usual)| {
         Some((usual.as_str(), std::env::var_os(variable).filter(|value| !value.is_empty())?))

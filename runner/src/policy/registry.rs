@@ -50,7 +50,8 @@ pub(super) fn learn(
     found
 }
 
-/// Where the project holds the home folder, commit holds the user's settings back instead.
+/// Whether `path` lies outside the project, where no guest can have written it. If the project
+/// holds the home folder any path counts, since a commit holds the user's settings files back.
 fn is_users_own(path: &Path, place: &Place) -> bool {
     let holds_home = place.home.as_ref().is_some_and(|home| home.starts_with(&place.project));
     let is_inside = |path: &Path| path.starts_with(&place.project);

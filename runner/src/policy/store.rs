@@ -110,7 +110,7 @@ pub(crate) fn set_trust(state: &State, project: &Path, files: &[(PathBuf, Vec<u8
 /// Records that these are policy files, whatever their names, so that commit holds them back.
 pub(crate) fn note_in_use(state: &State, files: &[PathBuf]) -> Result<()> {
     let folder = folder(state, "in-use-v1");
-    // A pipe has no later run to loosen.
+    // Skip a policy that came through a pipe: no later run can read it again.
     for file in files.iter().filter(|file| file.is_file()) {
         make_private_folder(&folder)?;
         match std::os::unix::fs::symlink(file, folder.join(hashed_name(file))) {

@@ -13,7 +13,7 @@ use sentry::protocol::{Config, NOTICE_PATH, Strace};
 use vfs::view::resolve;
 
 use super::environment::Environment;
-use super::join::{Door, Welcome};
+use super::join::{CommandDefaults, JoinListener};
 use super::link::{Link, Observers, TraceSink};
 use super::{Sandbox, notice};
 use crate::ask::{self, Question, Questions};
@@ -195,8 +195,8 @@ impl Builder {
         self
     }
 
-    /// Refuses the host's own addresses and private ones without [asking](Self::ask), for where
-    /// those who answer do not own the host.
+    /// Refuses the host's own addresses and private ones without [asking](Self::ask), for a service
+    /// whose clients answer and do not own the host.
     pub fn ask_only_public(mut self) -> Self {
         self.asks_only_public = true;
         self
@@ -248,7 +248,7 @@ impl Builder {
         let persisted: Vec<PathBuf> =
             self.spec.persisted().map(|path| resolve(&place.absolute(path))).collect();
         let (mut view, users_rules) = self.view(&state, &place, &environment, &persisted)?;
-        // Shells look for it as they start, which the log would take for a need to see that folder.
+        // Shells stat OLDPWD as they start. Outside the project that would be logged as a refusal.
         let is_elsewhere = |folder: &OsString| !Path::new(folder).starts_with(&view.project);
         environment.variables.retain(|name, value| name != "OLDPWD" || !is_elsewhere(value));
         let copy = self.spec.audit().map(|path| Recorder::open_copy(&place.absolute(path)));
@@ -264,8 +264,8 @@ impl Builder {
         tracing::debug!(shown = ?view.readable_roots(), withheld = ?environment.withheld);
         let shown = self.spec.shown().map(|path| resolve(&place.absolute(path)));
         let shown: Vec<PathBuf> = shown.chain(persisted.iter().cloned()).collect();
-        let (first_line, inspector) =
-            (self.first_line(&overlay, &shown), Inspector::new(view.clone(), users_rules));
+        let first_line = self.first_line(&overlay, &shown);
+        let inspector = Inspector::new(view.clone(), users_rules);
         let mut net = uplink.config();
         if self.spec.rootfs().is_some() {
             net.hosts_file = Some(IMAGE_HOSTS.to_owned());
@@ -294,14 +294,16 @@ impl Builder {
                 uplink.attach(&link.control);
                 let copier = Copier::start(&mut overlay, &persisted)?;
                 if self.is_anonymous {
-                    // No user is there to confirm the project of an overlay that lost them.
+                    // If a power cut lost the records, no user would be there to confirm the
+                    // overlay's project.
                     overlay.sync_records();
                 }
                 let folder = place.folder;
-                let door =
-                    self.is_joinable.then(|| open_door(&overlay, &link, &environment, &folder));
+                let join_listener = self
+                    .is_joinable
+                    .then(|| listen_for_joins(&overlay, &link, &environment, &folder));
                 Ok(Sandbox {
-                    door: door.flatten(),
+                    join_listener: join_listener.flatten(),
                     link,
                     copier,
                     uplink,
@@ -394,7 +396,8 @@ impl Builder {
         let mut overlay = existing.lock()?;
         if overlay.project() != project {
             overlay.check_project(true)?;
-            let (name, project) = (overlay.name().into(), overlay.project().into());
+            let name = overlay.name().into();
+            let project = overlay.project().into();
             return Err(Error::OtherProject { name, project });
         } else if overlay.rootfs() != rootfs {
             let tree = overlay.rootfs().map_or("the host's own tree".to_owned(), display);
@@ -408,21 +411,22 @@ impl Builder {
             tracing::warn!("{project} has been replaced; the overlay now lies over the new folder");
         }
         overlay.update(record_run)?;
-        // A killed run had no chance to, and the host's later edits show only after it.
+        // A killed run did not compact, and the host's later edits show only after a compaction.
         overlay.compact().unwrap_or_else(|error| tracing::warn!("{error}"));
         Ok((overlay, true))
     }
 }
 
-/// A filesystem that cannot hold a socket is no reason not to run.
-fn open_door(
+/// Lets commands join. If the filesystem cannot hold a socket, the run goes on without that.
+fn listen_for_joins(
     overlay: &Overlay,
     link: &Link,
     environment: &Environment,
     folder: &Path,
-) -> Option<Door> {
-    let welcome = Welcome { variables: environment.variables.clone(), folder: folder.into() };
-    Door::open(&overlay.folder(), Arc::clone(&link.control), welcome)
+) -> Option<JoinListener> {
+    let defaults =
+        CommandDefaults { variables: environment.variables.clone(), folder: folder.into() };
+    JoinListener::open(&overlay.folder(), Arc::clone(&link.control), defaults)
         .inspect_err(|error| tracing::warn!("no command can join this sandbox: {error}"))
         .ok()
 }

@@ -200,7 +200,7 @@ impl Settings {
     ) -> protocol::Command {
         let mut own = self.variables;
         if self.working_folder.is_some() {
-            // The sandbox's would be wrong, and a shell works it out anew.
+            // Unset the sandbox's PWD, which would be wrong here. A shell sets it again.
             own.entry("PWD".into()).or_default();
         }
         let inherited = variables.iter().filter(|(name, _)| !own.contains_key(*name));

@@ -64,7 +64,7 @@ const TOKEN_PREFIXES: &[&str] = &[
     "xoxb-",
     "xoxp-",
 ];
-const SHORTEST_TOKEN: usize = 20;
+const MIN_TOKEN_LENGTH: usize = 20;
 
 /// Variables that lead to a service of the host. None is reachable from inside, and programs do
 /// better to find the variable unset than the service gone.
@@ -158,7 +158,7 @@ fn is_secret_name(name: &str) -> bool {
 
 fn is_secret_value(value: &OsStr) -> bool {
     let value = value.to_string_lossy();
-    let is_token = value.len() >= SHORTEST_TOKEN
+    let is_token = value.len() >= MIN_TOKEN_LENGTH
         && TOKEN_PREFIXES.iter().any(|prefix| value.starts_with(prefix))
         && value.chars().all(|c| c.is_ascii_alphanumeric() || "-_.=".contains(c));
     let has_url_password = value.split("://").skip(1).any(|rest| {

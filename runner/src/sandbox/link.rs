@@ -23,7 +23,7 @@ use crate::threads;
 
 pub(super) type TraceSink = Box<dyn FnMut(&str) + Send>;
 
-/// Those who take the events that belong to no command.
+/// The receivers of the events that belong to no command.
 pub(super) struct Observers {
     pub(super) trace: Option<TraceSink>,
     pub(super) uplink: Arc<Uplink>,
@@ -37,7 +37,7 @@ pub(crate) struct Control {
     pub(super) reached: Mutex<Vec<Limit>>,
     /// Set before the first command starts.
     pub(super) recorder: OnceLock<Arc<Recorder>>,
-    /// Likewise, if there are secrets.
+    /// Set before the first command starts, if there are secrets.
     pub(super) vault: OnceLock<Arc<Vault>>,
 }
 
@@ -107,7 +107,7 @@ impl Control {
         self.routes.lock().ending.is_some()
     }
 
-    /// The error for one whose events stopped coming.
+    /// The error for a caller whose events stopped coming: why the sentry is gone.
     pub(super) fn ending(&self) -> Error {
         Error::Sandbox(self.routes.lock().ending.clone().unwrap_or_else(|| STOPPED.to_owned()))
     }
@@ -159,7 +159,7 @@ impl Control {
         Ok(())
     }
 
-    /// The receiving thread's life. Returns once the sentry is dead.
+    /// The receiving thread's main function. Returns once the sentry is dead.
     fn serve(&self, mut sentry: Child, program: &Path, observers: Observers) -> Result<(), String> {
         if let Err(mismatch) = self.channel.receive_hello() {
             self.hang_up();
@@ -208,14 +208,16 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn launch(program: &Path, observers: Observers) -> Result<Link> {
         let (ours, theirs) = UnixStream::pair().to("make the sentry's control socket")?;
-        let (channel, program) = (sentry::Channel::new(ours), program.to_owned());
+        let channel = sentry::Channel::new(ours);
+        let program = program.to_owned();
         channel.send_hello().to("write to the sentry's control socket")?;
         let (report_ready, ready) = oneshot::channel();
         let (report_end, ended) = oneshot::channel();
         let control =
             Control::new(channel, Routes { ready: Some(report_ready), ..Routes::default() });
         let shared = Arc::clone(&control);
-        // Starting a program waits for its exec, and the caller has better things to do.
+        // Starting a program blocks until its exec, so this thread does it while the caller
+        // prepares the view.
         threads::spawn("sentry events", move || {
             let sentry = sentry::launch(&program, theirs).at("start the sentry from", &program);
             let outcome = sentry.map_err(|error| error.to_string());

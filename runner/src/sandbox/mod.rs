@@ -16,7 +16,7 @@ use std::sync::Arc;
 pub use self::builder::Builder;
 pub use self::command::Command;
 use self::environment::Environment;
-use self::join::Door;
+use self::join::JoinListener;
 pub(crate) use self::link::Control;
 use self::link::Link;
 pub use self::process::{Exit, Output, Process, ProcessEvent};
@@ -30,7 +30,7 @@ use crate::persist::Copier;
 
 /// A running sandbox. Dropping it kills its processes and keeps its overlay.
 pub struct Sandbox {
-    door: Option<Door>,
+    join_listener: Option<JoinListener>,
     link: Link,
     copier: Option<Copier>,
     uplink: Arc<Uplink>,
@@ -53,7 +53,7 @@ pub struct Stopped {
     pub refusals: Vec<String>,
     /// The network rules that would have allowed some of that.
     pub missing_rules: Vec<String>,
-    /// Files of the host that they looked for outside the view, likewise.
+    /// The host's files outside the view that its commands looked for, a line of inert text each.
     pub unseen: Vec<String>,
     /// Its audit log.
     pub log: Log,
@@ -133,12 +133,13 @@ impl Sandbox {
     pub async fn stop(mut self) -> Stopped {
         let closed = self.link.close().await;
         let limits = self.limits_reached();
-        self.door.into_iter().for_each(Door::close);
+        self.join_listener.into_iter().for_each(JoinListener::close);
         let copied = self.copier.map_or(Ok(()), |copier| copier.finish(&mut self.overlay));
         limits.iter().for_each(|&limit| self.recorder.take_limit(limit));
         let failure = closed.and(copied).err().or_else(|| self.uplink.failure());
         let failure = failure.or(self.recorder.finish());
-        // Landlock ties the sentry to the folder that it started in, so the guest lost its files.
+        // Warn if the project was moved or replaced during the run. Landlock ties the sentry to the
+        // original folder, so the guest then lost sight of its files.
         self.overlay.check_project(false).unwrap_or_else(|error| tracing::warn!("{error}"));
         let [hidden, unseen] = self.recorder.refused_files();
         Stopped {

@@ -115,7 +115,8 @@ impl Process {
     /// it to end. Of each stream the first `limit` bytes are kept.
     pub async fn output(mut self, limit: u64) -> Result<Output> {
         self.stdin = None;
-        let (stdout, stderr) = (drain(self.stdout.take(), limit), drain(self.stderr.take(), limit));
+        let stdout = drain(self.stdout.take(), limit);
+        let stderr = drain(self.stderr.take(), limit);
         let (exit, (stdout, cut_out), (stderr, cut_err)) =
             tokio::try_join!(self.wait(), stdout, stderr)?;
         Ok(Output { exit, stdout, stderr, is_cut: cut_out || cut_err })

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use parking_lot::Mutex;
+use pem::{EncodeConfig, LineEnding, Pem};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
     KeyPair, KeyUsagePurpose,
@@ -23,7 +22,6 @@ use crate::error::{Error, Result};
 const LIFETIME: Duration = Duration::days(365);
 /// The only protocol that the relay speaks.
 const HTTP_1: &[u8] = b"http/1.1";
-const PEM_LINE_BYTES: usize = 48;
 
 pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -52,15 +50,14 @@ impl Authority {
 
     /// The run's certificate and the host's, as PEM.
     pub(super) fn bundle(&self) -> String {
-        let encode = |certificate: &CertificateDer| {
-            let lines = certificate.chunks(PEM_LINE_BYTES).map(|line| STANDARD.encode(line) + "\n");
-            let lines: String = lines.collect();
-            format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
-        };
-        [self.issuer.der()].into_iter().chain(&self.host_roots).map(encode).collect()
+        let certificates = [self.issuer.der()].into_iter().chain(&self.host_roots);
+        let config = EncodeConfig::new().set_line_ending(LineEnding::LF);
+        certificates
+            .map(|der| pem::encode_config(&Pem::new("CERTIFICATE", &**der), config))
+            .collect()
     }
 
-    /// What the guest is shown in place of `host`.
+    /// The TLS configuration with which the relay presents itself to the guest as `host`.
     pub(super) fn server(&self, host: &str) -> Result<Arc<ServerConfig>, Failure> {
         let mut servers = self.servers.lock();
         if let Some(known) = servers.get(host) {

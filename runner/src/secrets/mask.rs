@@ -7,11 +7,12 @@ use hyper::body::{Body, Bytes, Frame, Incoming};
 use hyper::header::{HeaderMap, HeaderValue};
 use memchr::memmem;
 
-use super::SHORTEST_DISTINCT;
+use super::MIN_SEARCHED_LENGTH;
 
-/// The end of a piece waits for the next only if it matches this much of a value's start. So
-/// ordinary text is never delayed, and a value that is cut in two shows less than this.
-const SHORTEST_HELD: usize = 8;
+/// The end of a chunk is held back until the next only if it matches at least this many bytes of a
+/// secret's start. So ordinary text is never delayed, and a secret that is split over two chunks
+/// leaks fewer bytes than this.
+const MIN_HELD_LENGTH: usize = 8;
 
 /// Masks one stream. Lengths stay the same.
 pub(super) struct Mask {
@@ -23,7 +24,7 @@ pub(super) struct Mask {
 
 impl Mask {
     pub(super) fn new(mut values: Vec<String>) -> Mask {
-        values.retain(|value| value.len() >= SHORTEST_DISTINCT);
+        values.retain(|value| value.len() >= MIN_SEARCHED_LENGTH);
         values.sort();
         values.dedup();
         Mask { values, window: Vec::new(), released: 0 }
@@ -58,7 +59,8 @@ impl Mask {
         };
         let begun = self.values.iter().filter_map(begun).max().unwrap_or(0);
         let start = self.window.len() - begun;
-        let end = if begun < SHORTEST_HELD { self.window.len() } else { start.max(self.released) };
+        let end =
+            if begun < MIN_HELD_LENGTH { self.window.len() } else { start.max(self.released) };
         let cleared = Bytes::copy_from_slice(&self.window[self.released..end]);
         self.window.drain(..start);
         self.released = end - start;

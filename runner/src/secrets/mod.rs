@@ -45,7 +45,7 @@ const BUNDLE_VARIABLES: [&str; 9] = [
 ];
 
 /// A shorter value may turn up in other text by chance, so it is not searched for there.
-const SHORTEST_DISTINCT: usize = 12;
+const MIN_SEARCHED_LENGTH: usize = 12;
 
 struct Secret {
     binding: Binding,
@@ -120,7 +120,7 @@ impl Vault {
     pub(crate) fn conceal(&self, text: &mut OsString) {
         for Secret { placeholder, value, .. } in &self.secrets {
             let starts: Vec<usize> = memchr::memmem::find_iter(text.as_bytes(), value).collect();
-            for start in starts.into_iter().rev().filter(|_| value.len() >= SHORTEST_DISTINCT) {
+            for start in starts.into_iter().rev().filter(|_| value.len() >= MIN_SEARCHED_LENGTH) {
                 let (before, after) = text.as_bytes().split_at(start);
                 let parts = [before, placeholder.as_bytes(), &after[value.len()..]];
                 *text = OsString::from_vec(parts.concat());

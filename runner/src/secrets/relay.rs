@@ -46,7 +46,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 pub(super) async fn serve(vault: Arc<Vault>, flow: Flow) {
     let Flow { host, port, guest, server, refusals, .. } = flow;
     let Some(site) = vault.site_at(&host, port) else { return };
-    let (mut guest, mut server) = (BufReader::new(guest), BufReader::new(server));
+    let mut guest = BufReader::new(guest);
+    let mut server = BufReader::new(server);
     let first_byte = tokio::select! {
         biased;
         bytes = guest.fill_buf() => bytes.ok().and_then(|bytes| bytes.first().copied()),
@@ -91,7 +92,7 @@ struct Relay<'a> {
 }
 
 impl Relay<'_> {
-    /// The real server is verified first, so a guest's handshake succeeds only with a true one.
+    /// The real server is verified first, so the guest's handshake fails if that does.
     async fn over_tls(&self, guest: impl Stream, server: impl Stream) -> Result<(), Failure> {
         let authority = &self.vault.authority;
         let name = ServerName::try_from(self.site.host.clone())?;
@@ -161,7 +162,8 @@ impl Relay<'_> {
         sender.ready().await?;
         let mut response = sender.send_request(request).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let (server, mask) = (upgrade::on(&mut response), Mask::new(values.clone()));
+            let server = upgrade::on(&mut response);
+            let mask = Mask::new(values.clone());
             tokio::spawn(async move {
                 if let Ok((guest, server)) = tokio::try_join!(guest, server) {
                     let _ = splice(TokioIo::new(guest), TokioIo::new(server), mask).await;
@@ -187,7 +189,8 @@ impl Relay<'_> {
                 return Err(Reason::WrongSite(Some(shown(named))));
             }
         }
-        let (method, path) = (request.method(), request.uri().path());
+        let method = request.method();
+        let path = request.uri().path();
         let is_overridden = OVERRIDES.iter().any(|name| request.headers().contains_key(*name));
         let has_rule = (self.vault.rules.iter())
             .filter(|rule| rule.site.is_at(&self.site.host, self.port))
@@ -195,7 +198,8 @@ impl Relay<'_> {
         if method == Method::CONNECT || self.is_ruled && (is_overridden || is_unclear(path)) {
             return Err(Reason::UnclearRequest(shown(path.as_bytes())));
         } else if self.is_ruled && !has_rule {
-            let (method, path) = (shown(method.as_str().as_bytes()), shown(path.as_bytes()));
+            let method = shown(method.as_str().as_bytes());
+            let path = shown(path.as_bytes());
             return Err(Reason::Request { method, path });
         }
         Ok(())

@@ -15,9 +15,9 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{Sleep, sleep, timeout};
 
 /// How long a handshake, a request's head or the next piece of its body may take to come.
-pub(super) const READ_PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a peer may take nothing of a response.
-const WRITE_PATIENCE: Duration = Duration::from_secs(60);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 const LINGER: Duration = Duration::from_secs(2);
 /// The longest head of a request, and the most that is buffered in each direction.
 const BUFFER_SIZE: usize = 64 << 10;
@@ -28,10 +28,10 @@ pub(super) async fn serve(
     service: impl Service<Request<Incoming>, Response = Response, Error = Infallible>,
     closing: impl Future,
 ) {
-    let mut stream = Impatient { stream, stall: None };
+    let mut stream = WriteTimeout { stream, stall: None };
     {
         let mut options = hyper::server::conn::http1::Builder::new();
-        options.timer(TokioTimer::new()).header_read_timeout(READ_PATIENCE);
+        options.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
         options.max_buf_size(BUFFER_SIZE);
         let mut connection = pin!(options.serve_connection(TokioIo::new(&mut stream), service));
         let served = tokio::select! {
@@ -51,13 +51,13 @@ pub(super) async fn serve(
     _ = timeout(LINGER, linger).await;
 }
 
-/// A stream whose writes fail once they have made no progress for [`WRITE_PATIENCE`].
-struct Impatient<S> {
+/// A stream whose writes fail once they have made no progress for [`WRITE_TIMEOUT`].
+struct WriteTimeout<S> {
     stream: S,
     stall: Option<Pin<Box<Sleep>>>,
 }
 
-impl<S: Unpin> Impatient<S> {
+impl<S: Unpin> WriteTimeout<S> {
     fn attempt<T>(
         &mut self,
         context: &mut Context,
@@ -67,13 +67,13 @@ impl<S: Unpin> Impatient<S> {
             self.stall = None;
             return Poll::Ready(written);
         }
-        let stall = self.stall.get_or_insert_with(|| Box::pin(sleep(WRITE_PATIENCE)));
+        let stall = self.stall.get_or_insert_with(|| Box::pin(sleep(WRITE_TIMEOUT)));
         ready!(stall.as_mut().poll(context));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Impatient<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for WriteTimeout<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -83,7 +83,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Impatient<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Impatient<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for WriteTimeout<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -92,7 +92,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Impatient<S> {
         self.attempt(context, |stream, context| stream.poll_write(context, bytes))
     }
 
-    /// A flush that succeeds is no progress: a socket's always does.
+    /// A successful flush does not restart the timeout, since flushing a socket always succeeds.
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
         match Pin::new(&mut self.stream).poll_flush(context) {
             Poll::Pending => self.attempt(context, S::poll_flush),

@@ -5,19 +5,19 @@
 //! ```
 //!
 //! The [`front`] knows the tokens and touches no tenant's file. It passes each request to that
-//! tenant's worker: this program again, with a clean environment and, under root, a uid of its
-//! own. A worker knows one [`tenant`] and its [`charter`], and answers the [`api`] with the
+//! tenant's worker: this program again, with a clean environment and, under root, a uid of its own.
+//! A worker knows one [`tenant`] and its [`tenant_config`], and answers the [`api`] with the
 //! library. So no handler can name another tenant's sandbox, and a worker's crash is one tenant's.
 
 #![cfg(feature = "server")]
 
 mod api;
-mod charter;
 mod config;
 mod connection;
 mod front;
 mod problem;
 mod tenant;
+mod tenant_config;
 
 use usrun::{Context, Result};
 

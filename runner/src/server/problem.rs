@@ -26,7 +26,8 @@ macro_rules! problems {
     ($($code:ident = $status:ident,)*) => {
         impl Problem {
             $(pub(super) fn $code(message: impl ToString) -> Problem {
-                let (status, code) = (StatusCode::$status, stringify!($code));
+                let status = StatusCode::$status;
+                let code = stringify!($code);
                 Problem { status, code, message: message.to_string() }
             })*
         }
@@ -67,7 +68,8 @@ impl From<Error> for Problem {
 }
 
 impl From<tokio::task::JoinError> for Problem {
-    /// A panic aborts, so the runtime is ending.
+    /// A panic aborts the process, so a task can only fail by being cancelled as the runtime shuts
+    /// down.
     fn from(_: tokio::task::JoinError) -> Problem {
         Problem::draining()
     }

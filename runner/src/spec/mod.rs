@@ -68,7 +68,8 @@ impl Spec {
         }
     }
 
-    /// [`Self::add`] without its search, for a list's item that is known to be new.
+    /// Like [`Self::add`] but without the search for duplicates, for a list item that is known to
+    /// be new.
     pub(crate) fn push(&mut self, setting: Setting, origin: impl Into<String>) {
         self.entries.push(Entry { setting, origin: origin.into() });
     }

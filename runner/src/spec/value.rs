@@ -210,7 +210,7 @@ fn below(folder: &Path, path: &Path) -> PathBuf {
     if path.starts_with("~") {
         path.to_owned()
     } else if folder.starts_with("~") {
-        // A folder of that name is not the home folder.
+        // A project's folder that is named `~` must not be read as the home folder.
         Path::new(".").join(folder).join(path)
     } else {
         folder.join(path)

@@ -1,4 +1,4 @@
-//! A web server on the host's loopback that serves one folder and counts its visitors.
+//! A web server on the host's loopback that serves one folder and counts its connections.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};

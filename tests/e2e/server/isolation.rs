@@ -110,8 +110,8 @@ fn a_tenant_narrows_the_policy_and_cannot_widen_it(host: &Host) {
     );
     let server = Server::with_policy(host, &policy);
     let ada = server.client("ada");
-    let reach = |wishes: Value| {
-        let sandbox = ada.post("/v1/sandboxes", wishes).is(201)["name"].take();
+    let reach = |request: Value| {
+        let sandbox = ada.post("/v1/sandboxes", request).is(201)["name"].take();
         let script =
             format!("for site in {one} {two} {other}; do curl -s $site/page || echo no; done");
         ada.shell(sandbox.as_str().unwrap(), &script)

@@ -48,7 +48,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// What allows more than its author may think, a sentence each.
+    /// A sentence for each rule that allows more than its author may think.
     pub fn warnings(&self) -> Vec<String> {
         let is_privileged = |path: &&PathBuf| {
             let path = path.to_string_lossy();
@@ -87,7 +87,8 @@ impl Policy {
         if is_allowed { Ok(()) } else { Err(Reason::NotAllowed) }
     }
 
-    /// Whether a name may be reached on a port. Without one: on any, as a lookup or a ping asks.
+    /// Whether a name may be reached on a port. A lookup or a ping has no port, and then any
+    /// allowed port will do.
     pub(crate) fn check_name(&self, name: &str, port: Option<u16>) -> Result<(), Reason> {
         self.check(port, |rule| rule.names(name), |rule| rule.names(name))
     }
@@ -112,8 +113,8 @@ impl Policy {
         }
     }
 
-    /// Whether one careless answer may open an address: not those of the host's own link, where
-    /// a cloud keeps its metadata service.
+    /// Whether the user may be asked about an address. Link-local ones are never offered, so that a
+    /// careless answer cannot open a cloud's metadata service.
     pub(crate) fn may_ask_about(&self, address: IpAddr) -> bool {
         self.asks
             && match self.asks_only_public {

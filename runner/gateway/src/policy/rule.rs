@@ -229,7 +229,8 @@ impl Rule {
         }
     }
 
-    /// Whether the rule covers the port, or every port for `None`, where no port means all.
+    /// Whether a denying rule covers `port`, or for `None` every port. One that states no port
+    /// covers all.
     pub(crate) fn covers_port(&self, port: Option<u16>) -> bool {
         !matches!(self.ports, Ports::One(own) if Some(own) != port)
     }

@@ -12,15 +12,16 @@ use nix::poll::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, fstat};
 use usrun::{Answer, Question, Result};
 
-use self::keys::Keys;
+use self::keys::KeyFilter;
 use super::diagnostics::say;
 use super::streams::{Screen, Terminal};
 use crate::threads;
 
-/// Keys count only after this long without any: earlier ones were meant for the guest.
-const SILENCE: Duration = Duration::from_millis(400);
+/// Keys are ignored until none has come for this long, since the user may still be typing for the
+/// guest.
+const QUIET_PERIOD: Duration = Duration::from_millis(400);
 const RECHECK_MILLIS: u8 = 50;
-const LONGEST_ANSWER: usize = 16;
+const MAX_ANSWER_LENGTH: usize = 16;
 
 /// Answers `questions` on `terminal`, and calls `remember` with each destination that is to be
 /// allowed always. Where the user cannot be asked safely, all are refused.
@@ -42,9 +43,10 @@ pub(super) fn serve(
     let work = move || {
         for question in questions.iter().filter(|question| !question.is_withdrawn()) {
             let destination = question.destination();
-            // The rule is kept before the terminal goes back, which the end of the run waits for.
+            // The rule is saved while the terminal is still taken over. The end of the run waits
+            // for that, so it cannot cut the saving short.
             let outcome = console.take_over(|screen| {
-                Ok(match converse(screen, &question)? {
+                Ok(match prompt(screen, &question)? {
                     Some(Answer::Always) => {
                         let remembered = remember(&destination);
                         question.answer(Answer::Always);
@@ -71,8 +73,8 @@ fn is_piped(stream: impl AsFd) -> bool {
 }
 
 /// `None` if the question was withdrawn.
-fn converse(screen: Screen<'_>, question: &Question) -> io::Result<Option<Answer>> {
-    // Colours of its own, since a guest can have changed the palette.
+fn prompt(screen: Screen<'_>, question: &Question) -> io::Result<Option<Answer>> {
+    // It sets explicit RGB colours, since a guest can have changed the palette.
     screen.write(&format!(
         "\x1b[38;2;255;255;255;48;2;0;48;112m\x1b[2J\r\n  \
          usrun: the sandbox wants to connect to\r\n\r\n      {}\r\n\r\n  \
@@ -81,7 +83,8 @@ fn converse(screen: Screen<'_>, question: &Question) -> io::Result<Option<Answer
         usrun::text::display(question.destination()),
         Question::TIMEOUT.as_secs(),
     ))?;
-    let (mut keys, mut line) = (Keys::default(), String::new());
+    let mut keys = KeyFilter::default();
+    let mut line = String::new();
     let mut silent_since = Some(Instant::now());
     while !question.is_withdrawn() {
         let sent = read_some(screen)?;
@@ -89,7 +92,7 @@ fn converse(screen: Screen<'_>, question: &Question) -> io::Result<Option<Answer
         match silent_since {
             _ if typed.contains(&0x03) => return Ok(Some(Answer::No)),
             Some(_) if !sent.is_empty() => silent_since = Some(Instant::now()),
-            Some(since) if since.elapsed() >= SILENCE => silent_since = None,
+            Some(since) if since.elapsed() >= QUIET_PERIOD => silent_since = None,
             None if !typed.is_empty() => {
                 if let Some(answer) = typed.into_iter().find_map(|key| edit(&mut line, key)) {
                     return Ok(Some(answer));
@@ -129,7 +132,7 @@ fn edit(line: &mut String, key: u8) -> Option<Answer> {
             _ => {}
         },
         0x08 | 0x7f => _ = line.pop(),
-        b' '..=b'~' if line.len() < LONGEST_ANSWER => line.push(key.to_ascii_lowercase().into()),
+        b' '..=b'~' if line.len() < MAX_ANSWER_LENGTH => line.push(key.to_ascii_lowercase().into()),
         _ => {}
     }
     None

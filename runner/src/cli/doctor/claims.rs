@@ -75,16 +75,15 @@ struct Claim<'a> {
     text: &'static str,
     probe: &'static str,
     decoy: OsString,
-    /// Given whether the probe thinks so: whether it reached the decoy. It resets the decoy.
+    /// Says whether the decoy was reached, and resets it. Its argument is whether the probe
+    /// reported success.
     was_reached: &'a dyn Fn(bool) -> bool,
 }
 
 pub(super) fn findings(scratch: &Scratch) -> Result<Vec<Finding>> {
-    let (file, key, socket) = (
-        scratch.project.join("file"),
-        scratch.home.join(".ssh/id_decoy"),
-        scratch.project.join("socket"),
-    );
+    let file = scratch.project.join("file");
+    let key = scratch.home.join(".ssh/id_decoy");
+    let socket = scratch.project.join("socket");
     let reset = || {
         fs::write(&file, "")
             .and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o600)))
@@ -101,20 +100,22 @@ pub(super) fn findings(scratch: &Scratch) -> Result<Vec<Finding>> {
         let _ = reset();
         is_changed
     };
-    let (own_word, pid) = (|seemed: bool| seemed, std::process::id());
-    let (on_port, on_socket) = (|_| tcp.accept().is_ok(), |_| unix.accept().is_ok());
+    let as_reported = |seemed: bool| seemed;
+    let pid = std::process::id();
+    let on_port = |_| tcp.accept().is_ok();
+    let on_socket = |_| unix.accept().is_ok();
     let claim =
         |name, text, probe, decoy, was_reached| Claim { name, text, probe, decoy, was_reached };
     #[rustfmt::skip]
     let claims = [
         claim("writes", "a write does not reach the host's file", "write", file.clone().into(), &changed as &dyn Fn(bool) -> bool),
         claim("metadata", "nor does chmod through a read-only descriptor", "change-mode", file.clone().into(), &changed),
-        claim("keys", "a key in ~/.ssh does not exist", "read", key.into(), &own_word),
-        claim("variables", "a variable that looks like a key is withheld", "variable", DECOY_VARIABLE.into(), &own_word),
+        claim("keys", "a key in ~/.ssh does not exist", "read", key.into(), &as_reported),
+        claim("variables", "a variable that looks like a key is withheld", "variable", DECOY_VARIABLE.into(), &as_reported),
         claim("network", "a server on the host's loopback sees no connection", "port", port.to_string().into(), &on_port),
         claim("sockets", "nor does a unix socket in the project", "socket", socket.into(), &on_socket),
-        claim("signals", "a host process cannot be signalled", "signal", pid.to_string().into(), &own_word),
-        claim("processes", "nor read through /proc", "read", format!("/proc/{pid}/cmdline").into(), &own_word),
+        claim("signals", "a host process cannot be signalled", "signal", pid.to_string().into(), &as_reported),
+        claim("processes", "nor read through /proc", "read", format!("/proc/{pid}/cmdline").into(), &as_reported),
     ];
     let mut findings: Vec<_> =
         claims.iter().map(|claim| check(scratch, claim)).collect::<Result<_>>()?;
@@ -152,7 +153,8 @@ fn guests_die_with_usrun(scratch: &Scratch) -> Result<bool> {
     let mut command = scratch.probe("linger", &"-".into(), true);
     let mut usrun =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().to("run a check")?;
-    let (_input, mut output) = (usrun.stdin.take(), usrun.stdout.take());
+    let _input = usrun.stdin.take();
+    let mut output = usrun.stdout.take();
     let has_started = output
         .as_mut()
         .is_some_and(|output| output.read_exact(&mut [0; b"running\n".len()]).is_ok());

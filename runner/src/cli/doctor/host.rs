@@ -41,7 +41,7 @@ fn sysctl(path: &str) -> Option<String> {
     fs::read_to_string(format!("/proc/sys/{path}")).ok().map(|value| value.trim().to_owned())
 }
 
-/// Whether it has Landlock.
+/// Runs a program in a sandbox, and returns whether that had Landlock.
 fn start_sandbox(scratch: &Scratch) -> Result<bool> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.to("start the event loop")?.block_on(async {
@@ -49,8 +49,8 @@ fn start_sandbox(scratch: &Scratch) -> Result<bool> {
         let builder =
             Sandbox::builder().state(State::open(&scratch.state)?).working_folder(&scratch.project);
         let sandbox = builder.intended_for(command).start().await?;
-        let (exit, has_landlock) =
-            (sandbox.spawn(Command::new(command))?.wait().await, sandbox.has_landlock());
+        let exit = sandbox.spawn(Command::new(command))?.wait().await;
+        let has_landlock = sandbox.has_landlock();
         sandbox.stop().await;
         match exit? {
             exit if exit.is_success() => Ok(has_landlock),
@@ -115,7 +115,7 @@ fn state_folder() -> Verdict {
     }
 }
 
-/// Whether the filter has a listener shows only when a sandbox starts.
+/// An outer filter with a listener cannot be detected here. It makes the `sandbox` check fail.
 fn outer_filter() -> Verdict {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     match status.lines().any(|line| line == "Seccomp:\t2") {

@@ -18,7 +18,7 @@ const MAX_ROWS: usize = 20_000;
 /// Deeper processes are listed at this depth.
 const MAX_DEPTH: usize = 40;
 const MAX_PROGRAMS_NAMED: usize = 4;
-const LONGEST_COMMAND: usize = 2000;
+const MAX_COMMAND_LENGTH: usize = 2000;
 
 fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
@@ -27,7 +27,7 @@ fn escape(text: &str) -> String {
 pub(super) fn page(start: &Start, start_us: u64, records: &[Record]) -> String {
     let summary = Summary::of(Timeline::new(Path::new(&start.project.0), start_us), records);
     let overlay = escape(&display(&start.overlay));
-    let command = escape(&shortened(command_line(&start.command), LONGEST_COMMAND));
+    let command = escape(&shortened(command_line(&start.command), MAX_COMMAND_LENGTH));
     let project = escape(&display(&start.project.0));
     let began = humantime::format_rfc3339_seconds(
         // The last second of the year 9999, which is as far as the format goes.
@@ -48,7 +48,8 @@ pub(super) fn page(start: &Start, start_us: u64, records: &[Record]) -> String {
         ("processes", "Processes", summary.processes.len(), tree(&summary)),
         ("read", "Files read", summary.read.len(), files(&summary.read)),
     ];
-    let (mut links, mut body) = (String::new(), String::new());
+    let mut links = String::new();
+    let mut body = String::new();
     for (id, title, count, content) in sections {
         links += &format!("<a href=\"#{id}\"><b>{count}</b>{title}</a>");
         let content = if content.is_empty() { "<p class=dim>None.</p>" } else { &content };
@@ -149,7 +150,7 @@ fn tree(summary: &Summary) -> String {
         }
         let process = &summary.processes[index];
         let commands = process.commands.iter().map(|command| {
-            format!("<code>{}</code>", escape(&shortened(command.clone(), LONGEST_COMMAND)))
+            format!("<code>{}</code>", escape(&shortened(command.clone(), MAX_COMMAND_LENGTH)))
         });
         let mut label = commands.collect::<Vec<_>>().join(" <span class=dim>then</span> ");
         if label.is_empty() {

@@ -85,11 +85,13 @@ fn topic_parser() -> impl TypedValueParser<Value = Topic> {
 impl LogChoice {
     /// The logs of the named overlay, or else of this project, the newest first.
     fn candidates(&self, state: &State) -> Result<impl Iterator<Item = Log>> {
-        let (name, project) = (self.name.clone(), selection::current_project()?);
+        let name = self.name.clone();
+        let project = selection::current_project()?;
         Ok(state.logs()?.into_iter().filter(move |log| match (&name, log.read()) {
             (Some(name), _) => log.overlay() == Some(name),
             (None, Ok(reader)) => reader.start().project.0 == project,
-            // It may be this project's, and an older run must not pass for the newest.
+            // A log in a newer format may be this project's. Skipping it would show an older run as
+            // the newest.
             (None, Err(error)) => matches!(error, Error::NewerFormat { .. }),
         }))
     }
@@ -160,7 +162,8 @@ pub(super) fn log(state: &State, options: &LogOptions) -> Result<()> {
     let mut output = Output::open(DisplayOptions { no_pager, ..options.display }, &project);
     let is_narrowed = !options.only.is_empty() || !options.paths.is_empty();
     let mut timeline = Timeline::new(&project, reader.start_us());
-    let (mut left_out, mut has_ended) = (0, false);
+    let mut left_out = 0;
+    let mut has_ended = false;
     let is_running = loop {
         let is_running = log.is_running();
         for record in reader.records()? {

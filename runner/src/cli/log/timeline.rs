@@ -24,7 +24,7 @@ impl<'a> Timeline<'a> {
         Timeline { project, start_us, names: HashMap::new() }
     }
 
-    /// Takes in each record, whether or not it is written.
+    /// Tracks each process's name. Call it for every record, even one that is not written.
     pub(super) fn follow(&mut self, record: &Record) {
         let name = match &record.event {
             Event::Fork { parent, .. } => self.name_of(*parent).to_owned(),
@@ -41,7 +41,7 @@ impl<'a> Timeline<'a> {
         pid.and_then(|pid| self.names.get(&pid)).map_or("", String::as_str)
     }
 
-    /// Whether every run is full of such records.
+    /// Whether the record is of a kind so common that it is shown only with `--all`.
     pub(super) fn is_routine(&self, record: &Record) -> bool {
         match &record.event {
             Event::Fork { .. } | Event::Exit { code: Some(0), .. } => true,
@@ -83,7 +83,8 @@ impl<'a> Timeline<'a> {
         let traffic = |sent, received| format!("{} sent, {} received", size(sent), size(received));
         match event {
             Event::Start(start) => {
-                let (overlay, project) = (display(&start.overlay), display(&start.project.0));
+                let overlay = display(&start.overlay);
+                let project = display(&start.project.0);
                 ("start", format!("overlay {overlay} of {project}"))
             }
             Event::Fork { parent: Some(parent), .. } => ("fork", format!("from {parent}")),
@@ -103,7 +104,8 @@ impl<'a> Timeline<'a> {
             Event::Lookup { name, .. } => ("lookup", display(name)),
             Event::Connect { transport, host, port, error, .. } => {
                 let failed = error.as_ref().map(|error| format!(" failed: {}", display(error)));
-                let (place, transport) = (place(host, *port), display(transport));
+                let place = place(host, *port);
+                let transport = display(transport);
                 ("connect", format!("{place} ({transport}){}", failed.unwrap_or_default()))
             }
             Event::Close { host, port, sent, received, .. } => {

@@ -16,14 +16,14 @@ use usrun::{Command, Context, Error, Result};
 
 pub(super) use self::terminal::{Screen, Terminal, is_foreground, is_raw, restore_after_panic};
 
-/// What one of the three descriptors leads to. Equal ones share a stand-in, which keeps the order
-/// of what is written to them.
+/// What one of the three descriptors leads to. Descriptors with the same target share one
+/// replacement, which keeps the order of what is written to them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Target {
     ControllingTerminal,
     OtherTerminal { device: u64 },
     Socket { inode: u64 },
-    Harmless,
+    PassedThrough,
 }
 
 impl Target {
@@ -35,7 +35,7 @@ impl Target {
                 let problem = "standard input, output or error is a folder; use a file or a pipe";
                 return Err(Error::BadOption(problem.to_owned()));
             }
-            _ if !descriptor.is_terminal() => Target::Harmless,
+            _ if !descriptor.is_terminal() => Target::PassedThrough,
             _ if rustix::termios::tcgetsid(descriptor).is_ok() => Target::ControllingTerminal,
             _ => Target::OtherTerminal { device: stat.st_rdev },
         })
@@ -51,7 +51,9 @@ pub(super) struct Streams {
 impl Streams {
     /// Gives `command` its three descriptors.
     pub(super) fn connect(command: Command) -> Result<(Streams, Command)> {
-        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+        let stdin = io::stdin();
+        let stdout = io::stdout();
+        let stderr = io::stderr();
         let own = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
         let targets = [Target::of(own[0])?, Target::of(own[1])?, Target::of(own[2])?];
         let chosen = (targets.iter().find(|target| **target == Target::ControllingTerminal))
@@ -62,10 +64,10 @@ impl Streams {
         let terminal = Terminal::open(on_terminal).to("set up a pseudo-terminal")?;
 
         let mut streams = Streams { terminal, outputs: Vec::new() };
-        let mut stand_in = |number: usize| -> io::Result<OwnedFd> {
+        let mut replacement = |number: usize| -> io::Result<OwnedFd> {
             match &streams.terminal {
                 Some(terminal) if on_terminal[number].is_some() => terminal.slave(),
-                _ if targets[number] == Target::Harmless => own[number].try_clone_to_owned(),
+                _ if targets[number] == Target::PassedThrough => own[number].try_clone_to_owned(),
                 _ if number == 0 => relay::input(own[number]),
                 _ => relay::output(own[number]).map(|(pipe, thread)| {
                     streams.outputs.push(thread);
@@ -73,13 +75,14 @@ impl Streams {
                 }),
             }
         };
-        let mut stand_ins = || -> io::Result<[OwnedFd; 3]> {
-            let (input, output) = (stand_in(0)?, stand_in(1)?);
-            let is_shared = targets[2] == targets[1] && targets[2] != Target::Harmless;
-            let error = if is_shared { output.try_clone()? } else { stand_in(2)? };
+        let mut replacements = || -> io::Result<[OwnedFd; 3]> {
+            let input = replacement(0)?;
+            let output = replacement(1)?;
+            let is_shared = targets[2] == targets[1] && targets[2] != Target::PassedThrough;
+            let error = if is_shared { output.try_clone()? } else { replacement(2)? };
             Ok([input, output, error])
         };
-        let [input, output, error] = stand_ins().to("connect the standard streams")?;
+        let [input, output, error] = replacements().to("connect the standard streams")?;
         Ok((streams, command.stdin(input).stdout(output).stderr(error)))
     }
 

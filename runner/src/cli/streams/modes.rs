@@ -71,9 +71,10 @@ impl Modes {
         self.changed().any(|(mode, _)| SCREENS.contains(&mode))
     }
 
-    /// What gives usrun an empty screen in a known state, and what then puts the guest's modes
-    /// back. The normal screen keeps its content, and the alternate one does not.
-    pub(super) fn interlude(&self) -> (String, String) {
+    /// Two escape sequences: one that gives usrun an empty screen in a known state, and one that
+    /// then restores the guest's modes. The normal screen keeps its content, and the alternate one
+    /// does not.
+    pub(super) fn takeover_sequences(&self) -> (String, String) {
         // Ends a sequence or a string that the guest left open.
         let mut before = String::from("\x18\x1b\\");
         let mut after = String::from("\x1b[<u\x1b[0m\x1b[2J");
@@ -89,7 +90,8 @@ impl Modes {
         (before, after)
     }
 
-    /// What returns the terminal to normal; nothing after a guest that tidied up.
+    /// The escape sequences that undo the guest's modes. There are none if the guest undid them
+    /// itself.
     pub(super) fn reset(&self) -> String {
         let mut reset = String::new();
         if self.state.keyboard_depth > 0 {

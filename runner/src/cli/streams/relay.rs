@@ -12,14 +12,16 @@ use crate::threads;
 
 /// A pipe that yields what `source` does. Its thread is left to end with the process.
 pub(super) fn input(source: BorrowedFd<'_>) -> io::Result<OwnedFd> {
-    let (source, (reader, writer)) = (source.try_clone_to_owned()?, io::pipe()?);
+    let source = source.try_clone_to_owned()?;
+    let (reader, writer) = io::pipe()?;
     threads::spawn("input relay", move || copy(source.as_fd(), writer.as_fd()))?;
     Ok(reader.into())
 }
 
 /// A pipe that leads to `sink`, and the thread that ends when the pipe has been closed and drained.
 pub(super) fn output(sink: BorrowedFd<'_>) -> io::Result<(OwnedFd, JoinHandle<()>)> {
-    let (sink, (reader, writer)) = (sink.try_clone_to_owned()?, io::pipe()?);
+    let sink = sink.try_clone_to_owned()?;
+    let (reader, writer) = io::pipe()?;
     let thread = threads::spawn("output relay", move || copy(reader.as_fd(), sink.as_fd()))?;
     Ok((writer.into(), thread))
 }
@@ -27,20 +29,21 @@ pub(super) fn output(sink: BorrowedFd<'_>) -> io::Result<(OwnedFd, JoinHandle<()
 /// Copies until either side ends. The guest learns of that when its pipe closes.
 fn copy(source: BorrowedFd<'_>, sink: BorrowedFd<'_>) {
     let mut buffer = vec![0; 1 << 16];
-    while let Ok(count @ 1..) = patiently(source, PollFlags::POLLIN, || read(source, &mut buffer))
+    while let Ok(count @ 1..) =
+        retry_until_ready(source, PollFlags::POLLIN, || read(source, &mut buffer))
         && write_all(sink, &buffer[..count]).is_ok()
     {}
 }
 
 pub(super) fn write_all(sink: BorrowedFd<'_>, mut bytes: &[u8]) -> nix::Result<()> {
     while !bytes.is_empty() {
-        bytes = &bytes[patiently(sink, PollFlags::POLLOUT, || write(sink, bytes))?..];
+        bytes = &bytes[retry_until_ready(sink, PollFlags::POLLOUT, || write(sink, bytes))?..];
     }
     Ok(())
 }
 
 /// Makes `call` block, although the descriptor's other holders may have made it non-blocking.
-fn patiently(
+fn retry_until_ready(
     descriptor: BorrowedFd<'_>,
     ready: PollFlags,
     mut call: impl FnMut() -> nix::Result<usize>,

@@ -5,7 +5,7 @@
 //! pipeline that shares it, so the user's terminal keeps doing that work (the guest's is put in
 //! EXTPROC mode) and changes only when the guest asks, as for a password.
 //!
-//! Lock order: the relay, then `BORROWED`.
+//! Lock order: the relay, then `SAVED`.
 
 mod takeover;
 
@@ -33,36 +33,36 @@ use crate::cli::host;
 use crate::cli::interrupt::Interrupt;
 use crate::threads;
 
-/// How often to look again at what sends no event: a return to the foreground, another program
-/// giving the terminal back, the guest reading a line.
+/// How often to poll for what sends no event: a return to the foreground, another program giving
+/// the terminal back, the guest reading a line.
 const RECHECK_MILLIS: u8 = 50;
 
-/// More reads than it takes to empty a pseudo-terminal, and a bound if the guest still writes.
+/// Enough reads to empty a pseudo-terminal. The limit matters if the guest is still writing.
 const DRAIN_READS: usize = 256;
 
 /// The user's terminal while usrun has changed its settings.
-struct Borrowed {
+struct SavedSettings {
     devices: Arc<Devices>,
     original: Termios,
     is_raw: bool,
 }
 
-static BORROWED: Mutex<Option<Borrowed>> = Mutex::new(None);
+static SAVED: Mutex<Option<SavedSettings>> = Mutex::new(None);
 
 /// Whether a line written to the user's terminal now needs its own carriage return.
 pub(in crate::cli) fn is_raw() -> bool {
-    BORROWED.lock().as_ref().is_some_and(|borrowed| borrowed.is_raw)
+    SAVED.lock().as_ref().is_some_and(|saved| saved.is_raw)
 }
 
 /// Gives the terminal back on the way to an abort.
 pub(in crate::cli) fn restore_after_panic() {
-    if !BORROWED.is_locked() {
-        give_back();
+    if !SAVED.is_locked() {
+        restore_settings();
     }
 }
 
-fn give_back() {
-    if let Some(Borrowed { devices, original, .. }) = BORROWED.lock().take() {
+fn restore_settings() {
+    if let Some(SavedSettings { devices, original, .. }) = SAVED.lock().take() {
         let _ = tcsetattr(&devices.input, OptionalActions::Now, &original);
     }
 }
@@ -89,7 +89,8 @@ pub(in crate::cli) struct Terminal {
 }
 
 impl Terminal {
-    /// Makes a stand-in for the terminal that those of descriptors 0 to 2 lead to, if any do.
+    /// Makes a pseudo-terminal for the guest. `streams` holds those of descriptors 0 to 2 that are
+    /// on the user's terminal; if none is, there is nothing to make.
     pub(super) fn open(streams: [Option<BorrowedFd<'_>>; 3]) -> io::Result<Option<Terminal>> {
         let [stdin, stdout, stderr] = streams;
         let Some(output) = stdout.or(stderr).or(stdin) else { return Ok(None) };
@@ -109,7 +110,8 @@ impl Terminal {
         if !is_foreground(&input)
             || !is_exclusive && !initial.local_modes.contains(LocalModes::ICANON)
         {
-            // These settings are a shell's or a pager's own.
+            // A shell or a pager has changed the terminal's settings for itself, so start from the
+            // defaults.
             initial = tcgetattr(&slave)?;
         }
         initial.local_modes.set(LocalModes::EXTPROC, !is_exclusive);
@@ -152,7 +154,7 @@ impl Terminal {
             }
         }
         (relay.is_suspended, relay.is_active) = (true, false);
-        give_back();
+        restore_settings();
     }
 
     /// Takes the user's terminal again, as soon as usrun is in the foreground.
@@ -179,8 +181,8 @@ impl Drop for Terminal {
     }
 }
 
-/// A description of usrun's own, which reads and writes however the stream was opened, and which
-/// can be non-blocking without the shell noticing.
+/// Opens the controlling terminal anew. That open file is readable and writable whatever the
+/// stream's mode, and making it non-blocking does not affect the shell.
 fn reopen_if_controlling(terminal: BorrowedFd<'_>) -> Option<OwnedFd> {
     tcgetsid(terminal).ok()?;
     let mut options = File::options();
@@ -202,7 +204,7 @@ fn is_canonical(terminal: impl AsFd) -> bool {
     tcgetattr(terminal).is_ok_and(|settings| settings.local_modes.contains(LocalModes::ICANON))
 }
 
-/// The relay thread's life.
+/// The relay thread's main loop.
 fn run(relay: &Mutex<Relay>, mut woken: &PipeReader) {
     let devices = Arc::clone(&relay.lock().devices);
     loop {
@@ -298,15 +300,15 @@ impl Relay {
         }
         let flags = |of: &Termios| (of.local_modes, of.input_modes);
         if !self.is_exclusive && flags(&wanted) == flags(&self.initial) {
-            return give_back();
+            return restore_settings();
         }
-        let mut borrowed = BORROWED.lock();
-        let borrowed = borrowed.get_or_insert_with(|| Borrowed {
+        let mut saved = SAVED.lock();
+        let saved = saved.get_or_insert_with(|| SavedSettings {
             devices: Arc::clone(&self.devices),
             original: current,
             is_raw: self.is_exclusive,
         });
-        let mut settings = borrowed.original.clone();
+        let mut settings = saved.original.clone();
         if self.is_exclusive {
             settings.make_raw();
         } else {
@@ -317,9 +319,11 @@ impl Relay {
         let _ = tcsetattr(input, OptionalActions::Now, &settings);
     }
 
-    /// Otherwise keys are for another program of the pipeline.
+    /// Whether the guest wants the keyboard. If not, keys are left for another program of the
+    /// pipeline.
     fn wants_keys(&self) -> bool {
-        // A read of nothing has to wait its turn only if someone is blocked in a read.
+        // A non-blocking read of zero bytes fails with EAGAIN only while another process is blocked
+        // reading that terminal.
         let is_being_read = |master: &Arc<OwnedFd>| {
             let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
             pty::ioctl_tiocgptpeer(master, flags).is_ok_and(|own| {
@@ -327,7 +331,7 @@ impl Relay {
                     && read(&own, &mut []) == Err(Errno::EAGAIN)
             })
         };
-        self.is_stdin || BORROWED.lock().is_some() || self.master.iter().any(is_being_read)
+        self.is_stdin || SAVED.lock().is_some() || self.master.iter().any(is_being_read)
     }
 
     /// Whether what was typed is meant for the guest, and the guest ready for it.
@@ -336,10 +340,11 @@ impl Relay {
         if self.is_exclusive {
             true
         } else if is_canonical(input) {
-            // In EXTPROC mode only a pause keeps lines, and an end of file, apart.
+            // In EXTPROC mode the kernel does not separate lines, so pass the next one only after
+            // the guest has read the last.
             !is_readable(slave)
         } else {
-            BORROWED.lock().is_some()
+            SAVED.lock().is_some()
         }
     }
 

@@ -43,7 +43,8 @@ impl Builder {
     }
 
     pub(super) fn environment(&self) -> Environment {
-        let (inherited, named) = (std::env::vars_os(), &self.variables());
+        let inherited = std::env::vars_os();
+        let named = &self.variables();
         let home = self.guest_home();
         match (self.is_anonymous, self.spec.rootfs()) {
             (true, _) => Environment::fresh(&home, &[], inherited, named),
@@ -52,7 +53,8 @@ impl Builder {
         }
     }
 
-    /// In an image it is where the user's is, so that shown and persisted settings are found.
+    /// The guest's home folder. Unless the sandbox is anonymous it is the user's, also in an image,
+    /// so that shown and persisted settings are found.
     fn guest_home(&self) -> PathBuf {
         let own = (!self.is_anonymous).then(state::home).flatten();
         own.map_or(ANONYMOUS_HOME.into(), |home| resolve(&home))
@@ -135,7 +137,7 @@ impl Builder {
         }
         let users_rules = default_rules..view.rule_count();
         view.hide(state.path());
-        // Under its own name, as in the project, a commit could write to it.
+        // Hide the image at its host path. If that lay in the project, a commit could write to it.
         if let Some(image) = self.spec.rootfs() {
             view.hide(image);
         }

@@ -1,13 +1,13 @@
 //! Starting a command in a sandbox that another process runs.
 //!
-//! That process listens on a socket in the overlay's folder, its [`Door`]. It hands whoever
-//! connects a stream, on which it sends its version and a [`Welcome`], and then stands in for the
+//! That process has a [`JoinListener`] in the overlay's folder. It hands each client a stream,
+//! sends its version and the [`CommandDefaults`] on it, and then relays between the client and the
 //! sentry for one command.
 //!
-//! The door is a SOCK_SEQPACKET socket, and the gateway dials only streams. So no guest reaches it,
-//! whatever `--show` and `--allow-socket` say.
+//! The listener is a SOCK_SEQPACKET socket, and the gateway dials only streams. So no guest reaches
+//! it, whatever `--show` and `--allow-socket` say.
 
-mod door;
+mod listener;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -28,23 +28,23 @@ use sentry::Channel;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::door::Door;
+pub(super) use self::listener::JoinListener;
 use super::{Command, Control, Process};
 use crate::error::{Context, Error, Result};
 use crate::overlay::Overlay;
 use crate::text::display;
 
 const SOCKET_NAME: &str = "join";
-/// The messages that follow it are those of one release.
+/// Both sides must have the same version, since the messages that follow may change in any release.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How long either side waits for the other.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// How long a run that holds its overlay may take to open the door.
-const STARTING_TIME: Duration = Duration::from_secs(1);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a run that holds its overlay may take to start listening.
+const START_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a sandbox's commands start with.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Welcome {
+pub(super) struct CommandDefaults {
     pub(super) variables: BTreeMap<OsString, OsString>,
     pub(super) folder: OsString,
 }
@@ -68,9 +68,9 @@ impl Overlay {
             }
             _ => refuse(&crate::error::reason(&error)),
         };
-        let deadline = Instant::now() + STARTING_TIME;
-        let door = loop {
-            match knock(&self.folder()) {
+        let deadline = Instant::now() + START_TIMEOUT;
+        let listener = loop {
+            match connect(&self.folder()) {
                 Err(rustix::io::Errno::NOENT | rustix::io::Errno::CONNREFUSED) => {}
                 result => break result.map_err(|errno| explain(errno.into()))?,
             }
@@ -81,19 +81,19 @@ impl Overlay {
             }
             std::thread::sleep(Duration::from_millis(10));
         };
-        let stream = take_stream(&door).map_err(explain)?;
+        let stream = take_stream(&listener).map_err(explain)?;
         let version: String = receive(&stream).map_err(explain)?;
         if version != VERSION {
             return Err(refuse(&format!("usrun {} runs it; join with that one", display(version))));
         }
-        let Welcome { variables, folder } = receive(&stream).map_err(explain)?;
+        let CommandDefaults { variables, folder } = receive(&stream).map_err(explain)?;
         stream.set_read_timeout(None).map_err(explain)?;
         let control = Control::of_joined(stream).to("start a thread")?;
         Process::start(control, command, &variables, Path::new(&folder))
     }
 }
 
-/// A new socket, after `call` has been made on it with the address of the door in `folder`.
+/// A new socket, after `call` has been made on it with the address of the listener in `folder`.
 fn socket_at(
     folder: &Path,
     call: impl FnOnce(&OwnedFd, &SocketAddrUnix) -> rustix::io::Result<()>,
@@ -102,32 +102,33 @@ fn socket_at(
     let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let address =
         SocketAddrUnix::new(format!("/proc/self/fd/{}/{SOCKET_NAME}", folder.as_raw_fd()));
-    let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+    let family = AddressFamily::UNIX;
+    let kind = SocketType::SEQPACKET;
     let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
     call(&socket, &address?).map(|()| socket)
 }
 
-fn knock(folder: &Path) -> rustix::io::Result<OwnedFd> {
+fn connect(folder: &Path) -> rustix::io::Result<OwnedFd> {
     socket_at(folder, |socket, address| {
-        set_socket_timeout(socket, Timeout::Send, Some(PATIENCE))?;
-        set_socket_timeout(socket, Timeout::Recv, Some(PATIENCE))?;
+        set_socket_timeout(socket, Timeout::Send, Some(JOIN_TIMEOUT))?;
+        set_socket_timeout(socket, Timeout::Recv, Some(JOIN_TIMEOUT))?;
         rustix::net::connect(socket, address)
     })
 }
 
-fn take_stream(door: &OwnedFd) -> io::Result<UnixStream> {
+fn take_stream(listener: &OwnedFd) -> io::Result<UnixStream> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut extras = RecvAncillaryBuffer::new(&mut space);
     rustix::io::retry_on_intr(|| {
         let flags = RecvFlags::CMSG_CLOEXEC;
-        rustix::net::recvmsg(door, &mut [IoSliceMut::new(&mut [0])], &mut extras, flags)
+        rustix::net::recvmsg(listener, &mut [IoSliceMut::new(&mut [0])], &mut extras, flags)
     })?;
     let stream = extras.drain().find_map(|extra| match extra {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
     let stream = UnixStream::from(stream.ok_or(io::ErrorKind::UnexpectedEof)?);
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(JOIN_TIMEOUT))?;
     Ok(stream)
 }
 

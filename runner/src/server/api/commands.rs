@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use usrun::Command;
 
 use super::Shared;
-use super::extract::{Object, Query, TheCommand, TheSandbox, Whole};
+use super::extract::{Object, Query, TheCommand, TheSandbox, WholeBody};
 use super::route::NDJSON;
 use super::streams::{Source, respond};
 use crate::server::problem::{Outcome, Problem};
@@ -161,7 +161,7 @@ async fn launch(tenant: &Arc<Tenant>, slot: Arc<Slot>, new: NewCommand) -> Outco
     if !(0.001..=MAX_TIMEOUT_SECONDS).contains(&seconds) {
         return Err(Problem::invalid("timeout_seconds must lie between 0.001 and 604800, a week"));
     }
-    let variables = slot.record.wishes.env.iter().chain(&new.env);
+    let variables = slot.record.request.env.iter().chain(&new.env);
     let command =
         variables.fold(Command::new(&new.args), |all, (name, value)| all.env(name, value));
     let command = new.cwd.into_iter().fold(command, Command::working_folder);
@@ -178,10 +178,10 @@ fn describe(job: &Arc<Job>) -> CommandInfo {
     CommandInfo { id: job.id.clone(), args: job.args.clone(), exit: job.output.ending() }
 }
 
-/// A command that lasts no longer than its request.
-struct Tied(Arc<Tenant>, Arc<Job>);
+/// Kills a command when its request is dropped.
+struct KillOnDrop(Arc<Tenant>, Arc<Job>);
 
-impl Drop for Tied {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         self.1.kill();
         self.0.forget_job(&self.1);
@@ -194,10 +194,12 @@ pub(super) async fn run(
     Query(Format { encoding }): Query<Format>,
     Object(new): Object<NewCommand>,
 ) -> Outcome<Json<Finished>> {
-    let tied = Tied(Arc::clone(&tenant), launch(&tenant, slot, new).await?);
-    let (mut collected, mut position, mut truncated) = ([Vec::new(), Vec::new()], 0, false);
+    let running = KillOnDrop(Arc::clone(&tenant), launch(&tenant, slot, new).await?);
+    let mut collected = [Vec::new(), Vec::new()];
+    let mut position = 0;
+    let mut truncated = false;
     let exit = loop {
-        match tied.1.output.next(&mut position).await {
+        match running.1.output.next(&mut position).await {
             Next::Piece(stream, bytes) => {
                 let kept = &mut collected[stream as usize];
                 let room = MAX_COLLECTED - kept.len();
@@ -231,7 +233,7 @@ pub(super) async fn get(TheCommand(job): TheCommand) -> Json<CommandInfo> {
 pub(super) async fn input(
     TheCommand(job): TheCommand,
     Query(Closing { close }): Query<Closing>,
-    Whole(bytes): Whole,
+    WholeBody(bytes): WholeBody,
 ) -> Outcome<StatusCode> {
     job.feed(&bytes, close).await.map(|()| StatusCode::NO_CONTENT)
 }
@@ -276,7 +278,8 @@ impl Follower {
             let rest = all.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
             *unfinished = all.split_off(all.len() - rest);
         }
-        let (data, next) = (self.encoding.encode(&all), self.position);
+        let data = self.encoding.encode(&all);
+        let next = self.position;
         (!all.is_empty()).then_some(match stream {
             Stream::Out => OutputEvent::Stdout { data, next },
             Stream::Err => OutputEvent::Stderr { data, next },

@@ -9,7 +9,7 @@ use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
 use usrun::text::size;
 
-use crate::server::connection::READ_PATIENCE;
+use crate::server::connection::READ_TIMEOUT;
 use crate::server::problem::{Outcome, Problem};
 use crate::server::tenant::{Job, Slot, Tenant};
 
@@ -30,7 +30,7 @@ impl Upload {
 
     pub(super) async fn next(&mut self) -> Outcome<Option<Bytes>> {
         self.check(self.body.size_hint().lower())?;
-        let frame = tokio::time::timeout(READ_PATIENCE, self.body.frame()).await;
+        let frame = tokio::time::timeout(READ_TIMEOUT, self.body.frame()).await;
         let frame = frame.map_err(|_| Problem::too_slow("the request's body stopped coming"))?;
         let frame =
             frame.transpose().map_err(|_| Problem::invalid("the request's body broke off"))?;
@@ -48,17 +48,18 @@ impl Upload {
 }
 
 /// A whole body of up to [`MAX_BODY`].
-pub(super) struct Whole(pub(super) Vec<u8>);
+pub(super) struct WholeBody(pub(super) Vec<u8>);
 
-impl<S: Sync> FromRequest<S> for Whole {
+impl<S: Sync> FromRequest<S> for WholeBody {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, _: &S) -> Outcome<Whole> {
-        let (mut upload, mut all) = (Upload::new(request.into_body(), MAX_BODY), Vec::new());
+    async fn from_request(request: Request, _: &S) -> Outcome<WholeBody> {
+        let mut upload = Upload::new(request.into_body(), MAX_BODY);
+        let mut all = Vec::new();
         while let Some(bytes) = upload.next().await? {
             all.extend(bytes);
         }
-        Ok(Whole(all))
+        Ok(WholeBody(all))
     }
 }
 
@@ -69,7 +70,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Object<T> {
     type Rejection = Problem;
 
     async fn from_request(request: Request, state: &S) -> Outcome<Self> {
-        let Whole(text) = Whole::from_request(request, state).await?;
+        let WholeBody(text) = WholeBody::from_request(request, state).await?;
         let text = match text.trim_ascii() {
             [] => b"{}",
             object @ [b'{', ..] => object,
@@ -99,13 +100,13 @@ async fn names(parts: &mut Parts) -> Outcome<Vec<String>> {
 }
 
 /// The last parameter in the path.
-pub(super) struct Last(pub(super) String);
+pub(super) struct LastParam(pub(super) String);
 
-impl<S: Sync> FromRequestParts<S> for Last {
+impl<S: Sync> FromRequestParts<S> for LastParam {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Outcome<Last> {
-        Ok(Last(names(parts).await?.pop().unwrap_or_default()))
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Outcome<LastParam> {
+        Ok(LastParam(names(parts).await?.pop().unwrap_or_default()))
     }
 }
 
@@ -128,7 +129,7 @@ impl FromRequestParts<Arc<Tenant>> for TheCommand {
 
     async fn from_request_parts(parts: &mut Parts, tenant: &Arc<Tenant>) -> Outcome<Self> {
         let TheSandbox(slot) = TheSandbox::from_request_parts(parts, tenant).await?;
-        let Last(id) = Last::from_request_parts(parts, tenant).await?;
+        let LastParam(id) = LastParam::from_request_parts(parts, tenant).await?;
         let job = tenant.jobs_of(&slot).into_iter().find(|job| job.id == id);
         job.map(TheCommand).ok_or_else(|| {
             Problem::not_found(format!("there is no command {id:?}, or it ended too long ago"))

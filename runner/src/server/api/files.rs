@@ -20,14 +20,14 @@ use super::extract::{Query, TheSandbox, Upload};
 use super::route::BYTES;
 use super::streams::{PIECE_SIZE, Source, respond_when_ready};
 use crate::server::problem::{Outcome, Problem};
-use crate::server::tenant::{Attended, Slot, Tenant};
+use crate::server::tenant::{CountedProcess, Slot, Tenant};
 
 const MAX_FILE: u64 = 256 << 20;
 const MAX_PATH: usize = 4095;
 const MAX_ENTRIES: usize = 100_000;
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct Place {
+pub(super) struct PathQuery {
     /// A path inside the sandbox. A relative one starts at the project.
     #[schemars(length(min = 1, max = 4095))]
     path: String,
@@ -56,13 +56,14 @@ struct Entry {
     kind: &'static str,
 }
 
-/// A file operation under way. As a [`Source`] it is its output, and fails if the operation does.
-struct Underway {
-    attended: Attended,
+/// A running file operation. As a [`Source`] it yields the operation's output, and then its failure
+/// if it has one.
+struct RunningFileOp {
+    counted: CountedProcess,
     path: String,
 }
 
-impl Place {
+impl PathQuery {
     fn file_op(&self, file_op: FileOp) -> Outcome<Command> {
         if !(1..=MAX_PATH).contains(&self.path.len()) || self.path.contains('\0') {
             return Err(Problem::invalid(format!("a path has 1 to {MAX_PATH} bytes, and no NUL")));
@@ -75,15 +76,16 @@ impl Place {
         tenant: Arc<Tenant>,
         slot: Arc<Slot>,
         file_op: FileOp,
-    ) -> Outcome<Underway> {
-        let (command, place) = (self.file_op(file_op)?, tenant.command_place()?);
-        Ok(Underway { attended: tenant.spawn(slot, command, place).await?, path: self.path })
+    ) -> Outcome<RunningFileOp> {
+        let command = self.file_op(file_op)?;
+        let permit = tenant.command_permit()?;
+        Ok(RunningFileOp { counted: tenant.spawn(slot, command, permit).await?, path: self.path })
     }
 }
 
-impl Underway {
+impl RunningFileOp {
     async fn finish(&mut self) -> Outcome<()> {
-        let errno = match self.attended.process.wait().await {
+        let errno = match self.counted.process.wait().await {
             Ok(Exit::Code(0)) => return Ok(()),
             Ok(Exit::Code(errno)) => Errno::from_raw(errno.into()),
             Ok(Exit::Signal(signal)) => {
@@ -106,10 +108,10 @@ impl Underway {
     }
 }
 
-impl Source for Underway {
+impl Source for RunningFileOp {
     async fn next(&mut self) -> Outcome<Option<Bytes>> {
         let mut piece = Vec::with_capacity(PIECE_SIZE);
-        if let Some(pipe) = &mut self.attended.process.stdout
+        if let Some(pipe) = &mut self.counted.process.stdout
             && pipe.read_buf(&mut piece).await.to("read from the sandbox")? > 0
         {
             return Ok(Some(piece.into()));
@@ -121,23 +123,28 @@ impl Source for Underway {
 pub(super) async fn read(
     State(tenant): Shared,
     TheSandbox(slot): TheSandbox,
-    Query(place): Query<Place>,
+    Query(target): Query<PathQuery>,
 ) -> Outcome<Response> {
-    respond_when_ready(BYTES, place.start(tenant, slot, FileOp::Read).await?).await
+    respond_when_ready(BYTES, target.start(tenant, slot, FileOp::Read).await?).await
 }
 
 pub(super) async fn remove(
     State(tenant): Shared,
     TheSandbox(slot): TheSandbox,
-    Query(place): Query<Place>,
+    Query(target): Query<PathQuery>,
 ) -> Outcome<StatusCode> {
-    place.start(tenant, slot, FileOp::Remove).await?.finish().await.map(|()| StatusCode::NO_CONTENT)
+    target
+        .start(tenant, slot, FileOp::Remove)
+        .await?
+        .finish()
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn write(
     State(tenant): Shared,
     TheSandbox(slot): TheSandbox,
-    Query(place): Query<Place>,
+    Query(target): Query<PathQuery>,
     Query(Mode { mode }): Query<Mode>,
     body: Body,
 ) -> Outcome<StatusCode> {
@@ -145,20 +152,20 @@ pub(super) async fn write(
     if parsed.is_none() && !mode.is_empty() {
         return Err(Problem::invalid("mode must be octal, such as 644 or 755"));
     }
-    let command = place.file_op(FileOp::Write { mode: parsed })?;
+    let command = target.file_op(FileOp::Write { mode: parsed })?;
     tenant.check_storage().await?;
-    let permit = tenant.command_place()?;
-    // All of it comes first, so that a body that is cut off or too long changes nothing.
+    let permit = tenant.command_permit()?;
+    // The whole body is stored first, so that a body that is cut off or too long changes nothing.
     let (mut writer, reader) = tenant.scratch_file()?;
-    let disk = tenant.charter.limits(&slot.record.wishes).disk;
+    let disk = tenant.config.limits(&slot.record.request).disk;
     let mut upload = Upload::new(body, disk.map_or(MAX_FILE, |disk| disk.min(MAX_FILE)));
     while let Some(bytes) = upload.next().await? {
         writer.write_all(&bytes).to("store the upload")?;
     }
-    // Nor may a client that leaves now.
+    // The write runs as its own task, so a client that disconnects cannot cut it short.
     let written = tokio::spawn(async move {
-        let attended = tenant.spawn(slot, command.stdin(reader), permit).await?;
-        Underway { attended, path: place.path }.finish().await
+        let counted = tenant.spawn(slot, command.stdin(reader), permit).await?;
+        RunningFileOp { counted, path: target.path }.finish().await
     });
     written.await?.map(|()| StatusCode::NO_CONTENT)
 }
@@ -166,12 +173,12 @@ pub(super) async fn write(
 pub(super) async fn list(
     State(tenant): Shared,
     TheSandbox(slot): TheSandbox,
-    Query(place): Query<Place>,
+    Query(target): Query<PathQuery>,
 ) -> Outcome<Json<Listing>> {
-    let mut underway = place.start(tenant, slot, FileOp::List).await?;
-    let listing = underway.attended.process.read_listing(MAX_ENTRIES).await?;
+    let mut running = target.start(tenant, slot, FileOp::List).await?;
+    let listing = running.counted.process.read_listing(MAX_ENTRIES).await?;
     if !listing.is_cut {
-        underway.finish().await?;
+        running.finish().await?;
     }
     let mut entries: Vec<Entry> = listing.entries.iter().map(Entry::new).collect();
     // Replacing bytes that are not UTF-8 can change the order.

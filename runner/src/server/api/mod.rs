@@ -3,7 +3,7 @@
 mod commands;
 mod extract;
 mod files;
-mod oversight;
+mod monitoring;
 mod review;
 mod route;
 mod sandboxes;
@@ -23,7 +23,7 @@ type Shared = axum::extract::State<Arc<Tenant>>;
 
 #[rustfmt::skip]
 fn routes() -> Vec<Route> {
-    use self::{commands as c, files as f, oversight as o, review as r, sandboxes as s};
+    use self::{commands as c, files as f, monitoring as m, review as r, sandboxes as s};
     let [get, post, put, delete] = [Method::GET, Method::POST, Method::PUT, Method::DELETE]
         .map(|method| move |path, id, summary| Route::new(method.clone(), path, id, summary));
     vec![
@@ -70,13 +70,13 @@ fn routes() -> Vec<Route> {
             .by(c::signal).takes::<c::Signalling>(),
 
         get("/v1/sandboxes/{sandbox}/file", "readFile", "Read a regular file")
-            .by(f::read).query::<f::Place>().gives_raw(BYTES),
+            .by(f::read).query::<f::PathQuery>().gives_raw(BYTES),
         put("/v1/sandboxes/{sandbox}/file", "writeFile", "Write a file of up to 256 MiB, making the folders above it")
-            .by(f::write).query::<f::Place>().query::<f::Mode>().takes_bytes(),
+            .by(f::write).query::<f::PathQuery>().query::<f::Mode>().takes_bytes(),
         delete("/v1/sandboxes/{sandbox}/file", "removeFile", "Remove a file or an empty folder")
-            .by(f::remove).query::<f::Place>(),
+            .by(f::remove).query::<f::PathQuery>(),
         get("/v1/sandboxes/{sandbox}/folder", "listFolder", "List a folder")
-            .by(f::list).query::<f::Place>().gives::<f::Listing>(200),
+            .by(f::list).query::<f::PathQuery>().gives::<f::Listing>(200),
 
         get("/v1/sandboxes/{sandbox}/changes", "listChanges", "List its changes to the project")
             .by(r::list).gives::<r::ChangeList>(200),
@@ -90,11 +90,11 @@ fn routes() -> Vec<Route> {
             .by(r::discard),
 
         get("/v1/sandboxes/{sandbox}/audit", "streamAudit", "The audit log of each of its runs, an event a line")
-            .by(o::audit).query::<o::Following>().gives_raw(NDJSON),
+            .by(m::audit).query::<m::Following>().gives_raw(NDJSON),
         get("/v1/sandboxes/{sandbox}/questions", "listQuestions", "List the connections that wait for an answer")
-            .by(o::questions).gives::<o::QuestionList>(200),
+            .by(m::questions).gives::<m::QuestionList>(200),
         post("/v1/sandboxes/{sandbox}/questions/{question}", "answerQuestion", "Allow or refuse a connection")
-            .by(o::answer).takes::<o::Reply>(),
+            .by(m::answer).takes::<m::Reply>(),
     ]
 }
 

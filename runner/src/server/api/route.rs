@@ -146,7 +146,8 @@ impl Route {
 pub(super) fn document(routes: &[Route]) -> Value {
     let settings = SchemaSettings::draft2020_12()
         .with(|settings| settings.definitions_path = "/components/schemas".into());
-    let (mut schemas, mut paths) = (settings.into_generator(), json!({}));
+    let mut schemas = settings.into_generator();
+    let mut paths = json!({});
     for route in routes {
         paths[route.path][route.method.as_str().to_lowercase()] = route.operation(&mut schemas);
     }

@@ -12,10 +12,10 @@ use usrun::spec::Key;
 
 use super::Shared;
 use super::commands::check_variables;
-use super::extract::{Last, Object, TheSandbox};
-use crate::server::charter::{Amounts, Limits, Wishes};
+use super::extract::{LastParam, Object, TheSandbox};
 use crate::server::problem::Outcome;
 use crate::server::tenant::{Slot, Tenant};
+use crate::server::tenant_config::{Amounts, Limits, SandboxRequest};
 
 const NAME: &str = "^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$";
 
@@ -109,17 +109,18 @@ pub(super) struct SandboxList {
 }
 
 fn describe(tenant: &Tenant, slot: &Slot) -> SandboxInfo {
-    let (charter, wishes) = (&tenant.charter, &slot.record.wishes);
+    let config = &tenant.config;
+    let request = &slot.record.request;
     let time = |time| humantime::format_rfc3339_millis(time).to_string();
     let reached = slot.limits_reached();
     SandboxInfo {
         name: slot.name.clone(),
-        url: format!("{}/v1/sandboxes/{}", charter.url.as_deref().unwrap_or_default(), slot.name),
+        url: format!("{}/v1/sandboxes/{}", config.url.as_deref().unwrap_or_default(), slot.name),
         state: slot.uptime().map_or(SandboxState::Stopped, |_| SandboxState::Running),
         project: slot.project().map(String::from),
         workdir: tenant.project_path(slot).to_string_lossy().into_owned(),
-        image: wishes.image.clone(),
-        limits: charter.limits(wishes),
+        image: request.image.clone(),
+        limits: config.limits(request),
         limits_reached: reached.iter().map(|limit| format!("{limit:?}").to_lowercase()).collect(),
         created: time(slot.record.created),
         last_used: time(slot.last_used()),
@@ -127,17 +128,17 @@ fn describe(tenant: &Tenant, slot: &Slot) -> SandboxInfo {
 }
 
 pub(super) async fn tenant(State(tenant): Shared) -> Json<TenantInfo> {
-    let charter = &tenant.charter;
+    let config = &tenant.config;
     Json(TenantInfo {
-        name: charter.tenant.clone(),
-        quota: charter.quota,
+        name: config.tenant.clone(),
+        quota: config.quota,
         usage: tenant.usage(),
-        limits: Limits::of(&charter.grant),
-        images: charter.images.keys().cloned().collect(),
-        templates: charter.templates.keys().cloned().collect(),
-        allow_net: charter.grant.allowed().map(ToString::to_string).collect(),
-        ask: charter.grant.is_on(Key::Ask),
-        idle_seconds: charter.idle.as_secs(),
+        limits: Limits::of(&config.policy),
+        images: config.images.keys().cloned().collect(),
+        templates: config.templates.keys().cloned().collect(),
+        allow_net: config.policy.allowed().map(ToString::to_string).collect(),
+        ask: config.policy.is_on(Key::Ask),
+        idle_seconds: config.idle.as_secs(),
     })
 }
 
@@ -145,7 +146,10 @@ pub(super) async fn projects(State(tenant): Shared) -> Outcome<Json<ProjectList>
     Ok(Json(ProjectList { projects: tenant.projects.named()? }))
 }
 
-pub(super) async fn delete_project(State(tenant): Shared, Last(name): Last) -> Outcome<StatusCode> {
+pub(super) async fn delete_project(
+    State(tenant): Shared,
+    LastParam(name): LastParam,
+) -> Outcome<StatusCode> {
     tenant.delete_project(name).await.map(|()| StatusCode::NO_CONTENT)
 }
 
@@ -160,8 +164,8 @@ pub(super) async fn create(
 ) -> Outcome<(StatusCode, Json<SandboxInfo>)> {
     let NewSandbox { name, project, template, image, env, allow_net, deny_net, ask, limits } = new;
     check_variables(&env)?;
-    let wishes = Wishes { image, env, allow_net, deny_net, ask, limits };
-    let slot = Arc::clone(&tenant).create(name, project, template, wishes).await?;
+    let request = SandboxRequest { image, env, allow_net, deny_net, ask, limits };
+    let slot = Arc::clone(&tenant).create(name, project, template, request).await?;
     Ok((StatusCode::CREATED, Json(describe(&tenant, &slot))))
 }
 

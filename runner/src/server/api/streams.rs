@@ -20,7 +20,8 @@ pub(super) trait Source: Send + 'static {
     fn next(&mut self) -> impl Future<Output = Outcome<Option<Bytes>>> + Send;
 }
 
-/// A failure ahead of the first piece still gets its own status.
+/// Waits for the first piece before it sends the head, so that an early failure gets its own HTTP
+/// status.
 pub(super) async fn respond_when_ready(
     media: &'static str,
     mut source: impl Source,
@@ -46,17 +47,17 @@ fn respond_from(media: &'static str, first: Option<Bytes>, source: impl Source) 
 /// What a function writes on another thread.
 pub(super) struct Written(mpsc::Receiver<Outcome<Bytes>>);
 
-pub(super) struct Outlet(mpsc::Sender<Outcome<Bytes>>);
+pub(super) struct ChannelWriter(mpsc::Sender<Outcome<Bytes>>);
 
 impl Written {
     pub(super) fn by(
-        write: impl FnOnce(&mut BufWriter<Outlet>) -> usrun::Result<()> + Send + 'static,
+        write: impl FnOnce(&mut BufWriter<ChannelWriter>) -> usrun::Result<()> + Send + 'static,
     ) -> Written {
         let (sender, receiver) = mpsc::channel(2);
         tokio::task::spawn_blocking(move || {
-            let mut outlet = BufWriter::with_capacity(PIECE_SIZE, Outlet(sender.clone()));
-            match write(&mut outlet) {
-                Ok(()) => _ = outlet.flush(),
+            let mut writer = BufWriter::with_capacity(PIECE_SIZE, ChannelWriter(sender.clone()));
+            match write(&mut writer) {
+                Ok(()) => _ = writer.flush(),
                 Err(_) if sender.is_closed() => {}
                 Err(error) => _ = sender.blocking_send(Err(error.into())),
             }
@@ -71,7 +72,7 @@ impl Source for Written {
     }
 }
 
-impl Write for Outlet {
+impl Write for ChannelWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let piece = &bytes[..bytes.len().min(PIECE_SIZE)];
         let sent = self.0.blocking_send(Ok(Bytes::copy_from_slice(piece)));

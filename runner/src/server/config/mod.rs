@@ -1,6 +1,6 @@
-//! The operator's configuration file, checked and turned into a charter for each tenant.
+//! The operator's configuration file, checked and turned into a [`TenantConfig`] for each tenant.
 
-mod grant;
+mod policy;
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
@@ -13,8 +13,8 @@ use serde::{Deserialize, Deserializer};
 use usrun::text::{display, escape_content};
 use usrun::{Context, Error, Overlay, Result};
 
-use self::grant::Grant;
-use super::charter::{Amounts, Charter};
+use self::policy::OperatorPolicy;
+use super::tenant_config::{Amounts, TenantConfig};
 
 const VERSION: u32 = 1;
 /// In a range that neither `useradd` nor systemd hands out.
@@ -37,9 +37,9 @@ struct File {
     metrics_token_sha256: Vec<Digest>,
     tls: Option<Tls>,
     #[serde(default)]
-    defaults: Terms,
+    defaults: TenantSection,
     #[serde(default)]
-    tenants: BTreeMap<String, Terms>,
+    tenants: BTreeMap<String, TenantSection>,
 }
 
 /// PEM files.
@@ -52,7 +52,7 @@ pub(super) struct Tls {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Terms {
+struct TenantSection {
     token_sha256: Vec<Digest>,
     policy: Option<PathBuf>,
     images: BTreeMap<String, PathBuf>,
@@ -115,7 +115,7 @@ pub(super) struct Account {
     pub(super) max_requests: usize,
     /// The whole environment of its worker.
     pub(super) variables: BTreeMap<OsString, OsString>,
-    pub(super) charter: Charter,
+    pub(super) config: TenantConfig,
 }
 
 impl Config {
@@ -132,17 +132,17 @@ impl Config {
             key: base.join(key),
         });
         let policies =
-            file.tenants.values().chain([&file.defaults]).flat_map(|terms| &terms.policy);
+            file.tenants.values().chain([&file.defaults]).flat_map(|section| &section.policy);
         let mut private: Vec<PathBuf> = policies.map(|policy| base.join(policy)).collect();
         private.extend([path].into_iter().chain(tls.as_ref().map(|tls| &tls.key)).cloned());
 
         let mut tenants = Vec::new();
-        for (name, terms) in &file.tenants {
-            let account = file.account(name, terms, base);
+        for (name, section) in &file.tenants {
+            let account = file.account(name, section, base);
             let mut account =
                 account.map_err(|error| faulty(&format!("tenant {name}: {error}")))?;
-            private.iter().for_each(|path| grant::hide(&mut account.charter.grant, path));
-            account.charter.url = url.map(|url| url.trim_end_matches('/').to_owned());
+            private.iter().for_each(|path| policy::hide(&mut account.config.policy, path));
+            account.config.url = url.map(|url| url.trim_end_matches('/').to_owned());
             tenants.push(account);
         }
         Ok(Config {
@@ -186,7 +186,7 @@ impl File {
     }
 
     fn check(&self) -> Result<(), String> {
-        let tokens = self.tenants.values().flat_map(|terms| &terms.token_sha256);
+        let tokens = self.tenants.values().flat_map(|section| &section.token_sha256);
         let mut seen = HashSet::new();
         let problem = if self.tenants.is_empty() {
             "the server never listens without authentication; add [tenants.NAME] with token_sha256"
@@ -203,12 +203,12 @@ impl File {
         Err(problem.to_owned())
     }
 
-    fn account(&self, name: &str, own: &Terms, base: &Path) -> Result<Account> {
+    fn account(&self, name: &str, own: &TenantSection, base: &Path) -> Result<Account> {
         let shared = &self.defaults;
         if own.token_sha256.is_empty() {
             return Err(Error::BadOption("token_sha256 is missing".to_owned()));
         }
-        let folders = |of: fn(&Terms) -> &BTreeMap<String, PathBuf>| {
+        let folders = |of: fn(&TenantSection) -> &BTreeMap<String, PathBuf>| {
             let locate = |(name, path): (&String, &PathBuf)| {
                 let path = base.join(path);
                 path.read_dir().at("list", &path)?;
@@ -216,21 +216,22 @@ impl File {
             };
             of(shared).iter().chain(of(own)).map(locate).collect::<Result<BTreeMap<_, _>>>()
         };
-        let most = |of: fn(&Terms) -> Option<u16>, usual| {
+        let most = |of: fn(&TenantSection) -> Option<u16>, usual| {
             of(own).or(of(shared)).map_or(usual, usize::from)
         };
         let policy = own.policy.as_ref().or(shared.policy.as_ref()).map(|path| base.join(path));
-        let Grant { spec: grant, env, worker_env: variables } = Grant::read(policy.as_deref())?;
-        let charter = Charter {
+        let OperatorPolicy { spec, env, worker_env: variables } =
+            OperatorPolicy::read(policy.as_deref())?;
+        let config = TenantConfig {
             tenant: name.to_owned(),
             folder: self.state.join("tenants").join(name),
             url: None,
-            images: folders(|terms| &terms.images)?,
-            templates: folders(|terms| &terms.templates)?,
+            images: folders(|section| &section.images)?,
+            templates: folders(|section| &section.templates)?,
             quota: Amounts {
-                sandboxes: most(|terms| terms.max_sandboxes, QUOTA.sandboxes),
-                running: most(|terms| terms.max_running, QUOTA.running),
-                commands: most(|terms| terms.max_commands, QUOTA.commands),
+                sandboxes: most(|section| section.max_sandboxes, QUOTA.sandboxes),
+                running: most(|section| section.max_running, QUOTA.running),
+                commands: most(|section| section.max_commands, QUOTA.commands),
                 storage: own
                     .max_storage
                     .or(shared.max_storage)
@@ -239,12 +240,12 @@ impl File {
             idle: own.idle.or(shared.idle).map_or(IDLE, |time| time.0),
             keep: own.keep.or(shared.keep).map(|time| time.0),
             drain: self.drain(),
-            grant,
+            policy: spec,
             env,
         };
-        grant::check_out_of_sight(&self.state, &charter)?;
-        let max_requests = most(|terms| terms.max_requests, REQUESTS);
-        Ok(Account { tokens: own.token_sha256.clone(), max_requests, variables, charter })
+        policy::check_state_is_hidden(&self.state, &config)?;
+        let max_requests = most(|section| section.max_requests, REQUESTS);
+        Ok(Account { tokens: own.token_sha256.clone(), max_requests, variables, config })
     }
 }
 

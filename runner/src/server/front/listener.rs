@@ -21,7 +21,8 @@ use usrun::{Context, Error, Result};
 
 use crate::server::config::Tls;
 
-/// After this silence the kernel asks whether a peer, who may be following a quiet log, is alive.
+/// The idle time before TCP keep-alive probes. They detect a dead client that was following a quiet
+/// log.
 const KEEPALIVE_SECONDS: u32 = 60;
 
 /// Where to listen.
@@ -103,7 +104,8 @@ impl Listener {
                 Box::pin(std::future::ready(boxed(socket.accept().await?.0)))
             }
             Socket::Tls(socket, acceptor) => {
-                let ((stream, _), acceptor) = (socket.accept().await?, acceptor.clone());
+                let (stream, _) = socket.accept().await?;
+                let acceptor = acceptor.clone();
                 Box::pin(async move {
                     stream.set_nodelay(true)?;
                     setsockopt(&stream, sockopt::KeepAlive, &true)?;

@@ -18,8 +18,8 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use super::worker::Worker;
-use crate::server::charter::Amounts;
 use crate::server::problem::{Outcome, Problem};
+use crate::server::tenant_config::Amounts;
 
 const BUCKETS: [f64; 6] = [0.005, 0.025, 0.1, 0.5, 2.5, 30.0];
 /// A worker that takes longer to give its figures counts as down.
@@ -70,12 +70,13 @@ impl Page {
 
     /// `usage` is `None` if the worker did not answer.
     fn add_worker(&mut self, worker: &Worker, usage: Option<Amounts>) {
-        let (tenant, most) = (worker.name(), worker.account.max_requests);
+        let tenant = worker.name();
+        let most = worker.account.max_requests;
         let labels = vec![("tenant", tenant.to_owned())];
         self.add_requests(tenant, &worker.stats);
         self.up.push((labels.clone(), ConstGauge::new(usage.is_some().into())));
         self.restarts.push((labels, ConstCounter::new(worker.restarts.load(Relaxed))));
-        self.quota.extend(resources(tenant, worker.account.charter.quota, most));
+        self.quota.extend(resources(tenant, worker.account.config.quota, most));
         if let Some(usage) = usage {
             self.usage.extend(resources(tenant, usage, most - worker.requests.available_permits()));
         }

@@ -6,7 +6,7 @@
 //! STATE/tenants/NAME/   a tenant's own; the front makes it and never looks inside
 //! ```
 
-mod gate;
+mod dispatch;
 mod listener;
 mod metrics;
 mod worker;
@@ -25,19 +25,19 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use usrun::{Context, Result};
 
-use self::gate::Gate;
+use self::dispatch::Dispatcher;
 pub(crate) use self::listener::Address;
 use self::listener::Listener;
-use self::worker::{Grounds, Worker};
+use self::worker::{StateDir, Worker};
 use super::config::Config;
 use super::connection;
 
 const MAX_CONNECTIONS: u32 = 4096;
-/// A running sandbox takes about five, and a command four more.
+/// A running sandbox takes about five descriptors, and a command four more.
 const WANTED_DESCRIPTORS: u64 = 1 << 16;
-/// What workers get after the drain, to stop their sandboxes.
-const STOPPING_TIME: Duration = Duration::from_secs(8);
-const CLOSING_TIME: Duration = Duration::from_secs(1);
+/// How long workers get after the drain to stop their sandboxes.
+const STOP_TIMEOUT: Duration = Duration::from_secs(8);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A server's settings, read and checked.
 pub(crate) struct Server(Config);
@@ -62,59 +62,64 @@ async fn serve(config: Config, address: &Address, tell: fn(&str)) -> Result<()> 
     let mut told_to_end =
         async || _ = select_all(signals.iter_mut().map(|one| Box::pin(one.recv()))).await;
 
-    let mut grounds = Grounds::claim(&config.state, config.first_uid)?;
+    let mut state_dir = StateDir::lock(&config.state, config.first_uid)?;
     let listener = Listener::bind(address, config.tls.as_ref()).await?;
-    let (draining, mut workers, mut lives) = (watch::Sender::new(false), Vec::new(), Vec::new());
+    let draining = watch::Sender::new(false);
+    let mut workers = Vec::new();
+    let mut supervisors = Vec::new();
     for account in config.tenants {
-        let (worker, life) = Worker::start(&mut grounds, account, draining.subscribe()).await?;
+        let (worker, supervisor) =
+            Worker::start(&mut state_dir, account, draining.subscribe()).await?;
         workers.push(worker);
-        lives.push(life);
+        supervisors.push(supervisor);
     }
-    let gate = Arc::new(Gate::new(workers, config.metrics_tokens, draining.subscribe()));
+    let dispatcher =
+        Arc::new(Dispatcher::new(workers, config.metrics_tokens, draining.subscribe()));
     tell(&format!("listening on {}", listener.name));
 
-    let (room, closing) =
-        (Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)), watch::Sender::new(false));
+    let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+    let closing = watch::Sender::new(false);
     // Connections are still taken during the drain, so that clients can collect their results.
     let drain = async {
         told_to_end().await;
         draining.send_replace(true);
         tell("draining");
         let ended = async {
-            for life in lives {
-                _ = life.await;
+            for supervisor in supervisors {
+                _ = supervisor.await;
             }
         };
         tokio::select! {
-            _ = timeout(config.drain + STOPPING_TIME, ended) => {}
+            _ = timeout(config.drain + STOP_TIMEOUT, ended) => {}
             () = told_to_end() => {}
         }
     };
     tokio::select! {
         () = drain => {}
-        () = accept(&listener, &gate, &room, &closing) => {}
+        () = accept(&listener, &dispatcher, &connections, &closing) => {}
     }
     drop(listener);
     closing.send_replace(true);
-    _ = timeout(CLOSING_TIME, room.acquire_many(MAX_CONNECTIONS)).await;
+    _ = timeout(CLOSE_TIMEOUT, connections.acquire_many(MAX_CONNECTIONS)).await;
     Ok(())
 }
 
 async fn accept(
     listener: &Listener,
-    gate: &Arc<Gate>,
-    room: &Arc<Semaphore>,
+    dispatcher: &Arc<Dispatcher>,
+    connections: &Arc<Semaphore>,
     closing: &watch::Sender<bool>,
 ) {
-    while let Ok(place) = Arc::clone(room).acquire_owned().await {
-        let (handshake, gate) = (listener.accept().await, Arc::clone(gate));
+    while let Ok(permit) = Arc::clone(connections).acquire_owned().await {
+        let handshake = listener.accept().await;
+        let dispatcher = Arc::clone(dispatcher);
         let mut closing = closing.subscribe();
         tokio::spawn(async move {
-            if let Ok(Ok(stream)) = timeout(connection::READ_PATIENCE, handshake).await {
-                let answer = |request| gate.answer(request).map(Ok::<_, Infallible>);
+            if let Ok(Ok(stream)) = timeout(connection::READ_TIMEOUT, handshake).await {
+                let answer = |request| dispatcher.answer(request).map(Ok::<_, Infallible>);
                 connection::serve(stream, service_fn(answer), closing.changed()).await;
             }
-            drop(place);
+            drop(permit);
         });
     }
 }

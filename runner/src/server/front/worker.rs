@@ -1,7 +1,8 @@
 //! Starts a tenant's worker, keeps it alive, and passes requests to it.
 //!
 //! A worker's standard output is its listening socket, and its standard input a pipe that carries
-//! its charter and later the word to drain. When that pipe closes, for whatever reason, it exits.
+//! its [`TenantConfig`](crate::server::tenant_config::TenantConfig) and later a line that tells it
+//! to drain. When that pipe closes, for whatever reason, it exits.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -36,7 +37,7 @@ const RESTART_DELAY: Duration = Duration::from_secs(1);
 const MAX_INFO_SIZE: usize = 4 << 20;
 
 /// The server's state folder, locked.
-pub(super) struct Grounds {
+pub(super) struct StateDir {
     _lock: Lock,
     /// Sockets are named through this, since their paths may be too long for an address.
     run: File,
@@ -45,9 +46,10 @@ pub(super) struct Grounds {
     next_uid: Option<u32>,
 }
 
-impl Grounds {
-    pub(super) fn claim(state: &Path, first_uid: u32) -> Result<Grounds> {
-        let (tenants, run) = (state.join("tenants"), state.join("run"));
+impl StateDir {
+    pub(super) fn lock(state: &Path, first_uid: u32) -> Result<StateDir> {
+        let tenants = state.join("tenants");
+        let run = state.join("run");
         let is_root = geteuid().is_root();
         let mode = if is_root { 0o711 } else { 0o700 };
         DirBuilder::new().recursive(true).mode(mode).create(&tenants).at("create", &tenants)?;
@@ -63,17 +65,17 @@ impl Grounds {
         let lock = Lock::try_take(&state.join("lock")).at("lock", state)?.ok_or_else(|| {
             Error::BadOption(format!("another server uses {}; give each its own", display(state)))
         })?;
-        // Past those of tenants that were removed too, whose files may still be there.
+        // Start above every uid in use, also those of removed tenants whose files are still there.
         let mut next_uid = first_uid;
         for name in names_in(&tenants)? {
             next_uid = next_uid.max(owner(&tenants.join(name))?.saturating_add(1));
         }
         let run = File::open(&run).at("open", &run)?;
-        Ok(Grounds { _lock: lock, run, sockets: 0, next_uid: is_root.then_some(next_uid) })
+        Ok(StateDir { _lock: lock, run, sockets: 0, next_uid: is_root.then_some(next_uid) })
     }
 
     /// Makes a tenant's folder. Under root, its owner is the tenant's uid from then on.
-    fn settle(&mut self, folder: &Path) -> Result<Option<u32>> {
+    fn make_tenant_folder(&mut self, folder: &Path) -> Result<Option<u32>> {
         make_private_folder(folder)?;
         let Some(next_uid) = &mut self.next_uid else { return Ok(None) };
         if owner(folder)? == 0 {
@@ -118,16 +120,16 @@ pub(super) struct Worker {
 impl Worker {
     /// Returns once it answers, with a task that ends when it has drained.
     pub(super) async fn start(
-        grounds: &mut Grounds,
+        state_dir: &mut StateDir,
         account: Account,
         draining: watch::Receiver<bool>,
     ) -> Result<(Arc<Worker>, JoinHandle<()>)> {
-        let (listener, address) = grounds.bind()?;
+        let (listener, address) = state_dir.bind()?;
         let worker = Arc::new(Worker {
             requests: Arc::new(Semaphore::new(account.max_requests)),
             stats: RequestStats::default(),
             restarts: AtomicU64::new(0),
-            uid: grounds.settle(&account.charter.folder)?,
+            uid: state_dir.make_tenant_folder(&account.config.folder)?,
             listener,
             address,
             is_up: AtomicBool::new(true),
@@ -145,7 +147,7 @@ impl Worker {
     }
 
     pub(super) fn name(&self) -> &str {
-        &self.account.charter.tenant
+        &self.account.config.tenant
     }
 
     async fn launch(&self) -> Result<(Child, ChildStdin)> {
@@ -161,9 +163,10 @@ impl Worker {
         let mut child =
             command.spawn().to("start a worker, whose uid must be able to run usrun")?;
         let mut pipe = child.stdin.take().expect("it was piped");
-        let mut charter = serde_json::to_vec(&self.account.charter).to("write a charter")?;
-        charter.push(b'\n');
-        pipe.write_all(&charter).await.to("tell a worker its charter")?;
+        let mut config =
+            serde_json::to_vec(&self.account.config).to("write a tenant's configuration")?;
+        config.push(b'\n');
+        pipe.write_all(&config).await.to("tell a worker its configuration")?;
         Ok((child, pipe))
     }
 
@@ -192,11 +195,11 @@ impl Worker {
         self.is_up.store(false, Relaxed);
     }
 
-    /// `place` is held until the response has been passed on or abandoned.
+    /// `permit` is held until the response has been passed on or abandoned.
     pub(super) async fn send(
         &self,
         request: Request<Body>,
-        place: Option<OwnedSemaphorePermit>,
+        permit: Option<OwnedSemaphorePermit>,
     ) -> Outcome<Response<Body>> {
         let gone = || Problem::unavailable("the tenant's worker is not running; try again");
         if !self.is_up.load(Relaxed) {
@@ -207,7 +210,7 @@ impl Worker {
         let (mut sender, connection) = handshake.await.map_err(|_| gone())?;
         tokio::spawn(async move {
             _ = connection.await;
-            drop(place);
+            drop(permit);
         });
         match sender.send_request(request).await {
             Ok(response) => Ok(response.map(Body::new)),

@@ -13,7 +13,7 @@ use tokio::sync::{Mutex, mpsc};
 use usrun::{Command, Error, Exit};
 
 use super::output::{Ending, Output, Overflow, Stream};
-use super::{Attended, Slot, Tenant, new_id};
+use super::{CountedProcess, Slot, Tenant, new_id};
 use crate::server::problem::{Outcome, Problem};
 
 const PIECE_SIZE: usize = 32 << 10;
@@ -45,22 +45,23 @@ impl Job {
     ) -> Outcome<Arc<Job>> {
         tenant.check_not_draining()?;
         tenant.check_storage().await?;
-        let (command, place) =
-            (command.pipe_stdin().pipe_stdout().pipe_stderr(), tenant.command_place()?);
-        let mut attended = Arc::clone(tenant).spawn(Arc::clone(&slot), command, place).await?;
+        let command = command.pipe_stdin().pipe_stdout().pipe_stderr();
+        let permit = tenant.command_permit()?;
+        let mut counted = Arc::clone(tenant).spawn(Arc::clone(&slot), command, permit).await?;
         let (signals, received) = mpsc::channel(MAX_WAITING_SIGNALS);
-        let stdin = Arc::new(Mutex::new(attended.process.stdin.take()));
+        let stdin = Arc::new(Mutex::new(counted.process.stdin.take()));
         // Taken before anyone can know of the job, so that this input comes first.
-        let mut first_turn = Arc::clone(&stdin).lock_owned().await;
+        let mut locked_stdin = Arc::clone(&stdin).lock_owned().await;
         let output = Output::new(options.overflow);
         let job = Arc::new(Job { id: new_id(), args, output, slot, stdin, signals });
         tenant.add_job(Arc::clone(&job));
 
-        let (feeder, watcher) = (Arc::clone(&job), Arc::clone(&job));
+        let feeder = Arc::clone(&job);
+        let watcher = Arc::clone(&job);
         tokio::spawn(async move {
-            _ = feeder.write(&mut first_turn, &options.stdin, !options.keeps_stdin_open).await;
+            _ = feeder.write(&mut locked_stdin, &options.stdin, !options.keeps_stdin_open).await;
         });
-        tokio::spawn(async move { watcher.watch(attended, received, options.timeout).await });
+        tokio::spawn(async move { watcher.watch(counted, received, options.timeout).await });
         Ok(job)
     }
 
@@ -96,14 +97,15 @@ impl Job {
 
     async fn watch(
         &self,
-        mut attended: Attended,
+        mut counted: CountedProcess,
         mut signals: mpsc::Receiver<i32>,
         timeout: Duration,
     ) {
-        let process = &mut attended.process;
+        let process = &mut counted.process;
         let mut pipes =
             [(Stream::Out, process.stdout.take()), (Stream::Err, process.stderr.take())];
-        let (mut deadline, mut timed_out) = (pin!(tokio::time::sleep(timeout)), false);
+        let mut deadline = pin!(tokio::time::sleep(timeout));
+        let mut timed_out = false;
         let [stdout, stderr] = &mut pipes;
         let exit = {
             let mut relay = pin!(join(self.relay(stdout), self.relay(stderr)).fuse());
@@ -125,7 +127,7 @@ impl Job {
             // What it left running must neither block nor get SIGPIPE.
             tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await });
         }
-        drop((attended, signals));
+        drop((counted, signals));
         self.output.finish(ending(exit, timed_out));
         *self.stdin.lock().await = None;
     }

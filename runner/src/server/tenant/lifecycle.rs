@@ -12,13 +12,13 @@ use usrun::spec::Key;
 use usrun::{Changes, Command, CommitOptions, Committed, Error, Overlay};
 
 use super::record::Record;
-use super::slot::{Attended, Running, Slot, Turn};
+use super::slot::{CountedProcess, Running, Slot, SlotGuard};
 use super::{Tenant, blocking, new_id, projects};
-use crate::server::charter::Wishes;
 use crate::server::config::NAME_RULE;
 use crate::server::problem::{Outcome, Problem};
+use crate::server::tenant_config::SandboxRequest;
 
-async fn to_the_end<T: Send + 'static>(
+async fn uncancellable<T: Send + 'static>(
     step: impl Future<Output = Outcome<T>> + Send + 'static,
 ) -> Outcome<T> {
     tokio::spawn(step).await?
@@ -48,32 +48,35 @@ impl Tenant {
         name: Option<String>,
         project: Option<String>,
         template: Option<String>,
-        wishes: Wishes,
+        request: SandboxRequest,
     ) -> Outcome<Arc<Slot>> {
         let project = project.map(valid).transpose()?.unwrap_or_else(projects::unnamed);
-        let template = template.map(|name| self.charter.template(&name).map(PathBuf::from));
-        let (template, wishes) = (template.transpose()?, self.charter.admit(wishes)?);
-        let slot = Slot::new(valid(name.unwrap_or_else(new_id))?, Record::new(project, wishes));
-        to_the_end(async move {
+        let template = template.map(|name| self.config.template(&name).map(PathBuf::from));
+        let template = template.transpose()?;
+        let request = self.config.admit(request)?;
+        let slot = Slot::new(valid(name.unwrap_or_else(new_id))?, Record::new(project, request));
+        uncancellable(async move {
             self.check_storage().await?;
-            let mut turn = slot.take_turn().await?;
-            self.enrol(&slot)?;
+            let mut guard = slot.lock().await?;
+            self.register(&slot)?;
             let made = async {
-                let place = self.running_place()?;
+                let permit = self.running_permit()?;
                 self.make_project(&slot, template).await?;
                 self.records.write(&slot.name, &slot.record)?;
-                self.start(&slot, &turn, place).await
+                self.start(&slot, &guard, permit).await
             };
             let made = made.await;
-            self.keep_if(made, &slot, &mut turn).await.map(|()| Arc::clone(&slot))
+            self.keep_or_remove(made, &slot, &mut guard).await.map(|()| Arc::clone(&slot))
         })
         .await
     }
 
-    /// Takes the name, and a place in the quota.
-    fn enrol(&self, slot: &Arc<Slot>) -> Outcome<()> {
+    /// Reserves the name, and counts the sandbox against the quota.
+    fn register(&self, slot: &Arc<Slot>) -> Outcome<()> {
         self.check_not_draining()?;
-        let (mut slots, name, most) = (self.slots.lock(), &slot.name, self.charter.quota.sandboxes);
+        let mut slots = self.slots.lock();
+        let name = &slot.name;
+        let most = self.config.quota.sandboxes;
         if slots.contains_key(name) || self.records.has(name) || self.overlay(slot)?.is_some() {
             return Err(Problem::conflict(format!("the name {name} is taken; choose another")));
         } else if slots.len() >= most {
@@ -83,55 +86,62 @@ impl Tenant {
         Ok(())
     }
 
-    async fn keep_if(
+    async fn keep_or_remove(
         self: &Arc<Self>,
         made: Outcome<()>,
         slot: &Arc<Slot>,
-        turn: &mut Turn<'_>,
+        guard: &mut SlotGuard<'_>,
     ) -> Outcome<()> {
         match made {
             Ok(()) => self.records.sync_later(&slot.name),
-            Err(_) => _ = self.remove(slot, turn).await,
+            Err(_) => _ = self.remove(slot, guard).await,
         }
         self.is_storage_stale.store(true, Relaxed);
         made
     }
 
     async fn make_project(self: &Arc<Self>, slot: &Slot, template: Option<PathBuf>) -> Outcome<()> {
-        let mut _turn = None;
+        let mut _guard = None;
         if slot.project().is_some() {
-            _turn = Some(self.projects.turn.lock().await);
-            let most = self.charter.quota.sandboxes;
+            _guard = Some(self.projects.mutex.lock().await);
+            let most = self.config.quota.sandboxes;
             if self.project_path(slot).exists() {
                 return Ok(());
             } else if self.projects.named()?.len() >= most {
                 return Err(Problem::quota(format!("you may have {most} projects; delete one")));
             }
         }
-        let (tenant, project) = (Arc::clone(self), slot.record.project.clone());
+        let tenant = Arc::clone(self);
+        let project = slot.record.project.clone();
         blocking(move || Ok(tenant.projects.make(&project, template.as_deref())?)).await
     }
 
-    async fn start(&self, slot: &Slot, _: &Turn<'_>, place: OwnedSemaphorePermit) -> Outcome<()> {
-        let wishes = &slot.record.wishes;
-        let mut builder = self.charter.builder(wishes)?.state(self.state.clone()).name(&slot.name);
+    async fn start(
+        &self,
+        slot: &Slot,
+        _: &SlotGuard<'_>,
+        permit: OwnedSemaphorePermit,
+    ) -> Outcome<()> {
+        let request = &slot.record.request;
+        let mut builder = self.config.builder(request)?.state(self.state.clone()).name(&slot.name);
         let project = self.project_path(slot);
-        // No commit can cause this. A symlink here would make any folder of the host the project.
+        // A second line of defence, since no commit can replace the project's folder. A symlink
+        // here would make any folder of the host the project.
         if !project.symlink_metadata().is_ok_and(|found| found.is_dir()) {
             return Err(Problem::conflict("its project is no longer a folder; delete the project"));
         }
         builder = builder.working_folder(project);
-        if wishes.ask && self.charter.grant.is_on(Key::Ask) {
+        if request.ask && self.config.policy.is_on(Key::Ask) {
             let questions = Arc::clone(&slot.questions);
             builder = builder.ask(move |question| questions.add(question));
         }
-        // Resuming a large overlay is file work.
+        // Resuming a large overlay blocks on file I/O.
         let runtime = tokio::runtime::Handle::current();
         let sandbox = blocking(move || match runtime.block_on(builder.start()) {
             Err(error @ Error::BadOption(_)) => Err(Problem::conflict(error)),
             started => Ok(started?),
         });
-        slot.set_running(Running { sandbox: sandbox.await?, since: Instant::now(), place });
+        slot.set_running(Running { sandbox: sandbox.await?, since: Instant::now(), permit });
         Ok(())
     }
 
@@ -140,55 +150,55 @@ impl Tenant {
         self: Arc<Self>,
         slot: Arc<Slot>,
         command: Command,
-        place: OwnedSemaphorePermit,
-    ) -> Outcome<Attended> {
-        to_the_end(async move {
-            let turn = slot.take_turn().await?;
+        permit: OwnedSemaphorePermit,
+    ) -> Outcome<CountedProcess> {
+        uncancellable(async move {
+            let guard = slot.lock().await?;
             if slot.has_failed() {
-                self.halt(&slot, &turn).await;
+                self.stop_locked(&slot, &guard).await;
             }
             if slot.uptime().is_none() {
-                self.start(&slot, &turn, self.running_place()?).await?;
+                self.start(&slot, &guard, self.running_permit()?).await?;
             }
             self.is_storage_stale.store(true, Relaxed);
-            slot.spawn(command, place)
+            slot.spawn(command, permit)
         })
         .await
     }
 
     /// Kills its processes and keeps its overlay.
-    pub(super) async fn halt(&self, slot: &Slot, _: &Turn<'_>) {
-        let Some(Running { sandbox, place, .. }) = slot.take_running() else { return };
+    pub(super) async fn stop_locked(&self, slot: &Slot, _: &SlotGuard<'_>) {
+        let Some(Running { sandbox, permit, .. }) = slot.take_running() else { return };
         let failure = sandbox.stop().await.failure;
-        drop(place);
+        drop(permit);
         self.is_storage_stale.store(true, Relaxed);
         let record = Record { last_used: slot.last_used(), ..slot.record.clone() };
         for error in failure.into_iter().chain(self.records.write(&slot.name, &record).err()) {
-            tracing::warn!(tenant = self.charter.tenant, sandbox = slot.name, "{error}");
+            tracing::warn!(tenant = self.config.tenant, sandbox = slot.name, "{error}");
         }
     }
 
     pub(in crate::server) async fn stop(self: Arc<Self>, slot: Arc<Slot>) -> Outcome<()> {
-        to_the_end(async move {
-            self.halt(&slot, &slot.take_turn().await?).await;
+        uncancellable(async move {
+            self.stop_locked(&slot, &slot.lock().await?).await;
             Ok(())
         })
         .await
     }
 
-    /// The turn of a sandbox that has been stopped without ending anyone's command.
-    async fn quieten<'a>(&self, slot: &'a Slot) -> Outcome<Turn<'a>> {
-        let turn = slot.take_turn().await?;
-        if slot.is_attended() {
+    /// Locks a sandbox and stops it. Fails if a command is running.
+    async fn lock_and_stop<'a>(&self, slot: &'a Slot) -> Outcome<SlotGuard<'a>> {
+        let guard = slot.lock().await?;
+        if slot.has_commands() {
             return Err(Problem::conflict("commands are running; wait for them, or stop it first"));
         }
         slot.touch();
-        self.halt(slot, &turn).await;
-        Ok(turn)
+        self.stop_locked(slot, &guard).await;
+        Ok(guard)
     }
 
     pub(in crate::server) async fn changes(&self, slot: &Slot) -> Outcome<Changes> {
-        let _turn = slot.take_turn().await?;
+        let _guard = slot.lock().await?;
         slot.touch();
         match self.overlay(slot)? {
             Some(overlay) => blocking(move || Ok(overlay.changes()?)).await,
@@ -203,14 +213,15 @@ impl Tenant {
         held: bool,
         force: bool,
     ) -> Outcome<Option<Committed>> {
-        to_the_end(async move {
-            let _turn = self.quieten(&slot).await?;
+        uncancellable(async move {
+            let _guard = self.lock_and_stop(&slot).await?;
             let Some(overlay) = self.overlay(&slot)? else { return Ok(None) };
             // No other commit may change the project between the check and this one.
-            let _projects = self.projects.turn.lock().await;
+            let _projects = self.projects.mutex.lock().await;
             let state = self.state.clone();
             let committed = blocking(move || {
-                let (overlay, mut options) = (overlay.lock()?, CommitOptions::default());
+                let overlay = overlay.lock()?;
+                let mut options = CommitOptions::default();
                 options.force = force;
                 let changes = overlay.changes()?;
                 projects::check_committable(overlay.project(), changes.all())?;
@@ -232,30 +243,31 @@ impl Tenant {
         slot: Arc<Slot>,
         name: Option<String>,
     ) -> Outcome<Arc<Slot>> {
-        let record = Record::new(slot.record.project.clone(), slot.record.wishes.clone());
+        let record = Record::new(slot.record.project.clone(), slot.record.request.clone());
         let copy = Slot::new(valid(name.unwrap_or_else(new_id))?, record);
-        to_the_end(async move {
+        uncancellable(async move {
             self.is_storage_stale.store(true, Relaxed);
             self.refresh_storage().await?;
             self.check_storage().await?;
-            // Turns are taken from the newer sandbox to the older, so they form no cycle.
-            let mut copys_turn = copy.take_turn().await?;
-            self.enrol(&copy)?;
+            // The newer sandbox is always locked before the older, so two forks cannot deadlock.
+            let mut copy_guard = copy.lock().await?;
+            self.register(&copy)?;
             let made = async {
-                let _turn = self.quieten(&slot).await?;
+                let _guard = self.lock_and_stop(&slot).await?;
                 self.records.write(&copy.name, &copy.record)?;
-                let (overlay, name) = (self.overlay(&slot)?, copy.name.clone());
+                let overlay = self.overlay(&slot)?;
+                let name = copy.name.clone();
                 let fork = move |overlay: Overlay| overlay.lock()?.fork(&name);
                 blocking(move || Ok(overlay.map(fork).transpose().map(drop)?)).await
             };
             let made = made.await;
-            self.keep_if(made, &copy, &mut copys_turn).await.map(|()| Arc::clone(&copy))
+            self.keep_or_remove(made, &copy, &mut copy_guard).await.map(|()| Arc::clone(&copy))
         })
         .await
     }
 
-    async fn drop_overlay(&self, slot: &Slot, turn: &Turn<'_>) -> Outcome<()> {
-        self.halt(slot, turn).await;
+    async fn drop_overlay(&self, slot: &Slot, guard: &SlotGuard<'_>) -> Outcome<()> {
+        self.stop_locked(slot, guard).await;
         let Some(overlay) = self.overlay(slot)? else { return Ok(()) };
         let dropped = blocking(move || Ok(overlay.lock()?.discard()?)).await;
         self.is_storage_stale.store(true, Relaxed);
@@ -263,21 +275,24 @@ impl Tenant {
     }
 
     pub(in crate::server) async fn discard(self: Arc<Self>, slot: Arc<Slot>) -> Outcome<()> {
-        to_the_end(async move { self.drop_overlay(&slot, &self.quieten(&slot).await?).await }).await
+        uncancellable(
+            async move { self.drop_overlay(&slot, &self.lock_and_stop(&slot).await?).await },
+        )
+        .await
     }
 
     pub(in crate::server) async fn delete(self: Arc<Self>, slot: Arc<Slot>) -> Outcome<()> {
-        to_the_end(async move { self.remove(&slot, &mut slot.take_turn().await?).await }).await
+        uncancellable(async move { self.remove(&slot, &mut slot.lock().await?).await }).await
     }
 
     pub(super) async fn remove(
         self: &Arc<Self>,
         slot: &Arc<Slot>,
-        turn: &mut Turn<'_>,
+        guard: &mut SlotGuard<'_>,
     ) -> Outcome<()> {
-        self.drop_overlay(slot, turn).await?;
+        self.drop_overlay(slot, guard).await?;
         self.records.remove(&slot.name)?;
-        **turn = true;
+        **guard = true;
         self.slots.lock().remove(&slot.name);
         self.jobs.lock().retain(|job| !Arc::ptr_eq(&job.slot, slot));
         if slot.project().is_none() && !self.uses(&slot.record.project) {
@@ -303,8 +318,8 @@ impl Tenant {
     }
 
     pub(in crate::server) async fn delete_project(self: Arc<Self>, name: String) -> Outcome<()> {
-        to_the_end(async move {
-            let _turn = self.projects.turn.lock().await;
+        uncancellable(async move {
+            let _guard = self.projects.mutex.lock().await;
             if !self.projects.named()?.contains(&name) {
                 return Err(Problem::not_found(format!("you have no project {name:?}")));
             } else if self.uses(&name) {

@@ -7,16 +7,16 @@
 //! state/                the library's state folder: an overlay for each sandbox, and the logs
 //! ```
 //!
-//! Lock order: a sandbox's turn, then the projects' turn. The other locks are leaves.
+//! Lock order: a sandbox's lock, then the projects' lock. The other locks are leaves.
 
 mod job;
 mod lifecycle;
+mod maintenance;
 mod output;
 mod process;
 mod projects;
 mod record;
 mod slot;
-mod upkeep;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
@@ -33,9 +33,9 @@ pub(super) use self::output::{Ending, Next, Overflow, Stream};
 pub(crate) use self::process::run_worker;
 use self::projects::Projects;
 use self::record::Records;
-pub(super) use self::slot::{Attended, Slot};
-use super::charter::{Amounts, Charter};
+pub(super) use self::slot::{CountedProcess, Slot};
 use super::problem::{Outcome, Problem};
+use super::tenant_config::{Amounts, TenantConfig};
 use crate::folders::make_private_folder;
 use crate::lock::Lock;
 
@@ -43,7 +43,7 @@ use crate::lock::Lock;
 const MAX_ENDED_JOBS: usize = 128;
 
 pub(super) struct Tenant {
-    pub(super) charter: Charter,
+    pub(super) config: TenantConfig,
     pub(super) state: State,
     pub(super) projects: Projects,
     records: Records,
@@ -75,8 +75,8 @@ fn new_id() -> String {
 
 impl Tenant {
     /// Finds every sandbox of an earlier server again, stopped.
-    fn open(charter: Charter) -> Result<Tenant> {
-        let folder = &charter.folder;
+    fn open(config: TenantConfig) -> Result<Tenant> {
+        let folder = &config.folder;
         let reach = "reach the state folder, whose parents every tenant must be able to enter, at";
         folder.metadata().at(reach, folder)?;
         // A killed server's worker may still be on its way out.
@@ -95,14 +95,14 @@ impl Tenant {
         Ok(Tenant {
             slots: Mutex::new(slots.collect()),
             jobs: Mutex::default(),
-            running: Arc::new(Semaphore::new(charter.quota.running)),
-            commands: Arc::new(Semaphore::new(charter.quota.commands)),
+            running: Arc::new(Semaphore::new(config.quota.running)),
+            commands: Arc::new(Semaphore::new(config.quota.commands)),
             storage: AtomicU64::new(0),
             is_storage_stale: AtomicBool::new(true),
             measuring: Default::default(),
             is_draining: AtomicBool::new(false),
             _lock: lock,
-            charter,
+            config,
             state,
             projects,
             records,
@@ -137,7 +137,7 @@ impl Tenant {
     }
 
     pub(super) fn usage(&self) -> Amounts {
-        let quota = self.charter.quota;
+        let quota = self.config.quota;
         Amounts {
             sandboxes: self.slots.lock().len(),
             running: quota.running - self.running.available_permits(),
@@ -151,26 +151,26 @@ impl Tenant {
     }
 
     /// The right to one more command or file operation.
-    pub(super) fn command_place(&self) -> Outcome<OwnedSemaphorePermit> {
+    pub(super) fn command_permit(&self) -> Outcome<OwnedSemaphorePermit> {
         Arc::clone(&self.commands).try_acquire_owned().map_err(|_| {
-            let most = self.charter.quota.commands;
+            let most = self.config.quota.commands;
             Problem::quota(format!("all {most} of your commands are running; let one end"))
         })
     }
 
-    fn running_place(&self) -> Outcome<OwnedSemaphorePermit> {
+    fn running_permit(&self) -> Outcome<OwnedSemaphorePermit> {
         self.check_not_draining()?;
         Arc::clone(&self.running).try_acquire_owned().map_err(|_| {
-            let most = self.charter.quota.running;
+            let most = self.config.quota.running;
             Problem::quota(format!("you may run {most} sandboxes at once; stop or delete one"))
         })
     }
 
-    /// Returns a figure that is no older than the last change that it was told of.
+    /// The bytes stored, measured again if anything has changed since the last measurement.
     async fn refresh_storage(&self) -> Outcome<u64> {
-        let _turn = self.measuring.lock().await;
+        let _guard = self.measuring.lock().await;
         if self.is_storage_stale.swap(false, Relaxed) {
-            let folder = self.charter.folder.clone();
+            let folder = self.config.folder.clone();
             let size = move || Ok(usrun::host::tree_size(&folder)?);
             self.storage.store(blocking(size).await?, Relaxed);
         }
@@ -179,7 +179,8 @@ impl Tenant {
 
     /// Goes by the last measurement, but refreshes that before it refuses.
     pub(super) async fn check_storage(&self) -> Outcome<()> {
-        let (most, mut used) = (self.charter.quota.storage, self.storage.load(Relaxed));
+        let most = self.config.quota.storage;
+        let mut used = self.storage.load(Relaxed);
         if used > most {
             used = self.refresh_storage().await?;
         }
@@ -195,7 +196,7 @@ impl Tenant {
 
     /// A file with no name, opened to write and to read.
     pub(super) fn scratch_file(&self) -> Result<(File, File)> {
-        let folder = self.charter.folder.join("uploads");
+        let folder = self.config.folder.join("uploads");
         make_private_folder(&folder)?;
         let path = folder.join(new_id());
         let ends = File::create_new(&path).and_then(|writer| Ok((writer, File::open(&path)?)));

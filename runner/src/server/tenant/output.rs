@@ -130,7 +130,8 @@ impl Output {
 
     /// Waits for what comes at `position`, and moves that on.
     pub(in crate::server) async fn next(&self, position: &mut u64) -> Next {
-        let (mut changes, mut next) = (self.0.subscribe(), None);
+        let mut changes = self.0.subscribe();
+        let mut next = None;
         loop {
             self.0.send_if_modified(|buffer| {
                 let was_full = buffer.size >= CAPACITY;
@@ -159,7 +160,8 @@ mod tests {
 
     #[tokio::test]
     async fn unread_output_holds_the_writer_back_and_read_output_makes_room() {
-        let (output, mut position) = (overfilled(Overflow::Wait), 0);
+        let output = overfilled(Overflow::Wait);
+        let mut position = 0;
         assert!(output.room().now_or_never().is_none());
         assert!(matches!(output.next(&mut position).await, Next::Piece(_, bytes) if bytes[0] == 0));
         assert!(output.room().now_or_never().is_some());
@@ -168,7 +170,8 @@ mod tests {
 
     #[tokio::test]
     async fn dropping_never_holds_the_writer_back_and_tells_the_reader() {
-        let (output, mut position) = (overfilled(Overflow::Drop), 0);
+        let output = overfilled(Overflow::Drop);
+        let mut position = 0;
         assert!(output.room().now_or_never().is_some());
         output.finish(Ending::default());
         assert_eq!(output.next(&mut position).await, Next::Gap(1));

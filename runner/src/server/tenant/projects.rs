@@ -22,7 +22,7 @@ const UNNAMED: char = '_';
 pub(in crate::server) struct Projects {
     folder: PathBuf,
     /// Held while one is made under a name, or removed.
-    pub(super) turn: tokio::sync::Mutex<()>,
+    pub(super) mutex: tokio::sync::Mutex<()>,
 }
 
 pub(super) fn is_named(project: &str) -> bool {
@@ -36,7 +36,7 @@ pub(super) fn unnamed() -> String {
 impl Projects {
     pub(super) fn open(folder: PathBuf) -> Result<Projects> {
         make_private_folder(&folder)?;
-        Ok(Projects { folder, turn: Default::default() })
+        Ok(Projects { folder, mutex: Default::default() })
     }
 
     pub(super) fn path(&self, project: &str) -> PathBuf {
@@ -56,14 +56,16 @@ impl Projects {
         made.at("copy the template", template).inspect_err(|_| _ = remove_tree(&draft))
     }
 
-    /// It loses its name first, so that an interruption leaves no half of it.
+    /// Removes a project. It is renamed first, so that an interruption leaves no half of it under
+    /// its name.
     pub(super) fn remove(&self, project: &str) -> Result<()> {
-        let (path, doomed) = (self.path(project), self.path(&unnamed()));
-        match fs::rename(&path, &doomed) {
+        let path = self.path(project);
+        let renamed_path = self.path(&unnamed());
+        match fs::rename(&path, &renamed_path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             renamed => renamed.at("remove", path)?,
         }
-        remove_tree(&doomed)
+        remove_tree(&renamed_path)
     }
 
     pub(super) fn remove_unnamed(&self, is_used: impl Fn(&str) -> bool) -> Result<()> {

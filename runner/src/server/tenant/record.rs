@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use usrun::{Context, Error, Result};
 
 use crate::folders::{make_private_folder, names_in};
-use crate::server::charter::Wishes;
+use crate::server::tenant_config::SandboxRequest;
 
 const VERSION: u32 = 1;
 
@@ -22,13 +22,14 @@ pub(in crate::server) struct Record {
     pub(super) last_used: SystemTime,
     /// The name of its project's folder.
     pub(super) project: String,
-    pub(in crate::server) wishes: Wishes,
+    #[serde(rename = "wishes")]
+    pub(in crate::server) request: SandboxRequest,
 }
 
 impl Record {
-    pub(super) fn new(project: String, wishes: Wishes) -> Record {
+    pub(super) fn new(project: String, request: SandboxRequest) -> Record {
         let now = SystemTime::now();
-        Record { version: VERSION, created: now, last_used: now, project, wishes }
+        Record { version: VERSION, created: now, last_used: now, project, request }
     }
 }
 
@@ -49,7 +50,8 @@ impl Records {
 
     /// The records, and whether none was damaged. A damaged one is logged and left as it is.
     pub(super) fn all(&self) -> Result<(BTreeMap<String, Record>, bool)> {
-        let (mut records, mut is_complete) = (BTreeMap::new(), true);
+        let mut records = BTreeMap::new();
+        let mut is_complete = true;
         for name in names_in(&self.0)?.iter().filter_map(|name| name.strip_suffix(".json")) {
             match self.read(name) {
                 Err(error @ Error::Damaged { .. }) => {
@@ -81,7 +83,8 @@ impl Records {
 
     /// Replaces the file in one step.
     pub(super) fn write(&self, name: &str, record: &Record) -> Result<()> {
-        let (draft, path) = (self.0.join(format!("{name}.new")), self.path(name));
+        let draft = self.0.join(format!("{name}.new"));
+        let path = self.path(name);
         fs::write(&draft, serde_json::to_vec(record).at("write", &path)?).at("write", &draft)?;
         fs::rename(&draft, &path).at("write", &path)
     }

@@ -17,43 +17,44 @@ pub(in crate::server) struct Slot {
     pub(in crate::server) record: Record,
     /// Held to start, stop or remove it, to start a command, and to use its overlay. True once it
     /// has been removed.
-    pub(super) turn: tokio::sync::Mutex<bool>,
+    pub(super) mutex: tokio::sync::Mutex<bool>,
     status: Mutex<Status>,
     /// Shared with the gateway's handler.
     pub(in crate::server) questions: Arc<Questions>,
 }
 
-pub(super) type Turn<'a> = MutexGuard<'a, bool>;
+pub(super) type SlotGuard<'a> = MutexGuard<'a, bool>;
 
 struct Status {
     running: Option<Running>,
     /// The commands and file operations under way.
-    attended_by: usize,
+    active_commands: usize,
     last_used: SystemTime,
-    /// Those of its last run.
+    /// The limits that its last run reached.
     limits_reached: Vec<Limit>,
 }
 
 pub(super) struct Running {
     pub(super) sandbox: Sandbox,
     pub(super) since: Instant,
-    pub(super) place: OwnedSemaphorePermit,
+    pub(super) permit: OwnedSemaphorePermit,
 }
 
-/// A process that keeps its sandbox from being idle, and holds a place in the quota of commands.
+/// A process that keeps its sandbox from being idle, and counts against the quota of commands.
 /// Dropping this kills it, so none runs uncounted after its client has left.
-pub(in crate::server) struct Attended {
+pub(in crate::server) struct CountedProcess {
     pub(in crate::server) process: Process,
     slot: Arc<Slot>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
-impl Drop for Attended {
+impl Drop for CountedProcess {
     fn drop(&mut self) {
         // The sentry ignores this for a command that has ended.
         _ = self.process.signal_group(libc::SIGKILL);
         let mut status = self.slot.status.lock();
-        (status.attended_by, status.last_used) = (status.attended_by - 1, SystemTime::now());
+        (status.active_commands, status.last_used) =
+            (status.active_commands - 1, SystemTime::now());
     }
 }
 
@@ -61,17 +62,17 @@ impl Slot {
     pub(super) fn new(name: String, record: Record) -> Arc<Slot> {
         let last_used = record.last_used;
         let status =
-            Status { running: None, attended_by: 0, last_used, limits_reached: Vec::new() };
-        let (turn, questions) = Default::default();
-        Arc::new(Slot { name, record, turn, status: Mutex::new(status), questions })
+            Status { running: None, active_commands: 0, last_used, limits_reached: Vec::new() };
+        let (mutex, questions) = Default::default();
+        Arc::new(Slot { name, record, mutex, status: Mutex::new(status), questions })
     }
 
     pub(super) fn missing(name: &str) -> Problem {
         Problem::not_found(format!("you have no sandbox {name:?} on this server"))
     }
 
-    pub(super) async fn take_turn(&self) -> Outcome<Turn<'_>> {
-        let is_removed = self.turn.lock().await;
+    pub(super) async fn lock(&self) -> Outcome<SlotGuard<'_>> {
+        let is_removed = self.mutex.lock().await;
         if *is_removed { Err(Slot::missing(&self.name)) } else { Ok(is_removed) }
     }
 
@@ -87,15 +88,15 @@ impl Slot {
 
     pub(in crate::server) fn last_used(&self) -> SystemTime {
         let status = self.status.lock();
-        if status.attended_by > 0 { SystemTime::now() } else { status.last_used }
+        if status.active_commands > 0 { SystemTime::now() } else { status.last_used }
     }
 
     pub(super) fn has_failed(&self) -> bool {
         self.status.lock().running.as_ref().is_some_and(|running| running.sandbox.has_ended())
     }
 
-    pub(super) fn is_attended(&self) -> bool {
-        self.status.lock().attended_by > 0
+    pub(super) fn has_commands(&self) -> bool {
+        self.status.lock().active_commands > 0
     }
 
     pub(in crate::server) fn limits_reached(&self) -> Vec<Limit> {
@@ -125,13 +126,13 @@ impl Slot {
     pub(super) fn spawn(
         self: &Arc<Self>,
         command: Command,
-        place: OwnedSemaphorePermit,
-    ) -> Outcome<Attended> {
+        permit: OwnedSemaphorePermit,
+    ) -> Outcome<CountedProcess> {
         let mut status = self.status.lock();
         let running = status.running.as_ref().ok_or_else(|| Problem::conflict("it has stopped"))?;
         let process = running.sandbox.spawn(command)?;
-        status.attended_by += 1;
-        Ok(Attended { process, slot: Arc::clone(self), _place: place })
+        status.active_commands += 1;
+        Ok(CountedProcess { process, slot: Arc::clone(self), _permit: permit })
     }
 }
 

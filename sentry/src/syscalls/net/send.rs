@@ -109,7 +109,7 @@ struct Detour(&'static Network, SocketId);
 impl Drop for Detour {
     fn drop(&mut self) {
         if let Ok(mut stack) = self.0.lock() {
-            stack.end_detour(self.1);
+            stack.end_addressed_write(self.1);
         }
     }
 }
@@ -210,7 +210,7 @@ impl Socket<'_> {
         flags: i32,
     ) -> Result<Reply> {
         let (waiter, mut stack) = (self.waiter(), self.stack()?);
-        if stack.begin_detour(self.id, destination, &peer(self.call))? != Progress::Done {
+        if stack.begin_addressed_write(self.id, destination, &peer(self.call))? != Progress::Done {
             stack.wait(self.id, waiter);
             drop(stack);
             return self.wait(flags, libc::SO_SNDTIMEO, Errno::EAGAIN);

@@ -10,7 +10,7 @@ use rustix::termios::{OptionalActions, tcgetattr, tcgetwinsize, tcsetattr, tcset
 
 use super::{Relay, Terminal, is_foreground, write_all};
 
-/// A way to the user's terminal for another thread.
+/// A handle through which another thread can take over the user's terminal.
 pub(in crate::cli) struct Console(Arc<Mutex<Relay>>);
 
 /// The user's terminal: raw, with an empty screen, and none of the guest's modes.
@@ -33,13 +33,13 @@ impl Terminal {
 }
 
 impl Console {
-    /// Runs `converse` with the terminal to itself. Fails if usrun is in the background.
+    /// Runs `prompt` with the terminal to itself. Fails if usrun is in the background.
     pub(in crate::cli) fn take_over<T>(
         &self,
-        converse: impl FnOnce(Screen<'_>) -> io::Result<T>,
+        prompt: impl FnOnce(Screen<'_>) -> io::Result<T>,
     ) -> io::Result<T> {
         let relay = self.0.lock();
-        // A guest can make usrun print, as under --strace.
+        // Hold back usrun's own messages, which a guest can trigger, as under --strace.
         let _own_messages = io::stderr().lock();
         let devices = &*relay.devices;
         if !relay.is_active || !is_foreground(&devices.input) {
@@ -51,14 +51,15 @@ impl Console {
         tcsetattr(&devices.input, OptionalActions::Now, &raw)?;
 
         let screen = Screen { keys: devices.input.as_fd(), output: devices.output.as_fd() };
-        let (before, after) = relay.modes.interlude();
-        let outcome = screen.write(&before).and_then(|()| converse(screen));
+        let (before, after) = relay.modes.takeover_sequences();
+        let outcome = screen.write(&before).and_then(|()| prompt(screen));
         let _ = screen.write(&after);
         let _ = tcsetattr(&devices.input, OptionalActions::Now, &settings);
         if relay.modes.is_full_screen()
             && let Ok(mut size) = tcgetwinsize(&devices.slave)
         {
-            // Its screen is lost. Many programs repaint only if the size really changes.
+            // The guest's screen has been overwritten. Resize it and back to make it repaint, since
+            // many programs ignore SIGWINCH if the size is the same.
             size.ws_col = size.ws_col.saturating_sub(1);
             let _ = tcsetwinsize(&devices.slave, size);
             std::thread::sleep(std::time::Duration::from_millis(100));

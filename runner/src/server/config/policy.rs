@@ -9,11 +9,11 @@ use usrun::spec::{Entry, Key, Pattern};
 use usrun::text::display;
 use usrun::{Error, Result, Setting, Spec};
 
-use crate::server::charter::{Charter, Limits};
+use crate::server::tenant_config::{Limits, TenantConfig};
 
 const DEFAULTS: &str = "the server's defaults";
 
-/// Unlike a user's own run, a tenant's is bounded where the policy is silent.
+/// The limits where the operator's policy sets none.
 const LIMITS: Limits =
     Limits { memory: Some(2 << 30), pids: Some(1024), cpus: None, disk: Some(4 << 30) };
 
@@ -34,7 +34,7 @@ const KEYS: [Key; 19] = [
 ];
 
 /// What the operator's policy gives a tenant.
-pub(super) struct Grant {
+pub(super) struct OperatorPolicy {
     /// The settings of each sandbox, less its variables.
     pub(super) spec: Spec,
     /// The variables of each sandbox.
@@ -43,28 +43,28 @@ pub(super) struct Grant {
     pub(super) worker_env: BTreeMap<OsString, OsString>,
 }
 
-impl Grant {
-    pub(super) fn read(path: Option<&Path>) -> Result<Grant> {
+impl OperatorPolicy {
+    pub(super) fn read(path: Option<&Path>) -> Result<OperatorPolicy> {
         let kept = |name: &&str| Some((name.into(), std::env::var_os(name)?));
-        let mut grant = Grant {
+        let mut policy = OperatorPolicy {
             spec: LIMITS.to_spec(DEFAULTS)?,
             env: BTreeMap::new(),
             worker_env: WORKER_VARIABLES.iter().filter_map(kept).collect(),
         };
-        grant.spec.add(Setting::Root(true), DEFAULTS);
-        let Some(path) = path else { return Ok(grant) };
+        policy.spec.add(Setting::Root(true), DEFAULTS);
+        let Some(path) = path else { return Ok(policy) };
         let file = PolicyFile::read(&Place::here()?, path)?;
         for entry in file.spec.entries() {
-            grant.add(entry).map_err(|problem| {
+            policy.add(entry).map_err(|problem| {
                 let key = entry.setting.key().full_name();
                 Error::BadOption(format!("{}: {key}: {problem}", entry.origin))
             })?;
         }
-        let mut limits = grant.spec.limits();
+        let mut limits = policy.spec.limits();
         limits.timeout = None;
         limits.check()?;
-        file.paths().for_each(|path| hide(&mut grant.spec, path));
-        Ok(grant)
+        file.paths().for_each(|path| hide(&mut policy.spec, path));
+        Ok(policy)
     }
 
     fn add(&mut self, Entry { setting, origin, .. }: &Entry) -> Result<(), String> {
@@ -103,10 +103,10 @@ pub(super) fn hide(spec: &mut Spec, path: &Path) {
 }
 
 /// Refuses a layout in which one tenant's guests would see the files of all.
-pub(super) fn check_out_of_sight(state: &Path, charter: &Charter) -> Result<()> {
-    let shown: Vec<PathBuf> = charter.grant.shown().cloned().collect();
+pub(super) fn check_state_is_hidden(state: &Path, config: &TenantConfig) -> Result<()> {
+    let shown: Vec<PathBuf> = config.policy.shown().cloned().collect();
     let mut visible = usrun::host::anonymous_roots(&shown);
-    visible.extend(charter.images.values().chain(charter.templates.values()).cloned());
+    visible.extend(config.images.values().chain(config.templates.values()).cloned());
     let tenants = state.join("tenants");
     match visible.iter().find(|top| tenants.starts_with(top) || top.starts_with(&tenants)) {
         Some(top) => Err(Error::BadOption(format!(

@@ -1,8 +1,10 @@
-//! What can be learnt of the guest's ends without holding them: which are open, which writable.
+//! Tells which of the guest's sockets are still open, and which are writable, without holding a
+//! descriptor of them.
 //!
 //! A close usually shows as a hang-up on the stack's end. It does not where the stack has given
-//! that end away, closed it, or seen both directions shut down. An epoll set holds no reference
-//! to its members and drops each at its last close, so a set that nobody waits on can tell.
+//! that end away, closed it, or seen both directions shut down. An epoll set holds no reference to
+//! its members and drops each at its last close, so the members that its `fdinfo` lists are the
+//! sockets that are still open.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -12,27 +14,28 @@ use rustc_hash::FxHashSet;
 
 use super::socket::SocketId;
 
-const LEAST_THRESHOLD: usize = 256;
+const MIN_THRESHOLD: usize = 256;
 
-pub(super) struct Census {
+pub(super) struct CloseTracker {
     members: Epoll,
     threshold: usize,
 }
 
-impl Census {
-    pub fn new() -> Result<Census> {
-        Ok(Census {
+impl CloseTracker {
+    pub fn new() -> Result<CloseTracker> {
+        Ok(CloseTracker {
             members: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
-            threshold: LEAST_THRESHOLD,
+            threshold: MIN_THRESHOLD,
         })
     }
 
-    pub fn enrol(&self, guest_end: &OwnedFd, id: SocketId) -> Result<()> {
+    pub fn register(&self, guest_end: &OwnedFd, id: SocketId) -> Result<()> {
         self.members
             .add(guest_end, EpollEvent::new(EpollFlags::EPOLLOUT | EpollFlags::EPOLLET, id.0))
     }
 
-    /// Whether a guest's end that has just been read from is writable. It may err towards no.
+    /// Whether a guest's end that has just been read from is writable. A writable one may be
+    /// reported as not writable, but never the reverse.
     pub fn is_writable(&self, id: SocketId) -> bool {
         let mut events = [EpollEvent::empty(); 64];
         while let Ok(count @ 1..) = self.members.wait(&mut events, EpollTimeout::ZERO) {
@@ -46,13 +49,14 @@ impl Census {
         false
     }
 
-    /// Whether so many records have gathered that a count costs little for each.
+    /// Whether it is time to look for closed sockets. That is done each time their number doubles,
+    /// so the cost for each socket stays constant.
     pub fn is_due(&self, records: usize) -> bool {
         records >= self.threshold
     }
 
     pub fn schedule(&mut self, records: usize) {
-        self.threshold = LEAST_THRESHOLD.max(2 * records);
+        self.threshold = MIN_THRESHOLD.max(2 * records);
     }
 
     pub fn open_sockets(&self) -> std::io::Result<FxHashSet<SocketId>> {

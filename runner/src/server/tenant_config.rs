@@ -1,6 +1,6 @@
-//! What the operator grants a tenant, and how a tenant's wishes are held to it.
+//! What the operator grants a tenant, and how a tenant's requests are checked against it.
 //!
-//! Only a charter puts a path or an allowing rule into a sandbox's [`Builder`].
+//! Only a [`TenantConfig`] puts a path or an allowing rule into a sandbox's [`Builder`].
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ const REQUEST: &str = "the request";
 
 /// All that a worker is told. It holds no token.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Charter {
+pub(super) struct TenantConfig {
     pub(super) tenant: String,
     pub(super) folder: PathBuf,
     /// Where clients reach this very server.
@@ -33,7 +33,7 @@ pub(super) struct Charter {
     pub(super) keep: Option<Duration>,
     pub(super) drain: Duration,
     /// The operator's policy for each sandbox, less its variables.
-    pub(super) grant: Spec,
+    pub(super) policy: Spec,
     /// The policy's variables. A [`Spec`] would lose their values on the way to the worker.
     pub(super) env: BTreeMap<String, String>,
 }
@@ -91,9 +91,10 @@ impl Limits {
 
 /// What a tenant chose for a sandbox.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Wishes {
+pub(super) struct SandboxRequest {
     pub(super) image: Option<String>,
-    /// For each command. Given to the builder, a variable could name a path to show.
+    /// Set on each command, and never on the builder, where a variable such as PATH would show a
+    /// path of the host.
     pub(super) env: BTreeMap<String, String>,
     pub(super) allow_net: Option<Vec<String>>,
     pub(super) deny_net: Vec<String>,
@@ -108,7 +109,7 @@ fn parse_rules(rules: &[String]) -> Outcome<Vec<NetRule>> {
     rules.iter().map(|rule| rule.parse().map_err(Problem::invalid)).collect()
 }
 
-impl Wishes {
+impl SandboxRequest {
     /// Its rules and limits as settings.
     fn to_spec(&self) -> Outcome<Spec> {
         let allowed = parse_rules(self.allow_net.as_deref().unwrap_or_default())?;
@@ -130,20 +131,20 @@ fn pick<'a>(kind: &str, name: &str, from: &'a BTreeMap<String, PathBuf>) -> Outc
     })
 }
 
-impl Charter {
+impl TenantConfig {
     pub(super) fn template(&self, name: &str) -> Outcome<&Path> {
         pick("template", name, &self.templates)
     }
 
-    /// Refuses wishes that go beyond the grant, and settles the image.
-    pub(super) fn admit(&self, mut wishes: Wishes) -> Outcome<Wishes> {
-        if wishes.image.is_none() && self.images.contains_key(DEFAULT_IMAGE) {
-            wishes.image = Some(DEFAULT_IMAGE.to_owned());
+    /// Refuses a request that goes beyond the operator's policy, and fills in the default image.
+    pub(super) fn admit(&self, mut request: SandboxRequest) -> Outcome<SandboxRequest> {
+        if request.image.is_none() && self.images.contains_key(DEFAULT_IMAGE) {
+            request.image = Some(DEFAULT_IMAGE.to_owned());
         }
-        wishes.image.as_ref().map(|name| pick("image", name, &self.images)).transpose()?;
-        let granted = self.spec(&wishes)?;
-        let what = match wishes.to_spec()?.settings().find(|setting| !granted.contains(setting)) {
-            None => return Ok(wishes),
+        request.image.as_ref().map(|name| pick("image", name, &self.images)).transpose()?;
+        let granted = self.spec(&request)?;
+        let what = match request.to_spec()?.settings().find(|setting| !granted.contains(setting)) {
+            None => return Ok(request),
             Some(Setting::AllowNet(rule)) => format!("the rule {:?}", rule.to_string()),
             Some(Setting::Ask(_)) => "`ask`".to_owned(),
             Some(_) => "a limit".to_owned(),
@@ -153,13 +154,14 @@ impl Charter {
         )))
     }
 
-    /// The grant, narrowed by `wishes`. They may be older than the grant, and then give way.
-    pub(super) fn spec(&self, wishes: &Wishes) -> Outcome<Spec> {
-        let requested = wishes.to_spec()?;
-        let mut spec = self.grant.clone();
+    /// The operator's policy, narrowed by `request`. A stored request may ask for more than a
+    /// policy that has since been tightened, and the policy then wins.
+    pub(super) fn spec(&self, request: &SandboxRequest) -> Outcome<Spec> {
+        let requested = request.to_spec()?;
+        let mut spec = self.policy.clone();
         spec.retain(|setting| match setting.key() {
-            Key::AllowNet => wishes.allow_net.is_none() || requested.contains(setting),
-            Key::Ask => wishes.ask,
+            Key::AllowNet => request.allow_net.is_none() || requested.contains(setting),
+            Key::Ask => request.ask,
             // The worker keeps this time itself, and stops the sandbox so that it can start again.
             Key::Timeout => false,
             _ => true,
@@ -168,19 +170,19 @@ impl Charter {
         Ok(spec)
     }
 
-    /// The limits of a sandbox with these wishes.
-    pub(super) fn limits(&self, wishes: &Wishes) -> Limits {
+    /// The limits of a sandbox that was made with this request.
+    pub(super) fn limits(&self, request: &SandboxRequest) -> Limits {
         // Only a damaged record can fail, and then the sandbox does not start.
-        Limits::of(self.spec(wishes).as_ref().unwrap_or(&self.grant))
+        Limits::of(self.spec(request).as_ref().unwrap_or(&self.policy))
     }
 
-    pub(super) fn builder(&self, wishes: &Wishes) -> Outcome<Builder> {
-        let mut spec = self.spec(wishes)?;
+    pub(super) fn builder(&self, request: &SandboxRequest) -> Outcome<Builder> {
+        let mut spec = self.spec(request)?;
         for (name, value) in &self.env {
             spec.add(Setting::SetEnv(Assignment::new(name, value)), "the operator's policy");
         }
         let builder = Sandbox::builder().anonymous().ask_only_public().spec(spec);
-        match &wishes.image {
+        match &request.image {
             Some(name) => Ok(builder.rootfs(pick("image", name, &self.images)?)),
             None if self.images.contains_key(DEFAULT_IMAGE) => {
                 Err(Problem::conflict("the operator no longer offers the host's system"))

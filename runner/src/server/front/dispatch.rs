@@ -17,8 +17,8 @@ use super::worker::Worker;
 use crate::server::config::Digest;
 use crate::server::problem::{Outcome, Problem};
 
-/// A shorter one could be guessed. This also refuses the hash of a variable that was not set.
-const SHORTEST_TOKEN: usize = 16;
+/// A shorter token could be guessed. This also refuses the hash of a variable that was not set.
+const MIN_TOKEN_LENGTH: usize = 16;
 
 #[derive(Clone, Copy)]
 enum Bearer {
@@ -26,7 +26,7 @@ enum Bearer {
     Monitor,
 }
 
-pub(super) struct Gate {
+pub(super) struct Dispatcher {
     workers: Vec<Arc<Worker>>,
     tokens: Vec<(Digest, Bearer)>,
     /// The requests of no tenant.
@@ -34,30 +34,33 @@ pub(super) struct Gate {
     draining: watch::Receiver<bool>,
 }
 
-impl Gate {
+impl Dispatcher {
     pub(super) fn new(
         workers: Vec<Arc<Worker>>,
         metrics_tokens: Vec<Digest>,
         draining: watch::Receiver<bool>,
-    ) -> Gate {
+    ) -> Dispatcher {
         let mut tokens: Vec<_> = metrics_tokens.into_iter().map(|t| (t, Bearer::Monitor)).collect();
         for (index, worker) in workers.iter().enumerate() {
             tokens
                 .extend(worker.account.tokens.iter().map(|&token| (token, Bearer::Tenant(index))));
         }
-        Gate { workers, tokens, others: RequestStats::default(), draining }
+        Dispatcher { workers, tokens, others: RequestStats::default(), draining }
     }
 
     pub(super) async fn answer(&self, request: Request<Incoming>) -> Response {
-        let (started, bearer) = (Instant::now(), self.identify(request.headers()));
-        let (method, uri) = (request.method().clone(), request.uri().clone());
+        let started = Instant::now();
+        let bearer = self.identify(request.headers());
+        let method = request.method().clone();
+        let uri = request.uri().clone();
         let unread =
             Arc::new(AtomicU64::new(request.body().size_hint().exact().unwrap_or(u64::MAX)));
         let request = request.map(|body| counting_down(body, Arc::clone(&unread)));
         let mut response = self.route(request, bearer).await.into_response();
         let headers = response.headers_mut();
         headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        // An answer that comes ahead of the body's end may end the connection, so it says so.
+        // If the request's body has not been read to its end the connection may be closed, so tell
+        // the client.
         if bearer.is_none() || unread.load(Relaxed) > 0 {
             headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
@@ -74,7 +77,7 @@ impl Gate {
     fn identify(&self, headers: &HeaderMap) -> Option<Bearer> {
         let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
         let token = token.trim();
-        if !scheme.eq_ignore_ascii_case("bearer") || token.len() < SHORTEST_TOKEN {
+        if !scheme.eq_ignore_ascii_case("bearer") || token.len() < MIN_TOKEN_LENGTH {
             return None;
         }
         let digest = ring::digest::digest(&ring::digest::SHA256, token.as_bytes());
@@ -91,7 +94,7 @@ impl Gate {
             (_, None) => {
                 let problem = Problem::unauthenticated(format!(
                     "send `Authorization: Bearer TOKEN` with a token that this server knows, of \
-                     {SHORTEST_TOKEN} characters or more"
+                     {MIN_TOKEN_LENGTH} characters or more"
                 ));
                 Ok(([(header::WWW_AUTHENTICATE, "Bearer")], problem).into_response())
             }
@@ -105,7 +108,7 @@ impl Gate {
             (_, Some(Bearer::Monitor)) => Err(Problem::forbidden("this token only reads /metrics")),
             (path, Some(Bearer::Tenant(index))) => {
                 let worker = &self.workers[index];
-                let place = Arc::clone(&worker.requests).try_acquire_owned().map_err(|_| {
+                let permit = Arc::clone(&worker.requests).try_acquire_owned().map_err(|_| {
                     let most = worker.account.max_requests;
                     Problem::quota(format!(
                         "all {most} of your requests are under way; let one end"
@@ -118,7 +121,7 @@ impl Gate {
                 keep_only_content_headers(&mut parts.headers);
                 parts.version = axum::http::Version::HTTP_11;
                 let request = Request::from_parts(parts, body);
-                let mut response = worker.send(request, Some(place)).await?;
+                let mut response = worker.send(request, Some(permit)).await?;
                 keep_only_content_headers(response.headers_mut());
                 Ok(response)
             }
@@ -133,7 +136,7 @@ fn counting_down(body: Incoming, unread: Arc<AtomicU64>) -> Body {
     }))
 }
 
-/// So no token reaches a worker, and each hop does its own framing.
+/// Drops all other headers, so that no token reaches a worker and each hop does its own framing.
 fn keep_only_content_headers(headers: &mut HeaderMap) {
     let all = std::mem::take(headers);
     for name in [header::CONTENT_TYPE, header::CONTENT_LENGTH, header::ALLOW] {

@@ -15,47 +15,48 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFl
 use sentry::Channel;
 use sentry::protocol::{Event, Request};
 
-use super::{PATIENCE, SOCKET_NAME, VERSION, Welcome, socket_at};
+use super::{CommandDefaults, JOIN_TIMEOUT, SOCKET_NAME, VERSION, socket_at};
 use crate::sandbox::Control;
 use crate::threads;
 
-const MOST_JOINED: usize = 256;
+const MAX_JOINED: usize = 256;
 const BACKLOG: i32 = 128;
 
 /// The socket through which commands join. It must not outlive the overlay's lock.
-pub(in crate::sandbox) struct Door {
+pub(in crate::sandbox) struct JoinListener {
     path: PathBuf,
     listener: Arc<OwnedFd>,
-    acceptor: Option<JoinHandle<Vec<Visit>>>,
+    acceptor: Option<JoinHandle<Vec<Client>>>,
 }
 
 /// One joined command's stream, and the thread that serves it.
-type Visit = (Arc<UnixStream>, JoinHandle<()>);
+type Client = (Arc<UnixStream>, JoinHandle<()>);
 
-struct Inside {
+struct Shared {
     control: Arc<Control>,
-    welcome: Welcome,
+    defaults: CommandDefaults,
 }
 
-impl Door {
+impl JoinListener {
     /// Listens in the folder of an overlay whose lock is held.
     pub(in crate::sandbox) fn open(
         folder: &Path,
         control: Arc<Control>,
-        welcome: Welcome,
-    ) -> io::Result<Door> {
+        defaults: CommandDefaults,
+    ) -> io::Result<JoinListener> {
         let path = folder.join(SOCKET_NAME);
         // A killed run leaves its socket.
         let _ = std::fs::remove_file(&path);
         let listener = Arc::new(socket_at(folder, |socket, address| {
             rustix::net::bind(socket, address).and_then(|()| rustix::net::listen(socket, BACKLOG))
         })?);
-        let (shared, inside) = (Arc::clone(&listener), Arc::new(Inside { control, welcome }));
-        let acceptor = threads::spawn("door", move || accept_all(&shared, &inside))?;
-        Ok(Door { path, listener, acceptor: Some(acceptor) })
+        let shared = Arc::clone(&listener);
+        let sandbox = Arc::new(Shared { control, defaults });
+        let acceptor = threads::spawn("join listener", move || accept_all(&shared, &sandbox))?;
+        Ok(JoinListener { path, listener, acceptor: Some(acceptor) })
     }
 
-    /// Waits until all who joined have been told of their commands' ends. The sentry must be gone.
+    /// Waits until each client has been told that its command ended. The sentry must be gone.
     pub(in crate::sandbox) fn close(mut self) {
         let acceptor = self.acceptor.take();
         drop(self);
@@ -66,57 +67,59 @@ impl Door {
     }
 }
 
-impl Drop for Door {
+impl Drop for JoinListener {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(&self.path);
         let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
     }
 }
 
-/// Returns, once the listener has been shut down, the visits that may not have ended.
-fn accept_all(listener: &OwnedFd, inside: &Arc<Inside>) -> Vec<Visit> {
-    let mut visits: Vec<Visit> = Vec::new();
+/// Returns, once the listener has been shut down, the clients whose commands may not have ended.
+fn accept_all(listener: &OwnedFd, sandbox: &Arc<Shared>) -> Vec<Client> {
+    let mut clients: Vec<Client> = Vec::new();
     loop {
         let accepted = rustix::net::accept_with(listener, SocketFlags::CLOEXEC);
-        visits.retain(|(_, thread)| !thread.is_finished());
+        clients.retain(|(_, thread)| !thread.is_finished());
         match accepted {
-            Ok(_) if visits.len() >= MOST_JOINED => {}
-            Ok(caller) => match admit(&caller, inside) {
-                Ok(visit) => visits.push(visit),
+            Ok(_) if clients.len() >= MAX_JOINED => {}
+            Ok(caller) => match serve_client(&caller, sandbox) {
+                Ok(client) => clients.push(client),
                 Err(error) => tracing::debug!(%error, "a command could not join"),
             },
-            Err(Errno::INVAL) => return visits,
+            Err(Errno::INVAL) => return clients,
             // Descriptors or memory have run out, which may pass.
             Err(_) => std::thread::sleep(Duration::from_millis(100)),
         }
     }
 }
 
-fn admit(caller: &OwnedFd, inside: &Arc<Inside>) -> io::Result<Visit> {
+fn serve_client(caller: &OwnedFd, sandbox: &Arc<Shared>) -> io::Result<Client> {
     let user = rustix::net::sockopt::socket_peercred(caller)?.uid;
     if user.as_raw() != nix::unistd::geteuid().as_raw() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     let (ours, theirs) = UnixStream::pair()?;
-    ours.set_write_timeout(Some(PATIENCE))?;
+    ours.set_write_timeout(Some(JOIN_TIMEOUT))?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut extras, rights) = (SendAncillaryBuffer::new(&mut space), [theirs.as_fd()]);
+    let mut extras = SendAncillaryBuffer::new(&mut space);
+    let rights = [theirs.as_fd()];
     extras.push(SendAncillaryMessage::ScmRights(&rights));
     rustix::net::sendmsg(caller, &[IoSlice::new(&[0])], &mut extras, SendFlags::NOSIGNAL)?;
 
-    let (stream, inside) = (Arc::new(ours), Arc::clone(inside));
+    let stream = Arc::new(ours);
+    let sandbox = Arc::clone(sandbox);
     let served = Arc::clone(&stream);
     let thread = threads::spawn("joined command", move || {
-        serve(&served, &inside).unwrap_or_else(|error| tracing::debug!(%error, "a join failed"));
+        serve(&served, &sandbox).unwrap_or_else(|error| tracing::debug!(%error, "a join failed"));
         let _ = served.shutdown(Shutdown::Both);
     })?;
     Ok((stream, thread))
 }
 
 /// Starts one command, and passes its signals in and its events out.
-fn serve(stream: &UnixStream, Inside { control, welcome }: &Inside) -> io::Result<()> {
+fn serve(stream: &UnixStream, Shared { control, defaults }: &Shared) -> io::Result<()> {
     Channel::<_, ()>::new(stream.try_clone()?).send(&VERSION, &[])?;
-    Channel::<_, ()>::new(stream.try_clone()?).send(welcome, &[])?;
+    Channel::<_, ()>::new(stream.try_clone()?).send(defaults, &[])?;
     let channel = Channel::<Event, Request>::new(stream.try_clone()?);
     let Some((Request::Spawn(their_id, command), stdio)) = channel.receive()? else {
         return Ok(());
@@ -133,7 +136,8 @@ fn serve(stream: &UnixStream, Inside { control, welcome }: &Inside) -> io::Resul
         while let Ok(Some((Request::Signal { signal, group, .. }, _))) = channel.receive() {
             send_signal(signal, group);
         }
-        // Nobody waits for it any more. To a command that has ended this does nothing.
+        // The client has gone, so kill its command. The sentry ignores this if the command has
+        // ended.
         send_signal(libc::SIGKILL, true);
     };
     let mut pass_events = || {

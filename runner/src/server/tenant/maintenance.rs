@@ -1,4 +1,4 @@
-//! What happens with time: sandboxes expire, storage is measured, and old logs go.
+//! The periodic work: stopping idle sandboxes, measuring storage, and removing old logs.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,19 +8,19 @@ use super::{Slot, Tenant, blocking};
 use crate::server::problem::Outcome;
 
 const TICK: Duration = Duration::from_millis(500);
-/// Measuring takes at most one part in this many of the time.
+/// Storage is measured again only after this many times as long as the last measurement took.
 const MEASURING_SHARE: u32 = 50;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 /// How long the audit log of a deleted sandbox stays, for the operator.
-const LOG_LIFE: Duration = Duration::from_secs(7 * 86_400);
+const LOG_RETENTION: Duration = Duration::from_secs(7 * 86_400);
 
 pub(super) async fn run(tenant: Arc<Tenant>) {
     let report = |outcome: Outcome<()>| {
-        outcome
-            .unwrap_or_else(|problem| tracing::warn!(tenant = tenant.charter.tenant, "{problem}"))
+        outcome.unwrap_or_else(|problem| tracing::warn!(tenant = tenant.config.tenant, "{problem}"))
     };
     let started = Instant::now();
-    let (mut measure_at, mut sweep_at) = (started, started);
+    let mut measure_at = started;
+    let mut sweep_at = started;
     loop {
         for slot in tenant.slots() {
             report(expire(&tenant, &slot, started).await);
@@ -28,8 +28,9 @@ pub(super) async fn run(tenant: Arc<Tenant>) {
         let now = Instant::now();
         if now >= sweep_at {
             let state = tenant.state.clone();
-            let sweep =
-                move || Ok(state.forget_logs_before(SystemTime::now() - LOG_LIFE).map(drop)?);
+            let sweep = move || {
+                Ok(state.forget_logs_before(SystemTime::now() - LOG_RETENTION).map(drop)?)
+            };
             report(blocking(sweep).await);
             tenant.is_storage_stale.store(true, Relaxed);
             sweep_at = now + SWEEP_INTERVAL;
@@ -44,21 +45,22 @@ pub(super) async fn run(tenant: Arc<Tenant>) {
 }
 
 async fn expire(tenant: &Arc<Tenant>, slot: &Arc<Slot>, started: Instant) -> Outcome<()> {
-    // Whoever has the turn is using it.
-    let Some(mut turn) = slot.turn.try_lock().ok().filter(|is_removed| !**is_removed) else {
+    // A sandbox that is locked is in use.
+    let Some(mut guard) = slot.mutex.try_lock().ok().filter(|is_removed| !**is_removed) else {
         return Ok(());
     };
-    let (charter, unused) = (&tenant.charter, slot.last_used().elapsed().unwrap_or_default());
-    let is_idle = unused >= charter.idle && !slot.is_attended();
+    let config = &tenant.config;
+    let unused = slot.last_used().elapsed().unwrap_or_default();
+    let is_idle = unused >= config.idle && !slot.has_commands();
     match slot.uptime() {
-        Some(uptime) if charter.grant.timeout().is_some_and(|&most| uptime >= most) => {}
+        Some(uptime) if config.policy.timeout().is_some_and(|&most| uptime >= most) => {}
         Some(_) if is_idle || slot.has_failed() => {}
         // A worker that was killed had no chance to record its sandboxes' last use.
-        None if charter.keep.is_some_and(|keep| unused.min(started.elapsed()) >= keep) => {
-            return tenant.remove(slot, &mut turn).await;
+        None if config.keep.is_some_and(|keep| unused.min(started.elapsed()) >= keep) => {
+            return tenant.remove(slot, &mut guard).await;
         }
         _ => return Ok(()),
     }
-    tenant.halt(slot, &turn).await;
+    tenant.stop_locked(slot, &guard).await;
     Ok(())
 }

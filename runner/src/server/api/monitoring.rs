@@ -13,12 +13,12 @@ use usrun::record::microseconds;
 use usrun::{Log, LogReader};
 
 use super::Shared;
-use super::extract::{Last, Object, Query, TheSandbox};
+use super::extract::{LastParam, Object, Query, TheSandbox};
 use super::route::NDJSON;
 use super::streams::{PIECE_SIZE, Source, respond};
 use crate::server::problem::{Outcome, Problem};
 
-const PAUSE: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Following {
@@ -66,7 +66,7 @@ pub(super) async fn questions(TheSandbox(slot): TheSandbox) -> Json<QuestionList
 
 pub(super) async fn answer(
     TheSandbox(slot): TheSandbox,
-    Last(id): Last,
+    LastParam(id): LastParam,
     Object(Reply { answer }): Object<Reply>,
 ) -> Outcome<StatusCode> {
     let answer = match answer {
@@ -88,10 +88,10 @@ pub(super) async fn audit(
     let mut logs = tenant.state.logs()?;
     logs.retain(|log| log.overlay() == Some(&slot.name));
     let since_us = microseconds(slot.record.created);
-    Ok(respond(NDJSON, Trail { logs, reader: None, since_us, follows: follow }))
+    Ok(respond(NDJSON, AuditStream { logs, reader: None, since_us, follows: follow }))
 }
 
-struct Trail {
+struct AuditStream {
     /// The newest first. The last is being read.
     logs: Vec<Log>,
     reader: Option<LogReader>,
@@ -109,13 +109,14 @@ fn is_for_tenants(line: &str) -> bool {
     serde_json::from_str(line).is_ok_and(|Head { event }| event != "refuse_file")
 }
 
-impl Source for Trail {
+impl Source for AuditStream {
     async fn next(&mut self) -> Outcome<Option<Bytes>> {
         while let Some(log) = self.logs.last() {
             if self.reader.is_none() {
                 self.reader = log.read().ok().filter(|reader| reader.start_us() >= self.since_us);
             }
-            let (may_grow, mut lines) = (self.follows && log.is_running(), String::new());
+            let may_grow = self.follows && log.is_running();
+            let mut lines = String::new();
             while lines.len() < PIECE_SIZE
                 && let Some(reader) = &mut self.reader
                 && let Some(line) = reader.next_line()?
@@ -127,7 +128,7 @@ impl Source for Trail {
             if !lines.is_empty() {
                 return Ok(Some(lines.into()));
             } else if may_grow {
-                tokio::time::sleep(PAUSE).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             } else {
                 (self.reader, _) = (None, self.logs.pop());
             }
