@@ -19,17 +19,17 @@ macro_rules! subjects {
 
             #[test]
             fn invoking_user() {
-                compare_all(stringify!($subject), User::Invoking, None);
+                compare_all(stringify!($subject), User::Invoking, &[], None);
             }
 
             #[test]
             fn locked_down() {
-                compare_all(stringify!($subject), User::LockedDown, None);
+                compare_all(stringify!($subject), User::LockedDown, &[], None);
             }
 
             #[test]
             fn without_optional_features() {
-                compare_all(stringify!($subject), User::LockedDown, Some(OLD_HOST));
+                compare_all(stringify!($subject), User::LockedDown, &[], Some(OLD_HOST));
             }
         })*
 
@@ -42,6 +42,13 @@ macro_rules! subjects {
 }
 
 subjects!(exec, fs, ipc, lock, net, proc, signal, task, tty, unix);
+
+#[test]
+fn isolated() {
+    for subject in ["exec", "fs", "lock"] {
+        compare_all(subject, User::LockedDown, &["--isolate"], None);
+    }
+}
 
 /// Names and scripts.
 fn cases(subject: &str) -> Vec<(String, String)> {
@@ -99,12 +106,12 @@ fn difference(name: &str, expected: &str, got: &Output) -> Option<String> {
     })
 }
 
-fn compare_all(subject: &str, user: User, without: Option<&str>) {
+fn compare_all(subject: &str, user: User, options: &[&str], without: Option<&str>) {
     let failures: Vec<_> = chosen(subject)
         .filter_map(|(name, script)| {
             let native = prepared(user, &script);
             let expected = call(native.command("sh"), "run").ok();
-            difference(&name, &expected, &sandboxed(user, &script, &[], without))
+            difference(&name, &expected, &sandboxed(user, &script, options, without))
         })
         .collect();
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));

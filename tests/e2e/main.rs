@@ -17,6 +17,7 @@ mod crashes;
 mod deployment;
 mod exec;
 mod held;
+mod isolate;
 mod learn;
 mod library;
 mod like_linux;

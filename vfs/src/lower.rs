@@ -20,6 +20,7 @@ use crate::host::{self, FOLDER_HANDLE, FOLDER_READ, if_present};
 use crate::ring::Ring;
 use crate::store::contents::Contents;
 use crate::store::frozen::{Frozen, FrozenFile};
+use crate::store::record::Number;
 use crate::view::Image;
 use crate::view::compiled::{Appearance, CompiledView, Scope};
 use crate::{DirEntry, Kind, Result, Stat, Time, View, ViewError};
@@ -127,8 +128,18 @@ impl Lower {
         self.frozen.get().is_some_and(|frozen| frozen.read().covers(folder, name))
     }
 
+    /// Whether `path` is at or below a folder that is frozen whole.
+    pub fn is_in_frozen_tree(&self, path: &[u8]) -> bool {
+        self.frozen.get().is_some_and(|frozen| frozen.read().is_in_tree(path))
+    }
+
+    /// The host path of a frozen file whose data is `content`.
+    pub fn frozen_path_of(&self, content: Number) -> Option<Vec<u8>> {
+        self.frozen.get()?.read().path_of(content)
+    }
+
     /// `None` if the name follows the host.
-    fn frozen_file(&self, folder: &HostFolder, name: &[u8]) -> Option<Result<FrozenFile>> {
+    pub fn frozen_file(&self, folder: &HostFolder, name: &[u8]) -> Option<Result<FrozenFile>> {
         let frozen = self.frozen.get()?.read();
         let file = || frozen.get(&folder.path, name).cloned().ok_or(Errno::ENOENT);
         frozen.covers(&folder.path, name).then(file)
@@ -265,9 +276,10 @@ impl Lower {
         let mut to_ask: Vec<Box<[u8]>> = self.view.names_in(&folder.scope).map(Box::from).collect();
         let named = to_ask.len();
         if folder.scope.is_shown() {
-            let opened = match self.open_folder(folder, FOLDER_READ) {
-                Err(Errno::EACCES) => None,
-                other => if_present(other)?,
+            let is_live = !self.is_in_frozen_tree(&folder.path);
+            let opened = match is_live.then(|| self.open_folder(folder, FOLDER_READ)) {
+                None | Some(Err(Errno::EACCES)) => None,
+                Some(other) => if_present(other)?,
             };
             let mut visit = |name: &[u8], ino, kind| match kind {
                 _ if to_ask[..named].binary_search_by(|known| (**known).cmp(name)).is_ok() => {}

@@ -159,7 +159,7 @@ impl Overlay {
         let mut old_data =
             (before.old_kind() == Some(Kind::File)).then(|| Data::Host(before.path.clone().into()));
         if let Some((old, host)) = old.as_mut().zip(before.old.as_ref())
-            && let Some(base) = self.snapshot.bases.get(&before.path)
+            && let Some(base) = self.base(&before.path)
             && let Some(saved) = base.saved.filter(|_| before.conflict.is_some())
             && old.kind == Kind::File
             && difference.new.as_ref().and_then(followed) != Some(&before.path)
@@ -177,7 +177,7 @@ impl Overlay {
         let mut change = Change {
             path: as_path(&difference.path).to_owned(),
             content_changed: match renamed_from {
-                Some(_) => matches!(new_data, Some(Data::Stored(_))),
+                Some(_) => matches!(new_data, Some(Data::Stored(_))) && new_data != old_data,
                 None => difference.content_changed,
             },
             implied: is_whole && !descendants(differences, index).is_empty(),

@@ -184,6 +184,10 @@ impl Overlay {
             (kind, _) if Kind::of_mode(then.mode) != Some(kind) => true,
             (Kind::Directory, _) => false,
             _ if *then == Identity::of(now) => false,
+            (Kind::Symlink, _) if self.isolates(path) => {
+                let target = self.start_at(path).and_then(|start| start.target.as_deref());
+                as_path(path).read_link().ok().as_deref() != target.map(as_path)
+            }
             (Kind::File, Some(saved)) => !self.same_meaning(path, &saved, &Data::Host(path.into())),
             // A new link, a new mode or an undone commit moves only the ctime and inode number.
             _ => (then.size, then.mtime) != (now.size, now.mtime),
@@ -191,7 +195,7 @@ impl Overlay {
     }
 
     /// Whether two versions of `path` are equal, or are git indexes that stage the same.
-    fn same_meaning(&self, path: &[u8], one: &Data, other: &Data) -> bool {
+    pub(super) fn same_meaning(&self, path: &[u8], one: &Data, other: &Data) -> bool {
         let staged = |data| git::index::staged(&self.read_index(data)?);
         self.same_bytes(one, other)
             || (is_git_index(path) && staged(one).is_some_and(|one| Some(one) == staged(other)))
@@ -211,15 +215,17 @@ impl Walk<'_> {
         };
         let node = visit.guest.as_ref().and_then(|folder| overlay.node(folder));
         let mut names: BTreeSet<Box<[u8]>> = BTreeSet::new();
-        let list = |folder: &HostFolder| overlay.lower.list(folder).context("list", path);
+        let list = |folder: &HostFolder| overlay.lower_list(folder).context("list", path);
 
         if origin != Some(&visit.path) {
             // In an image, `handle` is only the way to the host's files that are mounted here.
             let in_image = sides.here.scope.is_in_image();
             let has_old_side =
                 if in_image { visit.host_has_folder } else { sides.handle.is_some() };
-            for side in sides.lower.iter().chain(has_old_side.then_some(&sides.here)) {
-                names.extend(list(side)?.into_iter().map(|entry| entry.name));
+            let guests = sides.lower.as_deref().map(list);
+            let hosts = has_old_side.then(|| overlay.lower.list(&sides.here).context("list", path));
+            for side in guests.into_iter().chain(hosts) {
+                names.extend(side?.into_iter().map(|entry| entry.name));
             }
             if has_old_side && !in_image {
                 names.extend(self.unseen_files(visit, &sides.here, &names));
@@ -232,6 +238,7 @@ impl Walk<'_> {
             });
             names.extend(wanted.map(|entry| entry.name));
         }
+        names.extend(overlay.committed_names.get(&*visit.path).into_iter().flatten().cloned());
         let entries = node.map(|node| &node.entries);
         let unlisted = entries.into_iter().flat_map(|entries| entries.keys());
         for name in names.iter().chain(unlisted.filter(|name| !names.contains(*name))) {
@@ -331,10 +338,11 @@ impl Walk<'_> {
         };
         self.read_host_side(sides, &scope, &mut difference)?;
         let path = &*difference.path;
-        let base = overlay.snapshot.bases.get(path);
+        let (base, is_isolated) = (overlay.base(path), overlay.isolates(path));
+        let base = base.as_ref();
         let is_accounted = base.is_some()
             || difference.is_shipped
-            || above.carried && !is_uncovered(overlay, above, path);
+            || !is_isolated && above.carried && !is_uncovered(overlay, above, path);
 
         if difference.new.is_none() && difference.old.is_some() && !is_accounted && !above.replaced
         {
@@ -349,10 +357,19 @@ impl Walk<'_> {
             difference.barred = Some(Hold::TooDeep);
         }
         self.queue_folder(above, &difference, is_accounted);
+        let is_unchanged = is_isolated && self.is_left_to_host(&difference);
+        if is_unchanged && !difference.adds_folder() {
+            return Ok(());
+        }
+        let at_origin = overlay.fit_to_host(&mut difference);
         if self.differs(&mut difference, base) {
-            difference.conflict = self.conflict(&difference, base, is_accounted);
+            difference.conflict = self.conflict(&difference, base, is_accounted).or(at_origin);
             difference.is_superseded = difference.new.is_some();
-            weigh_times(&mut difference, base, above.vacated_at, above.refilled);
+            if is_isolated {
+                difference.is_lost_anchor = is_unchanged;
+            } else {
+                weigh_times(&mut difference, base, above.vacated_at, above.refilled);
+            }
             self.result.differences.push(difference);
         } else if let Some(origin) = difference.new.as_ref().and_then(followed)
             && *origin != *difference.path
@@ -361,6 +378,16 @@ impl Walk<'_> {
             self.arrived.push(origin.into());
         }
         Ok(())
+    }
+
+    /// Whether the guest has not changed an isolated path, so that the host's version stands.
+    fn is_left_to_host(&mut self, Difference { path, new, .. }: &Difference) -> bool {
+        let Some(new) = new.as_ref() else { return false };
+        let is_unchanged = self.overlay.is_as_at_start(path, new);
+        if is_unchanged && new.origin_path() != Some(path) {
+            self.result.kept_equal.insert(path.clone());
+        }
+        is_unchanged
     }
 
     fn read_host_side(&self, sides: &Sides, scope: &Scope, into: &mut Difference) -> Result<()> {
@@ -405,7 +432,7 @@ impl Walk<'_> {
         {
             return;
         }
-        let base = self.overlay.snapshot.bases.get(path);
+        let base = self.overlay.base(path);
         let is_vacated = host_has_folder && guest.and_then(GuestFile::origin_path) != Some(path);
         let vacated_at = above.vacated_at.or(base.map(|base| base.identity.ctime));
         let is_moved = is_vacated && self.origins.contains(path);
@@ -503,8 +530,8 @@ impl Walk<'_> {
         }
         // Another name of a changed file has the base that was recorded for the first.
         let first_name = difference.new.as_ref().filter(|new| new.stat.id() == old.stat.id());
-        let base = base.or_else(|| overlay.snapshot.bases.get(first_name?.origin_path()?))?;
-        overlay.host_changed(base, path, &old.stat).then_some(ConflictReason::Changed)
+        let base = base.copied().or_else(|| overlay.base(first_name?.origin_path()?))?;
+        overlay.host_changed(&base, path, &old.stat).then_some(ConflictReason::Changed)
     }
 
     fn finish(self) -> Comparison {

@@ -79,7 +79,7 @@ impl Overlay {
         let mut origin = None;
         if let Some(path) = node.origin.as_deref() {
             let at = self.lower.origin_at(path);
-            let found = self.lower.stat(&at.folder, &at.name).context("inspect", as_path(path))?;
+            let found = self.lower_stat(&at.folder, &at.name).context("inspect", as_path(path))?;
             origin = found.filter(|found| found.kind() == node.kind()).map(|found| (path, found));
         }
         origin.inspect(|(_, found)| attributes.follow_origin(found, true));
@@ -93,7 +93,7 @@ impl Overlay {
             pristine: false,
         };
         if node.kind() == Kind::File {
-            file.data = file.origin.as_ref().map(|(path, _)| Data::Host(Arc::clone(path)));
+            file.data = file.origin_path().map(|path| self.lower_data(path));
             if node.owns(Own::CONTENT) {
                 let content = host::if_present(self.contents.stat(number));
                 let Some(content) = content.context("inspect", &self.contents.path)? else {
@@ -111,8 +111,8 @@ impl Overlay {
             }
         }
         file.pristine = origin.is_some_and(|(path, found)| {
-            let is_same_link = || self.lower_target(path).as_deref() == node.target.as_deref();
-            !matches!(file.data, Some(Data::Stored(_)))
+            let is_same_link = || self.lower_target(path).ok() == node.target;
+            file.data != Some(Data::Stored(number))
                 && (node.kind() != Kind::Symlink || is_same_link())
                 && !access_differs(&found, &file.stat)
                 && !self.xattrs_differ(node, path)
@@ -120,13 +120,12 @@ impl Overlay {
         Ok(Some(file))
     }
 
-    fn lower_target(&self, path: &[u8]) -> Option<Vec<u8>> {
-        let at = self.lower.origin_at(path);
-        self.lower.read_link(&at.folder, &at.name).ok()
-    }
-
     /// Whether a content file still holds what was copied into it from `path`.
     fn is_untouched(&self, number: Number, content: &Stat, path: &[u8], now: &Stat) -> bool {
+        if self.isolates(path) {
+            return content.size == now.size
+                && self.same_bytes(&Data::Stored(number), &self.lower_data(path));
+        }
         let Some(base) = self.snapshot.bases.get(path) else { return false };
         !self.counts_reverts
             && content.size == base.identity.size
@@ -160,7 +159,7 @@ impl Overlay {
         name: &[u8],
     ) -> Result<Option<GuestFile>> {
         let path: Arc<[u8]> = join(&folder.path, name).into();
-        let Some(stat) = self.lower.stat(folder, name).context("inspect", as_path(&path))? else {
+        let Some(stat) = self.lower_stat(folder, name).context("inspect", as_path(&path))? else {
             return Ok(None);
         };
         if let Some(&number) = self.linked.get(&(stat.ino, stat.btime))
@@ -168,12 +167,12 @@ impl Overlay {
         {
             return Ok(Some(file));
         }
-        let target = (stat.kind() == Kind::Symlink).then(|| self.lower.read_link(folder, name));
+        let target = (stat.kind() == Kind::Symlink).then(|| self.lower_target(&path));
         Ok(Some(GuestFile {
             number: None,
             stat,
-            data: (stat.kind() == Kind::File).then(|| Data::Host(Arc::clone(&path))),
-            target: target.transpose().context("read", as_path(&path))?.map(Box::from),
+            data: (stat.kind() == Kind::File).then(|| self.lower_data(&path)),
+            target: target.transpose().context("read", as_path(&path))?,
             origin: Some((path, stat.id())),
             pristine: true,
         }))

@@ -15,6 +15,7 @@ mod git_index;
 mod guard;
 mod guest_file;
 mod hidden;
+mod isolation;
 mod moved;
 mod moving;
 mod persist;
@@ -31,6 +32,7 @@ pub use self::change::{Change, ChangeKind, ChangeSet, Conflict, ConflictReason, 
 pub use self::commit::{CommitOptions, Committed, Progress, Recovery, commit, recover, undo};
 pub use self::git_index::tracked_by_git;
 pub use self::guard::{Guard, Hold, Mark};
+pub use self::isolation::{isolate, isolated_folders};
 pub use self::persist::Persister;
 pub use self::sparse::hole_bytes;
 pub use self::upkeep::{compact, fork, remove, salvage, size};
@@ -106,6 +108,7 @@ pub struct Overlay {
     lower: Lower,
     /// The changed host files that have several names, by inode number and time of birth.
     linked: FxHashMap<(u64, Option<Time>), Number>,
+    committed_names: isolation::CommittedNames,
     /// Whether a file that the guest wrote back to its first text still counts as the guest's.
     counts_reverts: bool,
 }
@@ -128,7 +131,16 @@ impl Overlay {
         let linked = (snapshot.nodes.iter().filter(|(_, node)| node.owns(Own::LINKS)))
             .map(|(&number, node)| ((node.attributes.stat.ino, node.attributes.stat.btime), number))
             .collect();
-        Ok(Overlay { view, snapshot, contents, lower, linked, counts_reverts: false })
+        let committed_names = isolation::committed_names(&snapshot);
+        Ok(Overlay {
+            view,
+            snapshot,
+            contents,
+            lower,
+            linked,
+            committed_names,
+            counts_reverts: false,
+        })
     }
 
     /// The view of the overlay's latest run.

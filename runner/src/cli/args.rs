@@ -264,6 +264,10 @@ pub(super) struct ViewOptions {
     #[arg(long, value_name = "DIR")]
     pub(super) rootfs: Option<PathBuf>,
 
+    /// Work on the project as it is now: your later edits and commits do not show
+    #[arg(long)]
+    pub(super) isolate: bool,
+
     /// Show a path that the default view leaves out
     #[arg(long, value_name = "PATH")]
     pub(super) show: Vec<PathBuf>,

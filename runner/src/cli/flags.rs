@@ -73,8 +73,9 @@ impl Flags {
     }
 
     fn add_view(&mut self, options: ViewOptions) -> Result<()> {
-        let ViewOptions { rootfs, show, hide, persist, env, root } = options;
+        let ViewOptions { rootfs, isolate, show, hide, persist, env, root } = options;
         self.add(rootfs, Setting::Rootfs);
+        self.switch(isolate, Setting::Isolate);
         self.add(show, Setting::Show);
         self.add(hide.into_iter().map(Pattern::new), Setting::Hide);
         self.add(persist, Setting::Persist);

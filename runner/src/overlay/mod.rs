@@ -70,6 +70,11 @@ impl Overlay {
         self.metadata.rootfs.as_ref().map(|image| Path::new(&image.0))
     }
 
+    /// Whether it has a copy of the project, so that the host's later edits do not show in it.
+    pub fn is_isolated(&self) -> bool {
+        self.metadata.run.as_ref().is_some_and(|run| run.is_isolated)
+    }
+
     /// The last command run in it.
     pub fn command(&self) -> impl Iterator<Item = &OsStr> {
         self.metadata.command.iter().map(|word| &*word.0)

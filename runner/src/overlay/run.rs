@@ -46,6 +46,10 @@ impl Run {
         }
     }
 
+    pub(crate) fn isolated_if(self, is_isolated: bool) -> Run {
+        Run { is_isolated, ..self }
+    }
+
     pub(super) fn sentry(&self) -> Option<&Path> {
         self.sentry.as_deref().map(|path| Path::new(OsStr::from_bytes(path)))
     }

@@ -1,5 +1,6 @@
 //! A sandbox's settings, and how they become a view and an overlay.
 
+mod isolation;
 mod tracked;
 mod view;
 
@@ -110,6 +111,13 @@ impl Builder {
     /// An overlay keeps its image, and needs none named when it is resumed.
     pub fn rootfs(self, folder: impl Into<PathBuf>) -> Self {
         self.with(Setting::Rootfs(folder.into()))
+    }
+
+    /// Gives commands the project and its repository as they are at the start: the host's later
+    /// edits and commits do not show. The overlay gets a copy of both, by reflink where the
+    /// filesystem has them, and stays isolated when it is resumed.
+    pub fn isolate(self) -> Self {
+        self.with(Setting::Isolate(true))
     }
 
     /// Shows a host path. Credentials below it stay hidden unless they are named themselves.
@@ -259,7 +267,8 @@ impl Builder {
         if root {
             view.appear_as_root(geteuid().as_raw(), getegid().as_raw());
         }
-        let (mut overlay, is_resumed) = self.overlay(&state, &view)?;
+        let (overlay, is_resumed) = self.overlay(&state, &view, &persisted)?;
+        let mut overlay = isolation::copy_project(overlay, is_resumed).await?;
         tracing::debug!(overlay = overlay.name(), is_resumed, project = ?view.project, "starting");
         tracing::debug!(shown = ?view.readable_roots(), withheld = ?environment.withheld);
         let shown = self.spec.shown().map(|path| resolve(&place.absolute(path)));
@@ -378,11 +387,16 @@ impl Builder {
     }
 
     /// The locked overlay, and whether it existed before.
-    fn overlay(&self, state: &State, view: &vfs::View) -> Result<(LockedOverlay, bool)> {
+    fn overlay(
+        &self,
+        state: &State,
+        view: &vfs::View,
+        persisted: &[PathBuf],
+    ) -> Result<(LockedOverlay, bool)> {
         let project = &*view.project;
         let run = Run::new(state, view.clone(), self.is_anonymous, self.sentry.as_deref());
-        let record_run = |metadata: &mut Metadata| {
-            metadata.run = Some(Arc::new(run));
+        let record_run = |metadata: &mut Metadata, is_isolated| {
+            metadata.run = Some(Arc::new(run.isolated_if(is_isolated)));
             metadata.command = self.command.iter().map(Bytes::new).collect();
             metadata.last_used = SystemTime::now();
         };
@@ -390,7 +404,7 @@ impl Builder {
         let rootfs = self.spec.rootfs().map(PathBuf::as_path);
         let Some(existing) = name.map_or(Ok(None), |name| Overlay::read(state, name))? else {
             let mut metadata = Metadata::new(project, rootfs);
-            record_run(&mut metadata);
+            record_run(&mut metadata, self.is_isolated(None, view, persisted)?);
             return Ok((LockedOverlay::create(state, name, metadata)?, false));
         };
         let mut overlay = existing.lock()?;
@@ -410,7 +424,8 @@ impl Builder {
             let project = display(project);
             tracing::warn!("{project} has been replaced; the overlay now lies over the new folder");
         }
-        overlay.update(record_run)?;
+        let is_isolated = self.is_isolated(Some(&overlay), view, persisted)?;
+        overlay.update(|metadata| record_run(metadata, is_isolated))?;
         // A killed run did not compact, and the host's later edits show only after a compaction.
         overlay.compact().unwrap_or_else(|error| tracing::warn!("{error}"));
         Ok((overlay, true))

@@ -144,6 +144,8 @@ settings! {
 
     /// An unpacked image that takes the place of the host's files.
     Rootfs(PathBuf) as rootfs: Single, "files" "rootfs", Some("rootfs");
+    /// Whether commands get a copy of the project as it is at the overlay's start.
+    Isolate(bool) as isolate: Single, "files" "isolate", Some("isolate");
     /// A path of the host that commands see.
     Show(PathBuf) as shown: List, "files" "show", Some("show");
     /// A path or glob that commands do not see.

@@ -125,7 +125,7 @@ impl Frames {
         head[4..].copy_from_slice(&checksum(length, payload).to_le_bytes());
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.bytes.len()
     }
 

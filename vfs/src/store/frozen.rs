@@ -4,19 +4,14 @@
 //! that a guest can see. Its data is a content file, which nothing writes again.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 
-use nix::errno::Errno;
-use nix::fcntl::OFlag;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::contents::Contents;
 use super::record::{Number, Record};
 use crate::bytes_path::{below, join, names, split};
-use crate::host::{self, if_present};
-use crate::lower::Lower;
-use crate::{Kind, Result, Stat};
+use crate::{Kind, Stat};
 
 /// Names in a folder. One that starts or ends with `*` stands for any with that end or start.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,20 +53,51 @@ pub struct FrozenFile {
     pub target: Option<Box<[u8]>>,
     /// A regular file's data, unless it could not be read.
     pub content: Option<Number>,
+    /// Its `user.*` attributes.
+    pub xattrs: BTreeMap<Box<[u8]>, Box<[u8]>>,
 }
+
+impl FrozenFile {
+    pub fn of(stat: Stat) -> FrozenFile {
+        FrozenFile { stat, target: None, content: None, xattrs: BTreeMap::new() }
+    }
+
+    /// Whether it is of a known type, and has a target just if it is a symlink.
+    pub fn is_valid(&self) -> bool {
+        let kind = Kind::of_mode(self.stat.mode);
+        kind.is_some_and(|kind| self.target.is_some() == (kind == Kind::Symlink))
+    }
+}
+
+type FrozenFolder = BTreeMap<Box<[u8]>, FrozenFile>;
 
 /// All that a store has frozen.
 #[derive(Clone, Debug, Default)]
 pub struct Frozen {
     /// For each folder, its frozen names. One of those that has no file is missing.
     groups: FxHashMap<Box<[u8]>, Names>,
+    /// The folders that are frozen whole, as `--isolate` has it.
+    trees: Vec<Box<[u8]>>,
     /// By folder, and then by name.
-    files: FxHashMap<Box<[u8]>, BTreeMap<Box<[u8]>, FrozenFile>>,
+    files: FxHashMap<Box<[u8]>, FrozenFolder>,
 }
 
 impl Frozen {
     pub fn is_empty(&self) -> bool {
-        self.groups.is_empty()
+        self.groups.is_empty() && self.trees.is_empty()
+    }
+
+    pub fn has_trees(&self) -> bool {
+        !self.trees.is_empty()
+    }
+
+    pub fn trees(&self) -> impl Iterator<Item = &[u8]> {
+        self.trees.iter().map(|top| &**top)
+    }
+
+    /// Whether `path` is at or below a folder that is frozen whole.
+    pub fn is_in_tree(&self, path: &[u8]) -> bool {
+        self.trees().any(|top| below(path, top).is_some())
     }
 
     /// Each folder that has frozen names, and those names.
@@ -81,11 +107,14 @@ impl Frozen {
 
     /// Whether `name` in `folder` is read from here and not from the host.
     pub fn covers(&self, folder: &[u8], name: &[u8]) -> bool {
+        let is_in_group = |(top, members): (&[u8], &Names)| {
+            below(folder, top)
+                .is_some_and(|rest| members.contains(names(rest).next().unwrap_or(name)))
+        };
         !name.is_empty()
-            && self.groups().any(|(top, members)| {
-                below(folder, top)
-                    .is_some_and(|rest| members.contains(names(rest).next().unwrap_or(name)))
-            })
+            && (self.is_in_tree(folder)
+                || self.trees().any(|top| split(top) == (folder, name))
+                || self.groups().any(is_in_group))
     }
 
     pub fn get(&self, folder: &[u8], name: &[u8]) -> Option<&FrozenFile> {
@@ -106,6 +135,19 @@ impl Frozen {
         self.groups.insert(folder.into(), names);
     }
 
+    /// Makes the folder `top` frozen whole, as the files that have been inserted at and below it.
+    pub fn add_tree(&mut self, top: &[u8]) {
+        self.trees.push(top.into());
+    }
+
+    /// The host path of a file whose data is `content`.
+    pub fn path_of(&self, content: Number) -> Option<Vec<u8>> {
+        self.files.iter().find_map(|(folder, files)| {
+            let (name, _) = files.iter().find(|(_, file)| file.content == Some(content))?;
+            Some(join(folder, name))
+        })
+    }
+
     /// Lets the group in `folder` follow the host again.
     pub fn thaw(&mut self, folder: &[u8]) {
         let Some(members) = self.groups.remove(folder) else { return };
@@ -121,6 +163,7 @@ impl Frozen {
 
     pub fn extend(&mut self, other: Frozen) {
         self.groups.extend(other.groups);
+        self.trees.extend(other.trees);
         for (folder, files) in other.files {
             self.files.entry(folder).or_default().extend(files);
         }
@@ -137,7 +180,7 @@ impl Frozen {
         }
     }
 
-    /// Passes `log` the records that give this state. A group comes after its files.
+    /// Passes `log` the records that give this state. A group or a tree comes after its files.
     pub fn records(&self, mut log: impl FnMut(&Record)) {
         for (folder, files) in &self.files {
             for (name, file) in files {
@@ -147,92 +190,10 @@ impl Frozen {
         for (folder, names) in self.groups() {
             log(&Record::FrozenGroup { folder, names: names.clone() });
         }
-    }
-
-    /// Copies the visible `members` of a host folder into `contents`, less any `skipped` name.
-    pub fn copy(
-        lower: &Lower,
-        contents: &Contents,
-        folder: &[u8],
-        members: &Names,
-        skipped: &Names,
-    ) -> Result<Frozen> {
-        let mut frozen = Frozen::default();
-        frozen.add_group(folder, members.clone());
-        let copied = walk(lower, folder, members, skipped, |path, stat| {
-            if let Some(file) = if_present(copy_file(lower, contents, path, stat))? {
-                frozen.insert(path, file);
-            }
-            Ok(())
-        });
-        copied.inspect_err(|_| frozen.remove_content(contents))?;
-        Ok(frozen)
-    }
-
-    /// Whether the host still has exactly the files that [`Frozen::copy`] found.
-    pub fn is_current(&self, lower: &Lower, skipped: &Names) -> bool {
-        let mut found = 0;
-        let is_same = self.groups().all(|(folder, members)| {
-            let compare = |path: &[u8], now: Stat| {
-                let version = |stat: &Stat| (stat.ino, stat.size, stat.ctime);
-                let (folder, name) = split(path);
-                found += 1;
-                let then = self.get(folder, name).map(|file| version(&file.stat));
-                if then == Some(version(&now)) { Ok(()) } else { Err(Errno::ESTALE) }
-            };
-            walk(lower, folder, members, skipped, compare).is_ok()
-        });
-        is_same && found == self.files.values().map(BTreeMap::len).sum::<usize>()
+        self.trees().for_each(|top| log(&Record::FrozenTree { top }));
     }
 
     pub fn remove_content(&self, contents: &Contents) {
         self.content_in_use().for_each(|number| contents.remove(number));
     }
-}
-
-fn walk(
-    lower: &Lower,
-    top: &[u8],
-    members: &Names,
-    skipped: &Names,
-    mut visit: impl FnMut(&[u8], Stat) -> Result<()>,
-) -> Result<()> {
-    let mut pending = vec![top.to_vec()];
-    while let Some(path) = pending.pop() {
-        let folder = lower.folder_at(&path);
-        lower.distrust(&folder);
-        for entry in lower.list(&folder)? {
-            if skipped.contains(&entry.name) || (path == top && !members.contains(&entry.name)) {
-                continue;
-            }
-            let Some(stat) = lower.stat(&folder, &entry.name)? else { continue };
-            let path = join(&path, &entry.name);
-            visit(&path, lower.owners.to_host(stat))?;
-            if stat.kind() == Kind::Directory {
-                pending.push(path);
-            }
-        }
-    }
-    Ok(())
-}
-
-fn copy_file(lower: &Lower, contents: &Contents, path: &[u8], stat: Stat) -> Result<FrozenFile> {
-    let origin = lower.origin_at(path);
-    let mut file = FrozenFile { stat, target: None, content: None };
-    match stat.kind() {
-        Kind::Symlink => file.target = Some(lower.read_link(&origin.folder, &origin.name)?.into()),
-        Kind::File => {
-            let (source, stat) = match lower.open(&origin, OFlag::O_NONBLOCK) {
-                Err(Errno::EACCES) => return Ok(file),
-                opened => opened?,
-            };
-            let number = contents.new_number();
-            (contents.create(number, OFlag::O_WRONLY))
-                .and_then(|copy| host::copy_content(&File::from(source), &stat, &copy, stat.size))
-                .inspect_err(|_| contents.remove(number))?;
-            (file.stat, file.content) = (stat, Some(number));
-        }
-        _ => {}
-    }
-    Ok(file)
 }

@@ -3,6 +3,7 @@
 //! No name or symlink that a guest chose exists in it.
 
 pub mod contents;
+pub mod copier;
 mod damage;
 pub mod frames;
 pub mod frozen;

@@ -72,7 +72,7 @@ pub enum Record<'a> {
     },
     /// The view of the latest run.
     View(Cow<'a, View>),
-    /// A host file as it was when its group was frozen.
+    /// A host file as it was when it was frozen.
     FrozenFile {
         path: &'a [u8],
         file: FrozenFile,
@@ -86,6 +86,16 @@ pub enum Record<'a> {
     Note {
         path: &'a [u8],
         note: &'a [u8],
+    },
+    /// This host folder is frozen, with all below it.
+    FrozenTree {
+        top: &'a [u8],
+    },
+    /// What the guest had at a path in a frozen tree when that was last committed. It means
+    /// nothing to the live tree.
+    Committed {
+        path: &'a [u8],
+        file: Option<FrozenFile>,
     },
 }
 

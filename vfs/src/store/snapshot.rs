@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::contents::Contents;
 use super::frames::{Frames, each_value};
-use super::frozen::Frozen;
+use super::frozen::{Frozen, FrozenFile};
 use super::record::{Attributes, Identity, JOURNAL_FORMAT, Number, Own, ROOT, Record, Xattrs};
 use super::{StoreError, journal};
 use crate::bytes_path::{is_normal, is_valid_name};
@@ -20,6 +20,8 @@ use crate::{Kind, View};
 
 /// Far above any number that a real overlay reaches, and low enough to make an inode number of.
 const NUMBER_LIMIT: Number = 1 << 48;
+/// A project and its git folders make three.
+const MOST_TREES: usize = 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct SavedNode {
@@ -60,6 +62,8 @@ pub struct Snapshot {
     pub nodes: FxHashMap<Number, SavedNode>,
     pub bases: FxHashMap<Box<[u8]>, Base>,
     pub frozen: Frozen,
+    /// What commits have taken from frozen trees. `None` is a removal.
+    pub committed: BTreeMap<Box<[u8]>, Option<FrozenFile>>,
     pub notes: BTreeMap<Box<[u8]>, Box<[u8]>>,
     /// The highest number in use, by a node or a content file.
     pub last_number: Number,
@@ -144,6 +148,9 @@ impl Snapshot {
             frames.seal();
         }
         self.frozen.records(|record| frames.push_alone(record));
+        for (path, file) in &self.committed {
+            frames.push_alone(&Record::Committed { path, file: file.clone() });
+        }
         for (path, note) in &self.notes {
             frames.push_alone(&Record::Note { path, note });
         }
@@ -209,13 +216,21 @@ impl Snapshot {
                 }
             }
             Record::FrozenFile { path, file } => {
-                let is_link = Kind::of_mode(file.stat.mode)? == Kind::Symlink;
-                (is_normal(path) && path != b"/" && file.target.is_some() == is_link)
-                    .then_some(())?;
+                (is_normal(path) && path != b"/" && file.is_valid()).then_some(())?;
                 self.frozen.insert(path, file);
             }
             Record::FrozenGroup { folder, names } => {
                 is_normal(folder).then(|| self.frozen.add_group(folder, names))?;
+            }
+            Record::FrozenTree { top } => {
+                let is_new =
+                    self.frozen.trees().count() < MOST_TREES && !self.frozen.is_in_tree(top);
+                (is_normal(top) && top != b"/" && is_new).then(|| self.frozen.add_tree(top))?;
+            }
+            Record::Committed { path, file } => {
+                is_normal(path).then_some(())?;
+                file.as_ref().is_none_or(FrozenFile::is_valid).then_some(())?;
+                self.committed.insert(path.into(), file);
             }
             Record::Note { path, note } => drop(self.notes.insert(path.into(), note.into())),
         }
@@ -236,6 +251,9 @@ impl Snapshot {
             base.saved.take_if(|saved| !present.contains(saved));
         }
         self.frozen.drop_content(|number| !present.contains(&number));
+        for file in self.committed.values_mut().flatten() {
+            file.content.take_if(|number| !present.contains(number));
+        }
     }
 
     /// Drops entries that lead nowhere or to a folder twice, and nodes that no name leads to.
@@ -261,11 +279,14 @@ impl Snapshot {
         });
     }
 
-    /// The content files that the snapshot needs.
+    /// The content files that the snapshot needs, each once.
     pub fn content_in_use(&self) -> impl Iterator<Item = Number> {
         let stored = self.nodes.iter().filter(|(_, node)| node.owns(Own::CONTENT));
         let saved = self.bases.values().filter_map(|base| base.saved);
-        stored.map(|(&number, _)| number).chain(saved).chain(self.frozen.content_in_use())
+        // The names of one file share its copy.
+        let committed = self.committed.values().filter_map(|file| file.as_ref()?.content);
+        let frozen: FxHashSet<Number> = self.frozen.content_in_use().chain(committed).collect();
+        stored.map(|(&number, _)| number).chain(saved).chain(frozen)
     }
 
     /// The content files that exist, and that no record names.

@@ -36,7 +36,8 @@ impl Vfs {
         if state.is_stored() {
             return attributes.with_content(real);
         }
-        if node.kind() == Kind::File && real.kind() == Kind::File {
+        let is_copy = state.frozen_copy.as_deref() == Some(&real.id());
+        if node.kind() == Kind::File && real.kind() == Kind::File && !is_copy {
             attributes.follow_origin(&self.lower.owners.to_guest(*real), state.recorded);
         }
         attributes.stat

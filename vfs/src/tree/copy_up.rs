@@ -177,7 +177,10 @@ impl Vfs {
         let is_mergeable = stat.size <= MAX_MERGE_SIZE && below(path, &self.project).is_some();
         // Its base shows whether either side has done more than refresh it.
         let is_index = stat.size <= MAX_GIT_INDEX_SIZE && is_git_index(path);
-        stat.kind() == Kind::File && (is_mergeable || is_index)
+        stat.kind() == Kind::File
+            && (is_mergeable || is_index)
+            // There, the frozen file is the base.
+            && !self.lower.is_in_frozen_tree(path)
     }
 
     /// A base that cannot be saved costs only the merge: commit then reports a conflict.

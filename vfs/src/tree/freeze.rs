@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use super::edit::Slot;
 use super::{Node, Vfs};
-use crate::bytes_path::{join, names};
-use crate::store::frozen::{Frozen, Group};
+use crate::bytes_path::{join, names, split};
+use crate::store::copier::Copier;
+use crate::store::frozen::Group;
 use crate::{Caller, Result};
 
-/// How often a copy is made again because the host changed the group meanwhile. The last stands.
-const ATTEMPTS: u32 = 20;
+/// How often the group is gone through while the host keeps changing it. The last pass stands.
+const MOST_PASSES: u32 = 20;
 const PAUSE: Duration = Duration::from_millis(25);
 
 impl Vfs {
@@ -46,21 +47,32 @@ impl Vfs {
         if self.lower.is_frozen(folder, name) {
             return Ok(());
         }
-        let mut attempt = 1;
-        let frozen = loop {
-            let frozen = Frozen::copy(&self.lower, &self.contents, &top, members, locks)?;
-            if attempt == ATTEMPTS || !self.is_locked(&top) && frozen.is_current(&self.lower, locks)
-            {
-                break frozen;
-            }
-            frozen.remove_content(&self.contents);
-            std::thread::sleep(PAUSE);
-            attempt += 1;
+        let is_wanted = |path: &[u8]| {
+            let (folder, name) = split(path);
+            !locks.contains(name) && (folder != top || members.contains(name))
         };
+        let mut copier = Copier::new(&self.lower, &self.contents);
+        for pass in 1..=MOST_PASSES {
+            // Only the members count: a writer's other files change their folder.
+            let changed = copier.pass(&self.paths_in(&top, is_wanted)?, is_wanted);
+            if changed.map_err(|(error, _)| error)?.is_none() && !self.is_locked(&top) {
+                break;
+            } else if pass > 1 {
+                std::thread::sleep(PAUSE);
+            }
+        }
+        let mut frozen = copier.finish();
+        frozen.add_group(&top, members.clone());
         let mut edit = self.edit().inspect_err(|_| frozen.remove_content(&self.contents))?;
         frozen.records(|record| edit.log(record));
         self.lower.freeze(frozen);
         Ok(())
+    }
+
+    fn paths_in(&self, top: &[u8], is_wanted: impl Fn(&[u8]) -> bool) -> Result<Vec<Vec<u8>>> {
+        let entries = self.lower.list(&self.lower.folder_at(top))?;
+        let paths = entries.iter().map(|entry| join(top, &entry.name));
+        Ok(paths.filter(|path| is_wanted(path)).collect())
     }
 
     /// The topmost folder in which `name`, or a folder above it, is a member of a group.

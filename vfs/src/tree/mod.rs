@@ -69,7 +69,7 @@ pub struct Vfs {
     edits: Mutex<EditState>,
     /// Set when the journal's buffer should be written before anything is added to it.
     journal_is_due: AtomicBool,
-    /// The stored files that have been used in this run, which the kernel may name by number.
+    /// The stored and frozen files that this run has used, which the kernel may name by number.
     opened: Mutex<FxHashMap<Number, WeakNode>>,
     /// The folders that hold mounts, kept from eviction.
     mount_folders: Mutex<Vec<Node>>,
@@ -142,8 +142,9 @@ impl Vfs {
         let Some(name) = below(host_path, as_bytes(&self.contents.path)) else {
             return self.lower.shown_as(host_path);
         };
-        let node = self.opened.lock().get(&Contents::number(name)?)?.upgrade()?;
-        Some(self.path_of(&node).bytes)
+        let number = Contents::number(name)?;
+        let node = self.opened.lock().get(&number).and_then(WeakNode::upgrade);
+        node.map(|node| self.path_of(&node).bytes).or_else(|| self.lower.frozen_path_of(number))
     }
 
     /// The number of a stored file's content, for a caller that is about to use that file.

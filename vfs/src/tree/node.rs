@@ -90,6 +90,8 @@ pub(super) struct State {
     pub linkable: bool,
     pub target: Option<Name>,
     pub content: Option<Content>,
+    /// The frozen copy that readers were given in place of its origin.
+    pub frozen_copy: Option<Box<FileId>>,
     pub xattrs: Xattrs,
     pub folder: Option<Box<Folder>>,
     pub charge: Option<Charge>,
@@ -192,10 +194,11 @@ impl Node {
         self.0.foreign.as_deref()
     }
 
-    /// The host file that it came from, also after a copy-up.
+    /// The host file that it came from, or that file's frozen copy, also after a copy-up.
     pub fn host_file(&self) -> Option<FileId> {
         let state = self.read();
-        state.origin.as_ref().map(|_| state.attributes.stat.id())
+        let copy = state.frozen_copy.as_deref().copied();
+        copy.or_else(|| state.origin.as_ref().map(|_| state.attributes.stat.id()))
     }
 
     /// Whether its content is in the overlay.

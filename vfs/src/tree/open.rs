@@ -246,9 +246,17 @@ impl Vfs {
             Err(Errno::EPERM) => self.open_origin(&node, flags - OFlag::O_NOATIME)?,
             other => other?,
         };
-        let is_frozen = (node.read().origin.as_ref())
-            .is_some_and(|origin| self.lower.is_frozen(&origin.folder.path, &origin.name));
-        let id = if is_frozen { host::stat(&fd)?.id() } else { stat.id() };
+        let origin = node.read().origin.clone();
+        let frozen = origin.and_then(|at| self.lower.frozen_file(&at.folder, &at.name)?.ok());
+        let id = match frozen.and_then(|file| file.content) {
+            Some(number) => {
+                let id = host::stat(&fd)?.id();
+                node.write().frozen_copy.get_or_insert_with(|| id.into());
+                self.opened.lock().insert(number, node.downgrade());
+                id
+            }
+            None => stat.id(),
+        };
         Ok(Opened::File { node, fd, id, stored: false })
     }
 

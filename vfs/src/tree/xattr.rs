@@ -12,12 +12,19 @@ use nix::sys::inotify::AddWatchFlags;
 use super::permission::{self, READ, WRITE};
 use super::{Node, Vfs};
 use crate::host::{self, NAME_MAX, XATTR_SIZE_MAX};
+use crate::store::frozen::FrozenFile;
 use crate::store::record::Record;
 use crate::view::compiled::Appearance;
 use crate::{Caller, Kind, Result, XattrMode};
 
 /// The most bytes of names and values that the overlay keeps for one file.
 const MAX_XATTR_BYTES: usize = 2 * XATTR_SIZE_MAX;
+
+/// Where the attributes that show through are read.
+enum LowerXattrs {
+    Host(OwnedFd),
+    Frozen(FrozenFile),
+}
 
 impl Vfs {
     /// One attribute's value.
@@ -28,8 +35,9 @@ impl Vfs {
 
     /// The attributes' names, each followed by a NUL.
     pub fn list_xattrs(&self, caller: &Caller, node: &Node) -> Result<Vec<u8>> {
-        let mut names = match self.open_for_xattrs(node) {
-            Some(file) => host::xattr_names(file.as_fd())?,
+        let mut names = match self.lower_xattrs(node) {
+            Some(LowerXattrs::Host(file)) => host::xattr_names(file.as_fd())?,
+            Some(LowerXattrs::Frozen(file)) => file.xattrs.into_keys().map(Vec::from).collect(),
             None => Vec::new(),
         };
         let state = node.read();
@@ -107,20 +115,31 @@ impl Vfs {
         if let Some(value) = node.read().xattrs.get(name) {
             return Ok(value.as_deref().map(Vec::from));
         }
-        let file = name.starts_with(b"user.").then(|| self.open_for_xattrs(node)).flatten();
-        match file.map(|file| host::get_xattr(file.as_fd(), name)) {
-            None | Some(Err(Errno::ENODATA | Errno::EOPNOTSUPP)) => Ok(None),
-            Some(value) => value.map(Some),
+        match name.starts_with(b"user.").then(|| self.lower_xattrs(node)).flatten() {
+            Some(LowerXattrs::Host(file)) => match host::get_xattr(file.as_fd(), name) {
+                Err(Errno::ENODATA | Errno::EOPNOTSUPP) => Ok(None),
+                value => value.map(Some),
+            },
+            Some(LowerXattrs::Frozen(mut file)) => Ok(file.xattrs.remove(name).map(Vec::from)),
+            None => Ok(None),
         }
     }
 
     /// The node's origin, if it can have `user.*` attributes and the real user can read them.
-    fn open_for_xattrs(&self, node: &Node) -> Option<OwnedFd> {
+    fn lower_xattrs(&self, node: &Node) -> Option<LowerXattrs> {
         let origin = node.read().origin.clone()?;
-        let can_have_them = matches!(node.kind(), Kind::File | Kind::Directory)
-            && self.lower.appearance(&origin.folder, &origin.name) == Appearance::Shown;
+        if !matches!(node.kind(), Kind::File | Kind::Directory)
+            || self.lower.appearance(&origin.folder, &origin.name) != Appearance::Shown
+        {
+            return None;
+        }
         let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
-        can_have_them.then(|| host::open(&self.lower.locate_origin(&origin), flags).ok()).flatten()
+        match self.lower.frozen_file(&origin.folder, &origin.name) {
+            Some(file) => file.ok().map(LowerXattrs::Frozen),
+            None => {
+                host::open(&self.lower.locate_origin(&origin), flags).ok().map(LowerXattrs::Host)
+            }
+        }
     }
 
     fn check_xattr(&self, caller: &Caller, node: &Node, name: &[u8], wanted: u32) -> Result<()> {

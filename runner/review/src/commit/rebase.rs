@@ -11,6 +11,7 @@ use super::select::Selection;
 use crate::compare::{Difference, position};
 use crate::git::objects::is_repository;
 use crate::guest_file::{Data, GuestFile};
+use crate::isolation::Remainder;
 use crate::{ConflictReason, Hold, Overlay, Result, upkeep};
 use vfs::bytes_path::{below, split};
 use vfs::store::Context;
@@ -28,7 +29,7 @@ struct Rebase<'a> {
     /// The nodes made for host files that had none.
     adopted: FxHashMap<FileId, Number>,
     /// Content files to fill from the host.
-    to_copy: FxHashMap<Number, &'a Data>,
+    to_copy: FxHashMap<Number, Data>,
 }
 
 /// Writes the remaining overlay to the new folder `store`, and returns its journal's checksum.
@@ -46,13 +47,15 @@ pub fn write(
         Rebase { overlay, differences, selection, snapshot, folders, adopted, to_copy };
     // The last path that the guest has no folder at. Removals below it need no entry.
     let mut gone: Option<&[u8]> = None;
-    for (_, difference) in differences.iter().enumerate().filter(|(at, _)| selection.leaves(*at)) {
+    let is_left = |at: &usize| selection.leaves(*at) && !overlay.isolates(&differences[*at].path);
+    for difference in (0..differences.len()).filter(is_left).map(|at| &differences[at]) {
         rebase.keep_base(difference);
         if gone.is_none_or(|gone| below(&difference.path, gone).is_none()) {
             rebase.keep_entry(difference);
             gone = (difference.new_kind() != Some(Kind::Directory)).then_some(&difference.path);
         }
     }
+    rebase.keep_isolated()?;
 
     let contents = upkeep::create_store(store)?;
     for number in rebase.snapshot.content_in_use() {
@@ -77,6 +80,19 @@ pub fn write(
 }
 
 impl<'a> Rebase<'a> {
+    fn keep_isolated(&mut self) -> Result<()> {
+        let overlay = self.overlay;
+        let gone = (0..self.differences.len()).filter(|&at| !self.selection.leaves(at));
+        let gone = gone.map(|at| &*self.differences[at].path);
+        let Remainder { tops, to_copy } = overlay.keep_isolated(&mut self.snapshot, gone)?;
+        self.to_copy.extend(to_copy);
+        for ((above, name), node) in tops.into_iter().map(|(top, node)| (split(top), node)) {
+            let folder = self.folder(above);
+            self.set_entry(folder, name, SavedEntry { node, covers: true });
+        }
+        Ok(())
+    }
+
     fn keep_base(&mut self, difference: &Difference) {
         let seen = difference
             .old
@@ -206,7 +222,8 @@ impl<'a> Rebase<'a> {
             }
             Some(data) => {
                 own.insert(Own::CONTENT);
-                self.to_copy.extend(matches!(data, Data::Host(_)).then_some((number, data)));
+                self.to_copy
+                    .extend((*data != Data::Stored(number)).then(|| (number, data.clone())));
             }
             None => {}
         }

@@ -311,7 +311,7 @@ impl Selector<'_> {
         };
         let merged = (|| {
             (host.conflict == Some(ConflictReason::Changed) && !host.lacks_base).then_some(())?;
-            let base = text(&Data::Stored(overlay.snapshot.bases.get(&host.path)?.saved?))?;
+            let base = text(&Data::Stored(overlay.base(&host.path)?.saved?))?;
             let guests = text(self.differences[target].new.as_ref()?.data.as_ref()?)?;
             diffy::merge_bytes(&base, &text(&Data::Host(host.path.clone().into()))?, &guests).ok()
         })();

@@ -125,3 +125,22 @@ fn a_mangled_journal_gives_an_error_or_a_tree() {
         }
     });
 }
+
+#[test]
+fn version_3_is_read_with_its_frozen_files() {
+    let scratch = Scratch::new();
+    let version_3 = version_1().with_file_name("store-3");
+    let view = review::claimed_view(&version_3).unwrap().unwrap();
+    review::fork(&version_3, &view, &scratch.store).unwrap();
+    // The host has none of the project, and the one committed file is no change any more.
+    let changes = scratch.changes().into_iter().filter(|change| !change.implied);
+    assert_eq!(changes.map(|change| change.path).collect::<Vec<_>>(), [view.project.join("left")]);
+    let snapshot = vfs::store::snapshot::Snapshot::salvage(&scratch.store).unwrap();
+    assert!(snapshot.frozen.covers(b"/tmp/usrun-format-3/db", b"head"));
+    assert_eq!(&*snapshot.notes[&b"/tmp/usrun-format-3/db"[..]], b"a note");
+    let guest = Guest::new(&scratch.store, view);
+    assert_eq!(guest.names("."), ["committed", "frozen", "left", "link"]);
+    assert_eq!(["committed", "link"].map(|it| guest.read(it).unwrap()), ["new\n", "old\n"]);
+    let file = guest.node("frozen").unwrap();
+    assert_eq!(guest.vfs.get_xattr(&guest.caller(), &file, b"user.note").unwrap(), b"kept");
+}

@@ -11,6 +11,7 @@ mod frozen;
 mod git;
 mod guard;
 mod hiding;
+mod isolation;
 mod like_linux;
 mod live_tree;
 mod meanwhile;

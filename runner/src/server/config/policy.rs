@@ -26,8 +26,8 @@ const WORKER_VARIABLES: [&str; 12] = [
 
 /// The keys that a tenant's policy may hold. The others reach the host, or mean nothing here.
 #[rustfmt::skip]
-const KEYS: [Key; 19] = [
-    Key::Root, Key::Show, Key::Hide, Key::PassEnv, Key::SetEnv,
+const KEYS: [Key; 20] = [
+    Key::Root, Key::Isolate, Key::Show, Key::Hide, Key::PassEnv, Key::SetEnv,
     Key::AllowNet, Key::DenyNet, Key::AllowHttp, Key::Secrets, Key::AddHost, Key::Dns, Key::Ask,
     Key::Memory, Key::Pids, Key::Cpus, Key::Disk, Key::Timeout,
     Key::RequireLandlock, Key::RequireCgroups,

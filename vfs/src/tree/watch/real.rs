@@ -8,6 +8,7 @@ use nix::sys::inotify::{AddWatchFlags as Mask, InotifyEvent, WatchDescriptor};
 use super::ADD_TO_MASK;
 use super::hub::Watches;
 use crate::Result;
+use crate::lower::Origin;
 use crate::store::contents::Contents;
 use crate::tree::node::WeakNode;
 use crate::tree::{Node, Vfs};
@@ -31,10 +32,11 @@ impl Watches {
             self.contents = Some(inotify.add_watch(&vfs.contents.path, mask)?);
         }
         let origin = if node.is_stored() { None } else { node.read().origin.clone() };
-        let is_shown = |folder, name| vfs.lower.appearance(folder, name) == Appearance::Shown;
-        let Some(origin) = origin.as_ref().filter(|at| is_shown(&at.folder, &at.name)) else {
-            return Ok(());
+        let follows_host = |Origin { folder, name }: &&Origin| {
+            vfs.lower.appearance(folder, name) == Appearance::Shown
+                && !vfs.lower.is_frozen(&folder.path, name)
         };
+        let Some(origin) = origin.as_ref().filter(follows_host) else { return Ok(()) };
         let mask = mask & (Mask::IN_ALL_EVENTS - Mask::IN_OPEN);
         let mask = mask | Mask::IN_DELETE_SELF | Mask::IN_DONT_FOLLOW | ADD_TO_MASK;
         let real = match inotify.add_watch(&*vfs.lower.locate_origin(origin), mask) {
@@ -134,6 +136,7 @@ impl Watches {
         });
         if (follows_host || !is_overridden)
             && vfs.lower.appearance(&lower, name) != Appearance::Absent
+            && !vfs.lower.is_frozen(&lower.path, name)
         {
             let cookie = if event.cookie == 0 { 0 } else { event.cookie | HOST_COOKIE };
             self.send(node, event.mask, cookie, name, false);
