@@ -6,6 +6,7 @@ use std::process::Command;
 
 fn main() {
     println!("cargo::rerun-if-changed=stub");
+    println!("cargo::rerun-if-changed=src/arch");
     println!("cargo::rustc-check-cfg=cfg(usrun_stub)");
     let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}"));
     let mut rustc = Command::new(variable("RUSTC"));

@@ -1,26 +1,27 @@
 //! The thread that reads the runner's requests.
 
-use crate::protocol::Request;
-use crate::sandbox::Sandbox;
+use crate::dispatch::Abort;
+use crate::protocol::{Request, Runner};
+use crate::syscalls::Services;
+use crate::task::Platform;
 
-pub fn run(sandbox: &'static Sandbox) {
+pub fn run(runner: &Runner, services: &Services, platform: &Platform, abort: Abort) {
+    let Services { commands, limiter, network, .. } = services;
     // The socket's end, or anything unreadable on it, ends the sandbox.
-    while let Ok(Some((request, descriptors))) = sandbox.control.receive() {
+    while let Ok(Some((request, descriptors))) = runner.receive() {
         match request {
             Request::Spawn(id, command) => {
-                sandbox.commands.start(sandbox, id, command, descriptors)
+                limiter.wait_for_kills();
+                commands.start(id, command, descriptors);
+                limiter.wake();
             }
-            Request::Signal { command, signal, group } => {
-                sandbox.commands.signal(command, signal, group);
-            }
-            Request::Net(message) => {
-                sandbox.network.from_gateway(message, descriptors.into_iter().next())
-            }
-            Request::Configure(_) => sandbox.fail("the sentry was configured twice".into()),
+            Request::Signal { command, signal, group } => commands.signal(command, signal, group),
+            Request::Net(message) => network.from_gateway(message, descriptors.into_iter().next()),
+            Request::Configure(_) => abort.because("the sentry was configured twice".into()),
             // The gateway's answers are still needed while the guest's last data leaves.
-            Request::Shutdown => sandbox.tracer.shut_down(),
+            Request::Shutdown => platform.tracer.shut_down(),
         }
     }
-    sandbox.network.abandon();
-    sandbox.tracer.shut_down();
+    network.abandon();
+    platform.tracer.shut_down();
 }

@@ -1,42 +1,41 @@
 //! The process that serves the syscalls of a usrun sandbox.
 //!
 //! The guest's filter passes a narrow set of calls to the host kernel and sends the rest here.
-//! [`table`] says which is which. Four kinds of thread do the work:
+//! [`table`] says which is which. The modules are layers, and each imports only from those below:
 //!
-//! - *receivers* take calls from the seccomp listener and run their handlers (`syscalls/`);
-//! - the *tracer*, the main thread, follows forks, execs, signals and exits with ptrace;
-//! - *control* reads the runner's requests;
-//! - *housekeeping* sends audit notes, writes out the journal and forgets descriptors that were closed.
-
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("usrun runs only on Linux on x86-64");
+//! | Layer | Job |
+//! |---|---|
+//! | `boot`, `control` | Wiring and shutdown; the runner's requests |
+//! | `dispatch` | The receive loop, the worker pool, processor placement, tracing |
+//! | `table` | A row for each syscall, and the filter |
+//! | `syscalls` | The handlers |
+//! | `procfs`, `devfs`, `exec`, `ipc`, `limits`, `audit` | Each owns its state, and knows none of the others |
+//! | `fd` | What a descriptor is, when it ends, locks, copy-up |
+//! | `task` | Threads, processes, credentials, memory, the state of a call |
+//! | `platform` | The seccomp listener and the ptrace tracer |
+//! | `arch`, `protocol` | What differs between processors; the control socket |
+//! | `host`, `abi` | `unsafe` calls to the kernel; guest addresses and numbers |
+//!
+//! `docs/architecture.md` in the repository lists the threads and the lock order.
 
 mod abi;
+mod arch;
 mod audit;
 mod boot;
-mod call;
-mod confine;
 mod control;
 mod devfs;
+mod dispatch;
 mod exec;
-mod features;
-mod files;
+mod fd;
 mod host;
-mod housekeeping;
 mod ipc;
-mod launch;
 mod limits;
+mod platform;
 mod procfs;
 pub mod protocol;
-mod receiver;
-mod sandbox;
-mod stand_ins;
-mod strace;
 mod syscalls;
 pub mod table;
-mod tasks;
-mod tether;
-mod tracer;
+mod task;
 
-pub use launch::{launch, main_if_sentry};
+pub use boot::{launch, main_if_sentry};
 pub use protocol::Channel;

@@ -1,13 +1,13 @@
 //! What the stub and the sentry say to each other. Both compile this file.
 //!
-//! The stub asks with `prctl(ASK, question, ...)`. A syscall number of our own would not get past
+//! The stub asks with `prctl(STUB_REQUEST, request, ...)`. A syscall number of our own would not get past
 //! a container's filter.
 
 #[cfg(not(usrun_stub))]
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The `prctl` option that carries a question: "usrn".
-pub const ASK: u32 = 0x7573_726e;
+/// The `prctl` option that carries a request: "usrn".
+pub const STUB_REQUEST: u32 = 0x7573_726e;
 /// What to run after an exec: fills the [`Plan`] at the third argument.
 pub const LOAD: u64 = 1;
 /// Init waits for a command: fills the [`COMMAND_SPACE`] at the third argument with a [`Launch`].

@@ -6,19 +6,9 @@
 use crate::abi::{self, Launch};
 use crate::sys::{self, *};
 
-const READ: u64 = 0;
-const OPEN: u64 = 2;
-const FSTAT: u64 = 5;
-const MKDIR: u64 = 83;
-const RMDIR: u64 = 84;
-const UNLINK: u64 = 87;
-const FCHMOD: u64 = 91;
-const GETDENTS64: u64 = 217;
-
 const O_CREATE_TO_WRITE: u64 = 0o1101;
 /// O_NOCTTY and O_NONBLOCK: a terminal or a FIFO is turned down, not waited for.
-const O_WARY: u64 = 0o4400;
-const O_DIRECTORY: u64 = 0o200_000;
+const O_NO_WAITING: u64 = 0o4400;
 const ENOENT: i64 = 2;
 const EISDIR: i64 = 21;
 const EINVAL: i64 = 22;
@@ -27,10 +17,12 @@ const BUFFER_SIZE: u64 = 64 << 10;
 pub unsafe fn run(launch: &Launch) -> ! {
     let (path, buffer) = (launch.path, sys::allocate(BUFFER_SIZE));
     match launch.file_op {
-        abi::READ_FILE => copy(READ, regular(syscall!(OPEN, path, O_WARY), buffer), 1, buffer),
+        abi::READ_FILE => {
+            copy(READ, regular(syscall!(OPEN, path, O_NO_WAITING), buffer), 1, buffer)
+        }
         abi::LIST_FOLDER => copy(GETDENTS64, check(syscall!(OPEN, path, O_DIRECTORY)), 1, buffer),
         abi::WRITE_FILE => {
-            let create = || syscall!(OPEN, path, O_CREATE_TO_WRITE | O_WARY, 0o666);
+            let create = || syscall!(OPEN, path, O_CREATE_TO_WRITE | O_NO_WAITING, 0o666);
             let mut opened = create();
             if opened == -ENOENT {
                 make_folders_above(path as *mut u8);
@@ -51,14 +43,13 @@ pub unsafe fn run(launch: &Launch) -> ! {
 }
 
 unsafe fn check(result: i64) -> u64 {
-    if result < 0 { sys::exit(-result as u64) } else { result as u64 }
+    if result < 0 { sys::exit(result.unsigned_abs()) } else { result.cast_unsigned() }
 }
 
 unsafe fn regular(opened: i64, buffer: u64) -> u64 {
-    const MODE_OFFSET: u64 = 24;
     check(syscall!(FSTAT, check(opened), buffer));
     match *((buffer + MODE_OFFSET) as *const u32) & 0o170_000 {
-        0o100_000 => opened as u64,
+        0o100_000 => opened.cast_unsigned(),
         0o040_000 => check(-EISDIR),
         _ => check(-EINVAL),
     }

@@ -21,14 +21,14 @@ pub unsafe fn run() -> ! {
     syscall!(PRCTL, PR_SET_NAME, c"usrun-init".as_ptr());
     must(syscall!(PRCTL, PR_SET_CHILD_SUBREAPER, 1));
     block(!0);
-    dispose(SIGCHLD, SIG_IGN);
+    set_handler(SIGCHLD, SIG_IGN);
     loop {
         must(syscall!(CLOSE_RANGE, 0, u32::MAX));
         let space = sys::allocate(abi::COMMAND_SPACE as u64);
-        if sys::ask(abi::NEXT_COMMAND, space) == 0 {
+        if sys::request(abi::NEXT_COMMAND, space) == 0 {
             match syscall!(FORK) {
-                0 => lead(&*(space as *const Launch)),
-                errno @ ..0 => _ = sys::ask(abi::NO_PROCESS, -errno as u64),
+                0 => lead_session(&*(space as *const Launch)),
+                errno @ ..0 => _ = sys::request(abi::NO_PROCESS, errno.unsigned_abs()),
                 _ => {}
             }
         }
@@ -36,8 +36,8 @@ pub unsafe fn run() -> ! {
     }
 }
 
-unsafe fn lead(launch: &Launch) -> ! {
-    dispose(SIGCHLD, SIG_DFL);
+unsafe fn lead_session(launch: &Launch) -> ! {
+    set_handler(SIGCHLD, SIG_DFL);
     step(syscall!(SETSID));
     if launch.terminal < 3 {
         step(syscall!(IOCTL, launch.terminal, TIOCSCTTY, 0));
@@ -54,12 +54,12 @@ unsafe fn lead(launch: &Launch) -> ! {
 unsafe fn become_command(launch: &Launch) -> ! {
     if launch.terminal < 3 {
         step(syscall!(SETPGID, 0, 0));
-        let group = syscall!(GETPID) as i32;
+        let group = i32::try_from(syscall!(GETPID)).unwrap_or(0);
         step(syscall!(IOCTL, launch.terminal, TIOCSPGRP, &raw const group));
     }
     for signal in 1..=64 {
         let ignored = launch.ignored_signals >> (signal - 1) & 1 != 0;
-        dispose(signal, if ignored { SIG_IGN } else { SIG_DFL });
+        set_handler(signal, if ignored { SIG_IGN } else { SIG_DFL });
     }
     block(0);
     if launch.file_op != 0 {
@@ -72,24 +72,24 @@ unsafe fn become_command(launch: &Launch) -> ! {
         *args.add(1) = launch.path;
         syscall!(EXECVE, launch.shell, args, launch.env);
     }
-    sys::ask(abi::NO_PROGRAM, -result as u64);
+    sys::request(abi::NO_PROGRAM, result.unsigned_abs());
     sys::exit(127)
 }
 
 /// One step towards the command's process. A failure is reported, and ends this one.
 unsafe fn step(result: i64) -> u64 {
     if result < 0 {
-        sys::ask(abi::NO_PROCESS, -result as u64);
+        sys::request(abi::NO_PROCESS, result.unsigned_abs());
         sys::exit(125);
     }
-    result as u64
+    result.cast_unsigned()
 }
 
 unsafe fn block(signals: u64) {
     syscall!(RT_SIGPROCMASK, SIG_SETMASK, &raw const signals, 0, 8);
 }
 
-unsafe fn dispose(signal: u64, handler: u64) {
+unsafe fn set_handler(signal: u64, handler: u64) {
     let action = [handler, 0, 0, 0];
     syscall!(RT_SIGACTION, signal, &raw const action, 0, 8);
 }

@@ -1,11 +1,8 @@
 //! Does what the kernel's ELF loader would, from a plan that the sentry has checked.
 
-use core::arch::asm;
-
 use crate::abi::{Object, Plan, Segment};
 use crate::sys::{self, *};
 
-const PAGE: u64 = 4096;
 const PROT_WRITE: u64 = 2;
 const PROT_EXEC: u64 = 4;
 const PROT_GROWSDOWN: u64 = 0x0100_0000;
@@ -45,15 +42,13 @@ pub unsafe fn program(plan: &Plan, path: *const u8, stack: *mut u64) -> ! {
             AT_PHNUM => plan.program.header_count,
             AT_BASE => base,
             AT_ENTRY => entry,
-            key @ AT_UID..=AT_EGID => plan.ids[(key - AT_UID) as usize],
+            key @ AT_UID..=AT_EGID => plan.ids[to_usize(key - AT_UID)],
             AT_EXECFN => path as u64,
             _ => *pair.add(1),
         };
         pair = pair.add(2);
     }
-    // rdx would be taken for a function to run at exit.
-    asm!("mov rsp, {}", "xor ebp, ebp", "jmp {}", in(reg) stack, in(reg) start, in("rdx") 0,
-        options(noreturn))
+    jump(start, stack)
 }
 
 pub unsafe fn script(plan: &Plan, mut word: *const u8, stack: *mut u64) -> ! {
@@ -68,7 +63,7 @@ pub unsafe fn script(plan: &Plan, mut word: *const u8, stack: *mut u64) -> ! {
         word = word.add(1);
     }
     for index in 1..*stack {
-        *slot = stack.add(1 + index as usize).read_volatile();
+        *slot = stack.add(1 + to_usize(index)).read_volatile();
         slot = slot.add(1);
     }
     let env = past_null(stack.add(1));
@@ -86,7 +81,7 @@ unsafe fn past_null(mut slot: *mut u64) -> *mut u64 {
 /// Maps an object and closes its descriptor. Returns what to add to its addresses.
 unsafe fn map(object: &Object) -> u64 {
     let bias = reserve(object).wrapping_sub(object.start);
-    for segment in object.segments.iter().take(object.segment_count as usize) {
+    for segment in object.segments.iter().take(to_usize(object.segment_count)) {
         map_segment(segment, bias, object.descriptor);
     }
     syscall!(CLOSE, object.descriptor);
@@ -97,10 +92,10 @@ unsafe fn reserve(object: &Object) -> u64 {
     let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     if object.alignment == 0 {
         let flags = flags | MAP_FIXED_NOREPLACE;
-        return must(syscall!(MMAP, object.start, object.span, 0, flags, -1i64));
+        return must(syscall!(MMAP, object.start, object.span, 0, flags, NO_FILE));
     }
     let slack = object.alignment - PAGE;
-    let found = must(syscall!(MMAP, 0, object.span + slack, 0, flags, -1i64));
+    let found = must(syscall!(MMAP, 0, object.span + slack, 0, flags, NO_FILE));
     (found + slack) & !(object.alignment - 1)
 }
 
@@ -114,13 +109,12 @@ unsafe fn map_segment(segment: &Segment, bias: u64, descriptor: u64) {
         let offset = segment.offset & !(PAGE - 1);
         must(syscall!(MMAP, start, mapped_end - start, protection, flags, descriptor, offset));
         if segment.memory_size > segment.file_size && protection & PROT_WRITE != 0 {
-            asm!("rep stosb", inout("rdi") file_end => _, inout("rcx") mapped_end - file_end => _,
-                in("al") 0u8, options(nostack));
+            zero(file_end, mapped_end - file_end);
         }
     }
     let end = (address + segment.memory_size).next_multiple_of(PAGE);
     if end > mapped_end {
         let flags = flags | MAP_ANONYMOUS;
-        must(syscall!(MMAP, mapped_end, end - mapped_end, protection, flags, -1i64));
+        must(syscall!(MMAP, mapped_end, end - mapped_end, protection, flags, NO_FILE));
     }
 }

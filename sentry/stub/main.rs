@@ -2,15 +2,17 @@
 //! loader of a program, or the sandbox's init.
 //!
 //! It runs inside the sandbox and is not trusted. Nothing relocates it, so no static may hold an
-//! address. It stays mapped, and the tracer borrows the `syscall` instruction before its entry.
+//! address. It stays mapped, and the tracer borrows the syscall instruction before its entry.
 
 #![no_std]
 #![no_main]
-#![allow(unsafe_op_in_unsafe_fn)]
+#![allow(unsafe_code, unsafe_op_in_unsafe_fn, reason = "all of it is raw syscalls and pointers")]
 
 #[macro_use]
 mod sys;
 mod abi;
+#[cfg_attr(target_arch = "x86_64", path = "../src/arch/x86_64/stub.rs")]
+mod arch;
 mod file_op;
 mod init;
 mod load;
@@ -26,18 +28,9 @@ struct Answer {
 /// Static because `AT_EXECFN` points into it for the life of the program.
 static mut ANSWER: MaybeUninit<Answer> = MaybeUninit::uninit();
 
-core::arch::global_asm!(
-    "syscall",
-    ".globl _start",
-    "_start:",
-    "mov rdi, rsp",
-    "call {start}",
-    start = sym start,
-);
-
 unsafe extern "C" fn start(stack: *mut u64) -> ! {
     let answer = (&raw mut ANSWER).cast::<Answer>();
-    sys::must(sys::ask(abi::LOAD, answer as u64));
+    sys::must(sys::request(abi::LOAD, answer as u64));
     let Answer { plan, text } = &*answer;
     match plan.action {
         abi::RUN_PROGRAM => load::program(plan, text.as_ptr(), stack),
@@ -49,5 +42,6 @@ unsafe extern "C" fn start(stack: *mut u64) -> ! {
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
+    // SAFETY: it writes a constant and exits.
     unsafe { sys::die() }
 }

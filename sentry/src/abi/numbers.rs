@@ -11,7 +11,7 @@ pub const fn low_i32(register: u64) -> i32 {
     low_u32(register).cast_signed()
 }
 
-/// Lossless, since usrun runs only on x86-64.
+/// Lossless, since usrun runs only on 64-bit machines.
 #[expect(clippy::cast_possible_truncation)]
 pub const fn to_usize(value: u64) -> usize {
     value as usize

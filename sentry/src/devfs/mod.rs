@@ -6,11 +6,13 @@ mod terminals;
 use nix::Result;
 use nix::errno::Errno;
 use nix::sys::stat::stat;
+use vfs::Vfs;
 
-pub use terminals::{Terminals, become_controlling, is_master};
+pub use terminals::{Terminals, is_master};
 
-use crate::files::{Body, Special, open_at_once, open_host_file, stat_of};
-use crate::sandbox::Sandbox;
+use crate::fd::{Body, Synthetic};
+use crate::host::{open_host_file, open_without_blocking, stat_of};
+use crate::task::PendingCall;
 
 /// The guest gets real descriptors of these.
 const PLAIN_DEVICES: [&str; 5] =
@@ -27,27 +29,34 @@ pub fn host_paths() -> impl Iterator<Item = &'static str> {
     PLAIN_DEVICES.into_iter().chain(["/dev/ptmx", "/dev/pts"])
 }
 
-pub fn mount(sandbox: &'static Sandbox, notice: &'static str) -> Result<()> {
+pub fn mount(
+    vfs: &Vfs,
+    terminals: &'static Terminals,
+    net: &'static netstack::Config,
+    notice: &'static str,
+) -> Result<()> {
     let plain = PLAIN_DEVICES.into_iter().filter_map(|path| {
-        let open = move |_: &crate::call::Call, flags| {
-            open_at_once(flags, |flags| open_host_file(path, flags))
+        let open = move |_: &PendingCall, flags| {
+            open_without_blocking(flags, |flags| open_host_file(path, flags))
         };
         device(path, Body::File(Box::new(open)))
     });
-    let links = LINKS.into_iter().map(|(path, text)| Special::link(path, text));
-    for special in plain.chain(links).chain(terminals::nodes(sandbox)) {
-        sandbox.vfs.mount(&vfs::Foreign::path(&special), special.into_node())?;
+    let links = LINKS.into_iter().map(|(path, text)| Synthetic::link(path, text));
+    let open_master = move |call: &PendingCall, flags| terminals.open_master(call, flags);
+    let master = device("/dev/ptmx", Body::File(Box::new(open_master)));
+    for synthetic in plain.chain(links).chain(master).chain(terminals.nodes()) {
+        vfs.mount(&vfs::Foreign::path(&synthetic), synthetic.into_node())?;
     }
 
-    let hosts = sandbox.network.config().hosts_file.as_deref().map(|text| ("/etc/hosts", text));
-    let authorities = sandbox.network.config().trust_files.iter();
+    let hosts = net.hosts_file.as_deref().map(|text| ("/etc/hosts", text));
+    let authorities = net.trust_files.iter();
     let authorities = authorities.map(|(path, text)| (&**path, &**text));
     let always =
         [("/etc/resolv.conf", netstack::RESOLV_CONF), (crate::protocol::NOTICE_PATH, notice)];
     for (path, text) in hosts.into_iter().chain(authorities).chain(always) {
-        let mut file = Special::text(path, move |_| Ok(text.into()));
+        let mut file = Synthetic::text(path, move |_| Ok(text.into()));
         file.stat.size = text.len() as u64;
-        match sandbox.vfs.mount(path.as_bytes(), file.into_node()) {
+        match vfs.mount(path.as_bytes(), file.into_node()) {
             // The user hid all of /etc.
             Ok(()) | Err(Errno::ENOENT) => {}
             Err(errno) => return Err(errno),
@@ -57,6 +66,6 @@ pub fn mount(sandbox: &'static Sandbox, notice: &'static str) -> Result<()> {
 }
 
 /// A node that looks like the host's device at `path`, if the host has one.
-fn device(path: &str, body: Body) -> Option<Special> {
-    Some(Special::new(path, stat_of(&stat(path).ok()?), body))
+fn device(path: &str, body: Body) -> Option<Synthetic> {
+    Some(Synthetic::new(path, stat_of(&stat(path).ok()?), body))
 }

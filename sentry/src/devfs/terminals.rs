@@ -12,11 +12,11 @@ use parking_lot::Mutex;
 use syscalls::Sysno;
 use vfs::{Caller, Kind, Node, Stat};
 
+use crate::abi::Fd;
 use crate::abi::numbers::register;
-use crate::call::{Call, Diversion, Fd, Outcome, Reply};
-use crate::files::{self, Body, Folder, Special, id_of, open_at_once, stat_file};
-use crate::host;
-use crate::sandbox::Sandbox;
+use crate::fd::{self, Body, Folder, Synthetic, number_named};
+use crate::host::{self, id_of, open_host_file, open_without_blocking, rights, stat_file};
+use crate::task::{InjectedCall, Outcome, PendingCall, Reply};
 
 /// The host has a few thousand for all its users. The next fails with ENOSPC.
 const MAX_TERMINALS: usize = 256;
@@ -52,69 +52,69 @@ impl Terminals {
         (stat_file(&terminal.handle).ok()?.nlink > 0).then(|| terminal.node.clone())
     }
 
-    /// The node of the slave that has this real status.
-    pub fn node_of(&self, real: &Stat) -> Option<Node> {
-        let node = self.0.lock().get(&slave_number(real.rdev)?)?.node.clone();
-        (id_of(&Special::of(&node)?.stat) == id_of(real)).then_some(node)
-    }
-
-    pub fn adopt_if_terminal(&self, call: &Call, file: BorrowedFd<'_>) {
-        if stat_file(file).is_ok_and(|real| slave_number(real.rdev).is_some()) {
-            _ = call
-                .sandbox
-                .files
-                .reopen(file, OFlag::O_PATH)
-                .and_then(|handle| self.adopt(call, handle));
-        }
-    }
-
-    fn adopt(&self, call: &Call, handle: OwnedFd) -> Result<()> {
+    fn adopt(&self, call: &PendingCall, handle: OwnedFd) -> Result<()> {
         let (real, handle) = (stat_file(&handle)?, Arc::new(handle));
         let number = slave_number(real.rdev).ok_or(Errno::ENODEV)?;
         let held = handle.clone();
-        let open = move |call: &Call, flags| {
-            open_at_once(flags, |flags| call.sandbox.files.reopen(&held, flags))
+        let open = move |_: &PendingCall, flags| {
+            open_without_blocking(flags, |flags| host::reopen(&held, flags))
         };
         let stat = Stat { uid: call.identity.files.uid, ..real };
-        let node = Special::new(format!("/dev/pts/{number}"), stat, Body::File(Box::new(open)))
+        let node = Synthetic::new(format!("/dev/pts/{number}"), stat, Body::File(Box::new(open)))
             .into_node();
         self.0.lock().insert(number, Terminal { handle, node });
         Ok(())
     }
 
-    fn open_master(call: &Call, flags: OFlag) -> Result<OwnedFd> {
-        let terminals = &call.sandbox.terminals;
-        if terminals.numbers().len() >= MAX_TERMINALS {
+    pub(super) fn open_master(&self, call: &PendingCall, flags: OFlag) -> Result<OwnedFd> {
+        if self.numbers().len() >= MAX_TERMINALS {
             return Err(Errno::ENOSPC);
         }
-        let master = open_at_once(flags, |flags| files::open_host_file("/dev/ptmx", flags))?;
-        terminals.adopt(call, host::terminal_slave(master.as_fd(), libc::O_PATH)?)?;
+        let master = open_without_blocking(flags, |flags| open_host_file("/dev/ptmx", flags))?;
+        self.adopt(call, host::terminal_slave(master.as_fd(), libc::O_PATH)?)?;
         Ok(master)
     }
 
-    fn open_controlling(call: &Call, flags: OFlag) -> Result<OwnedFd> {
+    fn open_controlling(&self, call: &PendingCall, flags: OFlag) -> Result<OwnedFd> {
         let number = slave_number(call.task.stat()?.terminal());
-        let node = number.and_then(|number| call.sandbox.terminals.by_number(number));
-        node.as_ref().and_then(Special::of).ok_or(Errno::ENXIO)?.open(call, flags)
+        let node = number.and_then(|number| self.by_number(number));
+        node.as_ref().and_then(Synthetic::of).ok_or(Errno::ENXIO)?.open(call, flags)
+    }
+
+    /// `/dev/tty` and `/dev/pts`.
+    pub(super) fn nodes(&'static self) -> [Synthetic; 2] {
+        let open = move |call: &PendingCall, flags| self.open_controlling(call, flags);
+        let mut controlling = Synthetic::generated("/dev/tty", 0o666, Body::File(Box::new(open)));
+        controlling.stat.mode = libc::S_IFCHR | 0o666;
+        controlling.stat.rdev = libc::makedev(5, 0);
+        [controlling, Synthetic::folder("/dev/pts", Slaves(self))]
     }
 }
 
-/// A session leader without a terminal acquires the one that it opens, in its own thread.
-pub fn become_controlling(call: &Call, fd: Fd, flags: OFlag) -> Option<Reply> {
-    let wanted = !flags.contains(OFlag::O_NOCTTY) && files::rights(flags).0;
-    let stat = wanted.then(|| call.task.stat().ok())??;
-    (stat.session() == call.task.process.pid && stat.terminal() == 0).then(|| {
-        let acquire = Diversion::new(Sysno::ioctl, [register(fd.0), libc::TIOCSCTTY, 0]);
-        Reply::Divert(acquire.then(move |_, _| Outcome::Return(Ok(fd.0.into()))))
-    })
-}
+impl fd::Terminals for Terminals {
+    fn node_of(&self, real: &Stat) -> Option<Node> {
+        let node = self.0.lock().get(&slave_number(real.rdev)?)?.node.clone();
+        (id_of(&Synthetic::of(&node)?.stat) == id_of(real)).then_some(node)
+    }
 
-pub fn nodes(sandbox: &'static Sandbox) -> impl Iterator<Item = Special> {
-    let master = super::device("/dev/ptmx", Body::File(Box::new(Terminals::open_master)));
-    let mut controlling =
-        Special::made_up("/dev/tty", 0o666, Body::File(Box::new(Terminals::open_controlling)));
-    (controlling.stat.mode, controlling.stat.rdev) = (libc::S_IFCHR | 0o666, libc::makedev(5, 0));
-    master.into_iter().chain([controlling, Special::folder("/dev/pts", Slaves(&sandbox.terminals))])
+    fn adopt_if_terminal(&self, call: &PendingCall, file: BorrowedFd<'_>) {
+        if stat_file(file).is_ok_and(|real| slave_number(real.rdev).is_some()) {
+            _ = host::reopen(file, OFlag::O_PATH).and_then(|handle| self.adopt(call, handle));
+        }
+    }
+
+    /// A session leader without a terminal acquires the one that it opens, in its own thread.
+    fn opened(&self, call: &PendingCall, fd: Fd, flags: OFlag) -> Reply {
+        let wanted = !flags.contains(OFlag::O_NOCTTY) && rights(flags).0;
+        let pid = call.task.process.pid;
+        if !wanted
+            || !call.task.stat().is_ok_and(|stat| stat.session() == pid && stat.terminal() == 0)
+        {
+            return fd.into();
+        }
+        let acquire = InjectedCall::new(Sysno::ioctl, [register(fd.0), libc::TIOCSCTTY, 0]);
+        Reply::Inject(acquire.then(move |_, _| Outcome::Return(Ok(fd.0.into()))))
+    }
 }
 
 struct Slaves(&'static Terminals);
@@ -125,7 +125,7 @@ impl Folder for Slaves {
     }
 
     fn child(&self, _: &Caller, name: &[u8], _: Vec<u8>) -> Result<Node> {
-        let number = crate::procfs::number_named(name).map(i32::cast_unsigned);
+        let number = number_named(name).map(i32::cast_unsigned);
         number.and_then(|number| self.0.by_number(number)).ok_or(Errno::ENOENT)
     }
 }

@@ -3,7 +3,7 @@
 //! Init forks a session leader for each, and the leader forks the command.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
@@ -16,17 +16,22 @@ use vfs::{Kind, Node};
 
 use super::{abi, launch_block};
 use crate::abi::numbers::low_i32;
-use crate::call::{Address, AtFlags, Call, Fd, Reply, encode};
-use crate::host::{Notification, send_signal};
-use crate::protocol::{Command, CommandId, Event, Exit, StartFailure};
-use crate::sandbox::Sandbox;
-use crate::tasks::{FsState, Role, Task};
+use crate::abi::{Address, Fd, encode};
+use crate::fd::{self, Files};
+use crate::host::{is_shortage, send_signal};
+use crate::platform::Notification;
+use crate::protocol::{Command, CommandId, Event, Exit, Runner, StartFailure};
+use crate::task::{FsState, PendingCall, Platform, Reply, Role, Task, Worker};
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 const SHELL: &[u8] = b"/bin/sh";
 
-#[derive(Default)]
-pub struct Commands(Mutex<State>);
+pub struct Commands {
+    files: &'static Files,
+    platform: &'static Platform,
+    runner: &'static Runner,
+    state: Mutex<State>,
+}
 
 #[derive(Default)]
 struct State {
@@ -45,24 +50,24 @@ enum Progress {
 }
 
 impl Commands {
-    pub fn start(
-        &self,
-        sandbox: &'static Sandbox,
-        id: CommandId,
-        command: Command,
-        stdio: Vec<OwnedFd>,
-    ) {
-        sandbox.limiter.wait_for_kills();
-        let mut state = self.0.lock();
+    pub fn new(
+        files: &'static Files,
+        platform: &'static Platform,
+        runner: &'static Runner,
+    ) -> Self {
+        Self { files, platform, runner, state: Mutex::default() }
+    }
+
+    pub fn start(&self, id: CommandId, command: Command, stdio: Vec<OwnedFd>) {
+        let mut state = self.state.lock();
         state.unfinished.insert(id, Progress::Starting(Vec::new()));
         state.queue.push_back((id, command, stdio));
         drop(state);
-        sandbox.limiter.wake();
-        self.hand_over(sandbox);
+        self.start_next();
     }
 
     pub fn have_all_ended(&self) -> bool {
-        self.0.lock().unfinished.is_empty()
+        self.state.lock().unfinished.is_empty()
     }
 
     pub fn signal(&self, id: CommandId, signal: i32, group: bool) {
@@ -70,18 +75,29 @@ impl Commands {
             true => send_signal(Pid::from_raw(-getpgid(Some(pid))?.as_raw()), signal),
             false => send_signal(pid, signal),
         };
-        match self.0.lock().unfinished.get_mut(&id) {
+        match self.state.lock().unfinished.get_mut(&id) {
             Some(Progress::Starting(early)) => early.push(signal),
             Some(Progress::Running(task)) => _ = task.while_alive(send),
             None => {}
         }
     }
 
-    pub(super) fn answer_init(&self, call: &Call, question: u64, argument: u64) -> Result<Reply> {
-        let (id, failure) = match (question, call.task.process.role) {
-            (abi::NEXT_COMMAND, Role::Init) => return Ok(Reply::Later(Self::init_is_idle)),
+    /// Answers a request of init's, or of a process that it made for a command.
+    pub fn answer_init(
+        &'static self,
+        call: &PendingCall,
+        request: u64,
+        argument: u64,
+    ) -> Result<Reply> {
+        let (id, failure) = match (request, call.task.process.role) {
+            (abi::NEXT_COMMAND, Role::Init) => {
+                return Ok(Reply::Later(Box::new(|init, request| {
+                    self.state.lock().idle_init = Some((init, request));
+                    self.start_next();
+                })));
+            }
             (abi::NO_PROCESS, Role::Init) => {
-                (self.0.lock().forking.take(), StartFailure::Process as fn(_) -> _)
+                (self.state.lock().forking.take(), StartFailure::Process as fn(_) -> _)
             }
             // Once the command has a program, these words are no longer the stub's.
             _ if call.task.process.image().program.is_some() => return Err(Errno::EINVAL),
@@ -91,52 +107,48 @@ impl Commands {
             (abi::NO_PROGRAM, Role::Command(id)) => (Some(id), StartFailure::Program as _),
             _ => return Err(Errno::EINVAL),
         };
-        id.inspect(|&id| self.not_started(call.sandbox, id, failure(low_i32(argument))));
+        id.inspect(|&id| self.not_started(id, failure(low_i32(argument))));
         Ok(Reply::OK)
     }
 
-    fn init_is_idle(sandbox: &'static Sandbox, init: Arc<Task>, question: Notification) {
-        sandbox.commands.0.lock().idle_init = Some((init, question));
-        sandbox.commands.hand_over(sandbox);
-    }
-
-    fn hand_over(&self, sandbox: &'static Sandbox) {
-        let mut state = self.0.lock();
+    fn start_next(&self) {
+        let mut state = self.state.lock();
         let wanted = !state.queue.is_empty();
-        let Some((init, question)) = state.idle_init.take_if(|_| wanted) else { return };
+        let Some((init, request)) = state.idle_init.take_if(|_| wanted) else { return };
         let Some((id, command, stdio)) = state.queue.pop_front() else { return };
         drop(state);
-        match equip(&Call::new(sandbox, &init, &question, &|| {}), &command, stdio) {
+        let call = PendingCall::new(self.platform, &init, &request, Worker::NONE);
+        match prepare_init(self.files, &call, &command, stdio) {
             Ok(()) => {
-                self.0.lock().forking = Some(id);
-                sandbox.listener.answer(question, 0);
+                self.state.lock().forking = Some(id);
+                self.platform.listener.answer(request, 0);
             }
             Err(failure) => {
-                self.not_started(sandbox, id, failure);
-                sandbox.listener.answer(question, encode(Err(Errno::EAGAIN)));
+                self.not_started(id, failure);
+                self.platform.listener.answer(request, encode(Err(Errno::EAGAIN)));
             }
         }
     }
 
-    fn not_started(&self, sandbox: &Sandbox, id: CommandId, failure: StartFailure) {
-        self.finish(sandbox, id, &Event::NotStarted(id, failure));
+    fn not_started(&self, id: CommandId, failure: StartFailure) {
+        self.finish(id, &Event::NotStarted(id, failure));
     }
 
-    fn finish(&self, sandbox: &Sandbox, id: CommandId, event: &Event) {
-        let unreported = self.0.lock().unfinished.remove(&id).is_some();
+    fn finish(&self, id: CommandId, event: &Event) {
+        let unreported = self.state.lock().unfinished.remove(&id).is_some();
         if unreported {
-            sandbox.report(event);
+            self.runner.report(event);
         }
     }
 
     pub fn is_forking(&self) -> bool {
-        self.0.lock().forking.is_some()
+        self.state.lock().forking.is_some()
     }
 
     pub fn role_of_child(&self, parent: Role) -> Role {
         match parent {
             Role::Init => {
-                self.0.lock().forking.take().map_or(Role::Descendant, Role::SessionLeader)
+                self.state.lock().forking.take().map_or(Role::Descendant, Role::SessionLeader)
             }
             Role::SessionLeader(id) => Role::Command(id),
             Role::Command(_) | Role::Descendant => Role::Descendant,
@@ -146,7 +158,7 @@ impl Commands {
     /// Also called when a thread has become its process's leader.
     pub fn born(&self, task: &Arc<Task>) {
         let (Role::Command(id), true) = (task.process.role, task.is_leader()) else { return };
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let Some(progress) = state.unfinished.get_mut(&id) else { return };
         if let Progress::Starting(early) =
             std::mem::replace(progress, Progress::Running(task.clone()))
@@ -155,47 +167,40 @@ impl Commands {
         }
     }
 
-    pub fn stopped(&self, sandbox: &Sandbox, role: Role, signal: i32) {
+    pub fn stopped(&self, role: Role, signal: i32) {
         if let Role::Command(id) = role {
-            sandbox.report(&Event::Stopped(id, signal));
+            self.runner.report(&Event::Stopped(id, signal));
         }
     }
 
-    pub fn ended(&self, sandbox: &Sandbox, role: Role, exit: Exit) {
+    /// A process with this role has ended.
+    pub fn ended(&self, role: Role, exit: Exit) {
         let is_starting =
-            |id| matches!(self.0.lock().unfinished.get(&id), Some(Progress::Starting(_)));
+            |id| matches!(self.state.lock().unfinished.get(&id), Some(Progress::Starting(_)));
         match role {
-            Role::Command(id) => {
-                // Whoever learns of the end may at once read the changes or the log.
-                _ = sandbox.vfs.flush();
-                crate::audit::flush(sandbox);
-                self.finish(sandbox, id, &Event::Exited(id, exit));
-            }
+            Role::Command(id) => self.finish(id, &Event::Exited(id, exit)),
             Role::SessionLeader(id) if is_starting(id) => {
-                self.not_started(sandbox, id, StartFailure::Process(libc::ESRCH));
+                self.not_started(id, StartFailure::Process(libc::ESRCH));
             }
-            Role::Init => sandbox.fail(format!(
-                "the sandbox's first process ended ({exit:?}). If that was at once, this host \
-                 forbids executing a memory file, or its outer filter refuses a call that usrun needs"
-            )),
-            Role::SessionLeader(_) | Role::Descendant => {}
+            Role::Init | Role::SessionLeader(_) | Role::Descendant => {}
         }
     }
 }
 
 /// Gives init all that the command is to inherit.
-fn equip(
-    init: &Call,
+fn prepare_init(
+    files: &'static Files,
+    init: &PendingCall,
     command: &Command,
     stdio: Vec<OwnedFd>,
 ) -> std::result::Result<(), StartFailure> {
-    let cwd = find(init, command.cwd.as_bytes(), Kind::Directory, Errno::ENOTDIR);
+    let cwd = find(files, init, command.cwd.as_bytes(), Kind::Directory, Errno::ENOTDIR);
     let cwd = cwd.map_err(|errno| StartFailure::WorkingDirectory(errno as i32))?;
     *init.task.fs() = FsState { cwd, umask: command.umask & 0o777 };
 
     let program = |errno| StartFailure::Program(errno as i32);
-    let path = search(init, command).map_err(program)?;
-    let shell = (command.file_op.is_none() && is_text(init, &path)).then_some(SHELL);
+    let path = search(files, init, command).map_err(program)?;
+    let shell = (command.file_op.is_none() && is_text(files, init, &path)).then_some(SHELL);
     let space = Address(init.args()[2]);
     let block = launch_block::lay_out(space.0, &path, shell, command).map_err(program)?;
 
@@ -203,24 +208,28 @@ fn equip(
     init.memory().write_bytes(space, &block).map_err(process)?;
     let stdio: [OwnedFd; 3] = stdio.try_into().map_err(|_| process(Errno::EBADF))?;
     for (number, file) in (0..).zip(stdio) {
-        init.sandbox.files.inherit(&file).map_err(process)?;
-        init.sandbox.terminals.adopt_if_terminal(init, file.as_fd());
-        init.set_descriptor(Fd(number), file.as_fd(), false).map_err(process)?;
+        files.inherit(init, Fd(number), &file).map_err(process)?;
     }
     Ok(())
 }
 
 /// The searchable directory or executable file at `path`.
-fn find(init: &Call, path: &[u8], kind: Kind, otherwise: Errno) -> Result<Node> {
-    let node = init.lookup_as(&init.caller(), Fd::CWD, path.into(), AtFlags::empty())?;
+fn find(
+    files: &'static Files,
+    init: &PendingCall,
+    path: &[u8],
+    kind: Kind,
+    otherwise: Errno,
+) -> Result<Node> {
+    let node = files.follow_path(init, path)?;
     if node.kind() != kind {
         return Err(otherwise);
     }
-    init.vfs().access(&init.caller(), &node, AccessFlags::X_OK).map(|()| node)
+    files.vfs().access(&init.caller(), &node, AccessFlags::X_OK).map(|()| node)
 }
 
 /// Finds the program as a shell would.
-fn search(init: &Call, command: &Command) -> Result<Vec<u8>> {
+fn search(files: &'static Files, init: &PendingCall, command: &Command) -> Result<Vec<u8>> {
     let name = command.args.first().map(|name| name.as_bytes()).filter(|name| !name.is_empty());
     let name = name.ok_or(Errno::ENOENT)?;
     if name.contains(&b'/') || command.file_op.is_some() {
@@ -231,13 +240,15 @@ fn search(init: &Call, command: &Command) -> Result<Vec<u8>> {
     for folder in folders.unwrap_or(DEFAULT_PATH).split(|&byte| byte == b':') {
         let folder = if folder.is_empty() { b"." } else { folder };
         let path = [folder, b"/", name].concat();
-        match find(init, &path, Kind::File, Errno::ENOENT) {
+        match find(files, init, &path, Kind::File, Errno::ENOENT) {
             Ok(_) => return Ok(path),
             // A folder that cannot be searched says nothing about this program.
-            Err(Errno::EACCES) if find(init, folder, Kind::Directory, Errno::ENOTDIR).is_ok() => {
+            Err(Errno::EACCES)
+                if find(files, init, folder, Kind::Directory, Errno::ENOTDIR).is_ok() =>
+            {
                 failure = Errno::EACCES;
             }
-            Err(errno) if crate::files::is_shortage(errno) => return Err(errno),
+            Err(errno) if is_shortage(errno) => return Err(errno),
             Err(_) => {}
         }
     }
@@ -245,10 +256,10 @@ fn search(init: &Call, command: &Command) -> Result<Vec<u8>> {
 }
 
 /// Whether the shell could take the file for a script. Shells, too, go by a NUL near the start.
-fn is_text(init: &Call, path: &[u8]) -> bool {
+fn is_text(files: &'static Files, init: &PendingCall, path: &[u8]) -> bool {
     let mut head = [0; 80];
-    let length = find(init, path, Kind::File, Errno::EACCES)
-        .and_then(|node| crate::files::open_to_execute(init, &node))
+    let length = find(files, init, path, Kind::File, Errno::EACCES)
+        .and_then(|node| fd::open_to_execute(files, init, &node))
         .and_then(|file| nix::sys::uio::pread(file, &mut head, 0));
     length.is_ok_and(|length| !head[..length].contains(&0))
 }

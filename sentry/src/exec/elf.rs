@@ -8,9 +8,9 @@ use object::read::elf::FileHeader;
 
 use super::abi::{MAX_SEGMENTS, Object, Segment};
 use crate::abi::numbers::to_usize;
+use crate::arch::{ADDRESS_SPACE, ELF_MACHINE, PAGE_SIZE};
 
-const PAGE: u64 = 4096;
-const ADDRESS_SPACE: u64 = 1 << 47;
+const PAGE: u64 = PAGE_SIZE as u64;
 const MAX_HEADER_BYTES: usize = 65536;
 const MAX_ALIGNMENT: u64 = 1 << 30;
 
@@ -27,7 +27,7 @@ pub fn parse(read: impl Fn(u64, usize) -> Result<Vec<u8>>, file_size: u64) -> Re
     let header = FileHeader64::<LE>::parse(&*bytes).map_err(|_| ENOEXEC)?;
     let (kind, count) = (header.e_type.get(LE), usize::from(header.e_phnum.get(LE)));
     let length = count * size_of::<ProgramHeader64<LE>>();
-    if header.e_machine.get(LE) != elf::EM_X86_64
+    if header.e_machine.get(LE) != ELF_MACHINE
         || ![elf::ET_EXEC, elf::ET_DYN].contains(&kind)
         || usize::from(header.e_phentsize.get(LE)) != size_of::<ProgramHeader64<LE>>()
         || length > MAX_HEADER_BYTES

@@ -13,8 +13,8 @@ use super::abi::{self, Plan};
 use super::elf::{self, Elf};
 use super::script;
 use crate::abi::numbers::to_usize;
-use crate::call::{AtFlags, Call, Fd};
-use crate::files;
+use crate::fd::{self, Files};
+use crate::task::PendingCall;
 
 /// A script's interpreter may be a script, to this depth, as on Linux.
 const MAX_SCRIPTS: usize = 5;
@@ -41,13 +41,13 @@ struct Executable {
 }
 
 impl Executable {
-    fn open(call: &Call, node: Node) -> Result<Self> {
+    fn open(files: &'static Files, call: &PendingCall, node: Node) -> Result<Self> {
         match node.kind() {
-            Kind::File => call.vfs().access(&call.caller(), &node, AccessFlags::X_OK)?,
+            Kind::File => files.vfs().access(&call.caller(), &node, AccessFlags::X_OK)?,
             Kind::Symlink => return Err(Errno::ELOOP),
             _ => return Err(Errno::EACCES),
         }
-        let content = files::open_to_execute(call, &node)?;
+        let content = fd::open_to_execute(files, call, &node)?;
         let mut head = vec![0; HEAD];
         let length = pread(&content, &mut head, 0)?;
         head.truncate(length);
@@ -55,8 +55,8 @@ impl Executable {
         Ok(Self { node, content, head, size })
     }
 
-    fn at(call: &Call, path: &[u8]) -> Result<Self> {
-        Self::open(call, call.lookup_as(&call.caller(), Fd::CWD, path.into(), AtFlags::empty())?)
+    fn at(files: &'static Files, call: &PendingCall, path: &[u8]) -> Result<Self> {
+        Self::open(files, call, files.follow_path(call, path)?)
     }
 
     fn elf(&self) -> Result<Elf> {
@@ -76,8 +76,14 @@ impl Executable {
 
 /// Checks `node` for execution. `path` is how the guest named it, and `reachable` says whether a
 /// script's interpreter could open it by that name.
-pub fn prepare(call: &Call, node: Node, path: Vec<u8>, reachable: bool) -> Result<Box<Program>> {
-    let mut file = Executable::open(call, node)?;
+pub fn prepare(
+    files: &'static Files,
+    call: &PendingCall,
+    node: Node,
+    path: Vec<u8>,
+    reachable: bool,
+) -> Result<Box<Program>> {
+    let mut file = Executable::open(files, call, node)?;
     let mut script_words = Vec::new();
     for depth in 0.. {
         let Some(line) = script::parse(&file.head)? else { break };
@@ -90,7 +96,7 @@ pub fn prepare(call: &Call, node: Node, path: Vec<u8>, reachable: bool) -> Resul
         }
         script_words
             .splice(..0, [line.interpreter].into_iter().chain(line.argument).map(Vec::from));
-        file = Executable::at(call, line.interpreter)?;
+        file = Executable::at(files, call, line.interpreter)?;
     }
 
     let elf = file.elf()?;
@@ -98,7 +104,7 @@ pub fn prepare(call: &Call, node: Node, path: Vec<u8>, reachable: bool) -> Resul
     let mut plan = Plan { action, executable_stack, program: elf.object, ..Plan::default() };
     let base_name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
     plan.name.iter_mut().take(15).zip(base_name).for_each(|(slot, &byte)| *slot = byte);
-    let interpreter = elf.interpreter.map(|path| Executable::at(call, &path)).transpose()?;
+    let interpreter = elf.interpreter.map(|path| Executable::at(files, call, &path)).transpose()?;
     if let Some(interpreter) = &interpreter {
         plan.interpreter = interpreter.elf().map_err(|_| Errno::ELIBBAD)?.object;
     }

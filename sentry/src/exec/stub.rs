@@ -9,7 +9,7 @@ use nix::sys::stat::stat;
 use nix::unistd::Pid;
 use vfs::FileId;
 
-use crate::{files, host};
+use crate::host;
 
 const EXECUTABLE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/stub"));
 
@@ -29,16 +29,16 @@ impl Stub {
             Err(Errno::EINVAL) => create(0),
             other => other,
         }?;
-        files::write_at_start(&file, EXECUTABLE)?;
+        host::write_at_start(&file, EXECUTABLE)?;
         let size = SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK;
         fcntl(&file, FcntlArg::F_ADD_SEALS(size | SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_SEAL))?;
-        Ok(Self { id: files::id_of(&files::stat_file(&file)?), file })
+        Ok(Self { id: host::id_of(&host::stat_file(&file)?), file })
     }
 
     /// Whether the stub is what the kernel executed for a process that the tracer holds.
     pub fn runs_in(&self, pid: Pid) -> bool {
         stat(&*format!("/proc/{pid}/exe"))
-            .is_ok_and(|exe| files::id_of(&files::stat_of(&exe)) == self.id)
+            .is_ok_and(|exe| host::id_of(&host::stat_of(&exe)) == self.id)
     }
 
     /// Its device is that of all memory files.

@@ -4,7 +4,6 @@
 //! shares the sentry's descriptor table, where the listener appears, and reports through a
 //! breakpoint. Its exec of the stub ends the sharing.
 
-use std::arch::asm;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
@@ -12,8 +11,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpid, pipe, write};
 use seccompiler::sock_filter;
 
-use super::ptrace::{self, Report, Stop};
-use super::{Listener, descriptors, processes};
+use super::ptrace::{self, Report, Stop, Stopped};
+use super::{descriptors, processes};
 
 /// The step at which the first process could not be made.
 #[derive(Debug)]
@@ -24,14 +23,23 @@ pub enum FirstChildError {
     Filter(Errno),
 }
 
+/// The architecture's way to pass a step and its result to the tracer without a syscall.
+#[derive(Clone, Copy)]
+pub struct Breakpoint {
+    pub raise: fn(u64, i64),
+    pub read: fn(&Stopped) -> nix::Result<(u64, i64)>,
+}
+
 const CONFINE_STEP: u64 = 1;
 const FILTER_STEP: u64 = 2;
 
 /// The first process while it confines itself. Its filter takes a while to install.
 pub struct FirstChild {
     pub pid: Pid,
-    /// The child reads its gate from the shared table, so both ends stay open until it reports.
-    _gate: (OwnedFd, OwnedFd),
+    breakpoint: Breakpoint,
+    /// The child waits on this until it is traced. The descriptor table is shared, so both ends
+    /// stay open until it reports.
+    _pipe: (OwnedFd, OwnedFd),
 }
 
 /// Starts the stub under `filter` and the Landlock `ruleset`, which must stay open until the
@@ -40,55 +48,57 @@ pub fn start_first_child(
     stub: BorrowedFd<'_>,
     filter: &[sock_filter],
     ruleset: Option<BorrowedFd<'_>>,
+    breakpoint: Breakpoint,
 ) -> Result<FirstChild, FirstChildError> {
     let sentry = getpid();
-    let (gate, opener) = pipe().map_err(FirstChildError::Fork)?;
+    let (reader, writer) = pipe().map_err(FirstChildError::Fork)?;
     let flags = libc::c_long::from(libc::CLONE_FILES | libc::SIGCHLD);
     // SAFETY: without CLONE_VM this is a fork, and the child only makes raw syscalls.
     let cloned = unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) };
     let child = match Errno::result(cloned).map_err(FirstChildError::Fork)? {
-        0 => run_child(sentry, gate.as_raw_fd(), stub, filter, ruleset),
+        0 => run_child(sentry, reader.as_raw_fd(), stub, filter, ruleset, breakpoint),
         pid => Pid::from_raw(crate::abi::numbers::low_i32(pid.cast_unsigned())),
     };
-    ptrace::seize(child).and_then(|()| write(&opener, b"!")).map_err(|errno| {
+    ptrace::seize(child).and_then(|()| write(&writer, b"!")).map_err(|errno| {
         _ = kill(child, Signal::SIGKILL);
         FirstChildError::Trace(errno)
     })?;
-    Ok(FirstChild { pid: child, _gate: (gate, opener) })
+    Ok(FirstChild { pid: child, breakpoint, _pipe: (reader, writer) })
 }
 
 impl FirstChild {
-    pub fn into_listener(self) -> Result<Listener, FirstChildError> {
-        take_listener(self.pid).inspect_err(|_| _ = kill(self.pid, Signal::SIGKILL))
+    pub fn into_listener(self) -> Result<OwnedFd, FirstChildError> {
+        take_listener(self.pid, self.breakpoint)
+            .inspect_err(|_| _ = kill(self.pid, Signal::SIGKILL))
     }
 }
 
-fn take_listener(child: Pid) -> Result<Listener, FirstChildError> {
+fn take_listener(child: Pid, breakpoint: Breakpoint) -> Result<OwnedFd, FirstChildError> {
     let (_, report) = ptrace::await_report(Some(child)).map_err(FirstChildError::Trace)?;
     let Report::Stopped(stopped, Stop::Signal(libc::SIGTRAP)) = report else {
         return Err(FirstChildError::Trace(Errno::ESRCH));
     };
-    let registers = stopped.registers().map_err(FirstChildError::Trace)?;
-    let result = registers.rax.cast_signed();
+    let (step, result) = (breakpoint.read)(&stopped).map_err(FirstChildError::Trace)?;
     let errno = Errno::from_raw(crate::abi::numbers::low_i32(result.unsigned_abs()));
-    match registers.rdi {
+    match step {
         CONFINE_STEP => Err(FirstChildError::Confine(errno)),
         _ if result < 0 => Err(FirstChildError::Filter(errno)),
         _ => {
             // SAFETY: the child made this descriptor in our table, and never uses it.
             let listener = unsafe { descriptors::own(result) }.map_err(FirstChildError::Filter)?;
             stopped.run(0);
-            Ok(Listener(listener))
+            Ok(listener)
         }
     }
 }
 
 fn run_child(
     sentry: Pid,
-    gate: i32,
+    reader: i32,
     stub: BorrowedFd<'_>,
     filter: &[sock_filter],
     ruleset: Option<BorrowedFd<'_>>,
+    breakpoint: Breakpoint,
 ) -> ! {
     let program = libc::sock_fprog {
         len: u16::try_from(filter.len()).unwrap_or(0),
@@ -98,11 +108,11 @@ fn run_child(
         libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
     let (args, env) = ([c"usrun-init".as_ptr(), std::ptr::null()], [std::ptr::null::<u8>()]);
     let mut byte = 0u8;
-    // SAFETY: every pointer is to a live local of the type that its call takes, and the
-    // breakpoint only stops for the tracer.
+    // SAFETY: every pointer is to a live local of the type that its call takes.
     unsafe {
         libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-        if libc::getppid() != sentry.as_raw() || libc::read(gate, (&raw mut byte).cast(), 1) != 1 {
+        if libc::getppid() != sentry.as_raw() || libc::read(reader, (&raw mut byte).cast(), 1) != 1
+        {
             libc::_exit(1);
         }
         let (step, result) = match confine(ruleset) {
@@ -114,7 +124,7 @@ fn run_child(
             }
         };
         let value = result.unwrap_or_else(|errno| -(errno as i64));
-        asm!("int3", in("rax") value, in("rdi") step, options(nostack));
+        (breakpoint.raise)(step, value);
         if result.is_ok() {
             let (stub, path, flags) = (stub.as_raw_fd(), c"".as_ptr(), libc::AT_EMPTY_PATH);
             libc::syscall(libc::SYS_execveat, stub, path, args.as_ptr(), env.as_ptr(), flags);

@@ -8,9 +8,7 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
-use crate::protocol::Exit;
-
-pub type Registers = libc::user_regs_struct;
+use crate::abi::Exit;
 
 /// What a task has to report.
 pub enum Report {
@@ -68,9 +66,13 @@ pub fn interrupt(tid: Pid) {
 }
 
 impl Stopped {
+    pub fn tid(&self) -> Pid {
+        self.0
+    }
+
     /// # Safety
     /// `request` must fill a `T`.
-    unsafe fn get<T>(&self, request: libc::c_uint) -> Result<T> {
+    pub unsafe fn get<T>(&self, request: libc::c_uint) -> Result<T> {
         let mut value = MaybeUninit::<T>::uninit();
         // SAFETY: the caller's promise.
         unsafe {
@@ -79,15 +81,12 @@ impl Stopped {
         }
     }
 
-    pub fn registers(&self) -> Result<Registers> {
-        // SAFETY: this request fills a `user_regs_struct`.
-        unsafe { self.get(libc::PTRACE_GETREGS) }
-    }
-
-    pub fn set_registers(&self, registers: &Registers) {
-        let data = std::ptr::from_ref(registers).expose_provenance();
-        // SAFETY: this request reads a `user_regs_struct`.
-        _ = unsafe { ptrace(libc::PTRACE_SETREGS, self.0, 0, data) };
+    /// # Safety
+    /// `request` must read a `T`.
+    pub unsafe fn set<T>(&self, request: libc::c_uint, value: &T) {
+        let data = std::ptr::from_ref(value).expose_provenance();
+        // SAFETY: the caller's promise.
+        _ = unsafe { ptrace(request, self.0, size_of::<T>(), data) };
     }
 
     /// The new task of a [`Stop::Clone`], or the former id of the task of a [`Stop::Exec`].
@@ -103,14 +102,19 @@ impl Stopped {
     }
 
     pub fn set_blocked_signals(&self, signals: u64) {
-        let data = (&raw const signals).expose_provenance();
         // SAFETY: this request reads a kernel signal set, whose size goes in the address.
-        _ = unsafe { ptrace(libc::PTRACE_SETSIGMASK, self.0, size_of::<u64>(), data) };
+        unsafe { self.set(libc::PTRACE_SETSIGMASK, &signals) }
     }
 
     /// Keeps this stop from being reported again while the task is left in it.
-    pub fn acknowledge(&self) {
-        _ = wait(Some(self.0), libc::WSTOPPED | libc::WNOHANG);
+    ///
+    /// Returns the stop that it consumed. That is a newer one if another thread's exec has taken
+    /// over the task's id meanwhile.
+    pub fn acknowledge(&self) -> Option<Stop> {
+        match wait(Some(self.0), libc::WSTOPPED | libc::WNOHANG) {
+            Ok(Some((_, Report::Stopped(_, stop)))) => Some(stop),
+            _ => None,
+        }
     }
 
     /// Resumes the task, delivering `signal` unless it is 0.

@@ -7,10 +7,10 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Object, Table};
-use crate::procfs::{Mapping, mappings};
-use crate::tasks::Tasks;
-use crate::{files, host};
+use super::table::{Object, Table};
+use crate::arch::PAGE_SIZE;
+use crate::host;
+use crate::task::{Mapping, Tasks, mappings};
 
 /// The mode bit of a segment that goes when its last attachment does.
 const REMOVED: u32 = 0o1000;
@@ -30,11 +30,12 @@ pub struct Segment {
 
 impl Segment {
     pub fn new(size: u64, creator: Pid) -> Result<Self> {
-        let length =
-            size.checked_next_multiple_of(4096).and_then(|length| i64::try_from(length).ok());
+        let length = size
+            .checked_next_multiple_of(PAGE_SIZE as u64)
+            .and_then(|length| i64::try_from(length).ok());
         let file = host::memfd(c"SYSV", 0)?;
         nix::unistd::ftruncate(&file, length.filter(|&length| length > 0).ok_or(Errno::EINVAL)?)?;
-        Ok(Self { inode: files::stat_file(&file)?.ino, file, size, creator, last_use: (0, 0) })
+        Ok(Self { inode: host::stat_file(&file)?.ino, file, size, creator, last_use: (0, 0) })
     }
 
     pub fn is_mapped_by(mapping: &Mapping) -> bool {
@@ -69,7 +70,7 @@ impl Segments {
         table
             .objects
             .values()
-            .flat_map(|object| files::stat_file(&object.inner.file))
+            .flat_map(|object| host::stat_file(&object.inner.file))
             .map(|stat| stat.blocks * 512)
             .sum()
     }

@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::Table;
+use super::table::Table;
 
 pub const MAX_VALUE: u16 = 32767;
 const UNDO: i16 = 0x1000;

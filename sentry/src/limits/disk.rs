@@ -9,16 +9,16 @@ use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
 use super::SAMPLING_SHARE;
-use crate::files::{SWEEPS_TO_FORGET, open_host_file};
-use crate::host;
-use crate::procfs::mappings;
-use crate::sandbox::Sandbox;
-use crate::tasks::Task;
+use crate::fd::{Files, SWEEPS_TO_FORGET};
+use crate::host::{self, open_host_file};
+use crate::task::{Task, Tasks, mappings};
 
 /// What an empty file costs the host: an inode and a name.
 const FILE_OVERHEAD: u64 = 512;
 
 pub struct Disk {
+    files: &'static Files,
+    tasks: &'static Tasks,
     store: PathBuf,
     limit: u64,
     /// What the last count found, and the filesystem's free space at that time.
@@ -42,37 +42,38 @@ pub fn is_bounded_by(task: &Task, limit: u64) -> bool {
 }
 
 impl Disk {
-    pub fn new(sandbox: &Sandbox, store: PathBuf, limit: u64) -> Self {
-        let mut disk = Self { store, limit, used: 0, free: 0, next_count: Instant::now() };
-        disk.count(sandbox);
+    pub fn new(files: &'static Files, tasks: &'static Tasks, store: PathBuf, limit: u64) -> Self {
+        let mut disk =
+            Self { files, tasks, store, limit, used: 0, free: 0, next_count: Instant::now() };
+        disk.count();
         disk
     }
 
-    pub fn is_exceeded_now(&mut self, sandbox: &Sandbox) -> bool {
+    pub fn is_exceeded_now(&mut self) -> bool {
         self.next_count = Instant::now();
-        self.is_exceeded(sandbox)
+        self.is_exceeded()
     }
 
     /// An overlay that is already over its limit may shrink, but not grow.
-    pub fn is_exceeded(&mut self, sandbox: &Sandbox) -> bool {
+    pub fn is_exceeded(&mut self) -> bool {
         let allowed = self.limit.max(self.used);
         let may_have_grown_by = self.free.saturating_sub(self.free_space());
         if Instant::now() >= self.next_count || self.used + may_have_grown_by > allowed {
-            self.count(sandbox);
+            self.count();
         }
         if self.used > allowed {
             // Deleted files that have been closed must not count.
-            (0..SWEEPS_TO_FORGET).for_each(|_| sandbox.files.sweep(&sandbox.tasks));
-            _ = sandbox.vfs.flush();
-            self.count(sandbox);
+            (0..SWEEPS_TO_FORGET).for_each(|_| self.files.sweep());
+            _ = self.files.vfs().flush();
+            self.count();
         }
         self.used > allowed
     }
 
-    fn count(&mut self, sandbox: &Sandbox) {
+    fn count(&mut self) {
         let started = Instant::now();
         self.free = self.free_space();
-        self.used = size_of_folder(&self.store) + self.mapped_and_deleted(sandbox);
+        self.used = size_of_folder(&self.store) + self.mapped_and_deleted();
         self.next_count = started + started.elapsed() * SAMPLING_SHARE;
     }
 
@@ -84,10 +85,10 @@ impl Disk {
     }
 
     /// Their size can no longer be asked, so all that is mapped of each counts.
-    fn mapped_and_deleted(&self, sandbox: &Sandbox) -> u64 {
+    fn mapped_and_deleted(&self) -> u64 {
         let (store, mut extents) =
             (self.store.as_os_str().as_encoded_bytes(), FxHashMap::default());
-        for maps in sandbox.tasks.leaders().iter().flat_map(|task| task.read_proc("maps")) {
+        for maps in self.tasks.leaders().iter().flat_map(|task| task.read_proc("maps")) {
             for mapping in mappings(&maps)
                 .filter(|one| one.name.starts_with(store) && one.name.ends_with(b" (deleted)"))
             {

@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::files;
+use crate::fd::{self, Files};
 use crate::host::send_signal;
-use crate::sandbox::Sandbox;
-use crate::tasks::{Fields, Task};
+use crate::task::{Fields, Task, Tasks};
 
 /// Where to read a process's memory, and the fields for its private and its shared part.
 struct Source(&'static str, &'static [&'static str], &'static str);
@@ -25,7 +24,7 @@ struct Usage {
 }
 
 /// One for each address space, which threads and a vfork share.
-fn measure(sandbox: &Sandbox, Source(file, private, shared): &Source) -> Vec<Usage> {
+fn measure(tasks: &Tasks, Source(file, private, shared): &Source) -> Vec<Usage> {
     let mut measured = FxHashSet::default();
     let read = |task: Arc<Task>| {
         let space = Some(task.process.address_space()).filter(|space| !measured.contains(space))?;
@@ -41,39 +40,37 @@ fn measure(sandbox: &Sandbox, Source(file, private, shared): &Source) -> Vec<Usa
         measured.insert(space);
         Some(usage)
     };
-    sandbox
-        .tasks
+    tasks
         .all()
         .into_iter()
-        .filter(|task| !task.process.role.is_usruns())
+        .filter(|task| !task.process.role.is_internal())
         .filter_map(read)
         .collect()
 }
 
 /// The process to kill, if the sandbox is over its limit: the largest, as Linux would choose.
-pub fn victim(sandbox: &Sandbox, limit: u64) -> Option<Arc<Task>> {
+pub fn victim(tasks: &Tasks, files: &Files, in_segments: u64, limit: u64) -> Option<Arc<Task>> {
     let mut memory_files = FxHashMap::default();
-    _ = files::scan(&sandbox.tasks, |task, _, real| {
-        if real.dev == sandbox.stub.id().dev {
+    _ = fd::scan(tasks, |task, _, real| {
+        if files.is_memory_file(real) {
             memory_files.insert(real.ino, (task.process.pid, real.blocks * 512));
         }
     });
-    let in_files =
-        memory_files.values().map(|(_, bytes)| bytes).sum::<u64>() + sandbox.ipc.segments.bytes();
+    let in_files = memory_files.values().map(|(_, bytes)| bytes).sum::<u64>() + in_segments;
     // A memory file that is mapped shows in both figures.
     let is_over = |all: &[Usage]| {
         let (private, shared) =
             all.iter().fold((0, 0), |sum, one| (sum.0 + one.private, sum.1 + one.shared));
         private + in_files.max(shared) > limit
     };
-    let rough = Some(measure(sandbox, &ROUGH)).filter(|all| is_over(all))?;
+    let rough = Some(measure(tasks, &ROUGH)).filter(|all| is_over(all))?;
     let weight = |usage: &Usage| {
         let held = memory_files.values().filter(|(pid, _)| *pid == usage.task.process.pid);
         usage.private + usage.shared + held.map(|(_, bytes)| bytes).sum::<u64>()
     };
     let largest = rough.iter().max_by_key(|usage| weight(usage))?;
     // Measuring exactly takes time in which a runaway process grows.
-    (largest.private > limit || is_over(&measure(sandbox, &EXACT))).then(|| largest.task.clone())
+    (largest.private > limit || is_over(&measure(tasks, &EXACT))).then(|| largest.task.clone())
 }
 
 /// Its memory is free once it is gone, and no second process should die for it before.

@@ -7,8 +7,7 @@ use nix::Result;
 use nix::unistd::Pid;
 
 use crate::host::{Scheduling, schedule};
-use crate::sandbox::Sandbox;
-use crate::tasks::TaskStat;
+use crate::task::{Platform, TaskStat, Tasks};
 
 const TICK: Duration = Duration::from_millis(10);
 /// How far the guest may be ahead of its share, or behind it.
@@ -36,15 +35,17 @@ pub struct Throttle {
     share: f64,
     ticks: u32,
     /// When the time used so far will have been earned.
-    paid_off: Instant,
+    earned_at: Instant,
 }
 
 impl Throttle {
     pub fn new(share: f64) -> Self {
-        Self { share, ticks: 0, paid_off: Instant::now() }
+        Self { share, ticks: 0, earned_at: Instant::now() }
     }
 
-    pub fn hold_back(&mut self, sandbox: &Sandbox) {
+    /// Pauses the running tasks if the guest is ahead. One that starts to run meanwhile is paused
+    /// at the next sample.
+    pub fn hold_back(&mut self, tasks: &Tasks, platform: &Platform) {
         // A process's own time and that of the children it has waited for.
         let used = |stat: TaskStat| {
             [14, 15, 16, 17]
@@ -52,21 +53,21 @@ impl Throttle {
                 .into_iter()
                 .fold(0, u32::saturating_add)
         };
-        let stats =
-            sandbox.tasks.leaders().into_iter().flat_map(|task| task.while_alive(TaskStat::read));
+        let stats = tasks.leaders().into_iter().flat_map(|task| task.while_alive(TaskStat::read));
         let ticks = stats.map(used).fold(0, u32::saturating_add);
         let spent = TICK * ticks.saturating_sub(std::mem::replace(&mut self.ticks, ticks));
         let now = Instant::now();
-        self.paid_off =
-            self.paid_off.max(now.checked_sub(BURST).unwrap_or(now)) + spent.div_f64(self.share);
-        let debt = self.paid_off.saturating_duration_since(now);
+        self.earned_at =
+            self.earned_at.max(now.checked_sub(BURST).unwrap_or(now)) + spent.div_f64(self.share);
+        let debt = self.earned_at.saturating_duration_since(now);
         if debt > BURST / 2 {
-            let running = sandbox
-                .tasks
+            let running = tasks
                 .all()
                 .into_iter()
                 .filter(|task| task.stat().is_ok_and(|stat| stat.state() == b'R'));
-            sandbox.tracer.pause(running.map(|task| task.tid).collect(), debt.min(BURST * 5));
+            platform
+                .tracer
+                .pause(running.map(|task| task.tid).collect(), now + debt.min(BURST * 5));
         }
     }
 }

@@ -1,47 +1,32 @@
 //! The limit on tasks. Threads and zombies count, as each holds one of the host's ids.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use nix::Result;
-use nix::errno::Errno;
-
-use super::Limiter;
-use crate::protocol::Limit;
-use crate::sandbox::Sandbox;
-use crate::tasks::Target;
+use crate::task::{Target, Tasks};
 
 /// Tasks that were admitted and are not listed yet.
 #[derive(Default)]
-pub(super) struct Count(AtomicUsize);
+pub struct TaskCount(AtomicUsize);
 
 /// Holds a place for a task that is being made.
-pub struct Admission(&'static Count);
+pub struct TaskSlot(&'static TaskCount);
 
-impl Drop for Admission {
+impl Drop for TaskSlot {
     fn drop(&mut self) {
         self.0.0.fetch_sub(1, Relaxed);
     }
 }
 
-impl Limiter {
-    /// EAGAIN at the limit, as from a cgroup.
-    pub fn admit_task(&'static self, sandbox: &Sandbox) -> Result<Admission> {
-        let (others, admission) =
-            (self.admission.0.fetch_add(1, Relaxed), Admission(&self.admission));
+impl TaskCount {
+    pub fn reserve(&'static self, tasks: &Tasks, limit: usize) -> Option<TaskSlot> {
+        let room = limit.saturating_sub(self.0.fetch_add(1, Relaxed));
+        let slot = TaskSlot(self);
         let exact = || {
-            let zombies = sandbox
-                .tasks
-                .processes()
-                .into_iter()
-                .filter(|target| matches!(target, Target::Zombie(_)));
-            zombies.count()
-                + sandbox.tasks.all().iter().filter(|task| !task.process.role.is_usruns()).count()
+            let is_zombie = |target: &Target| matches!(target, Target::Zombie(_));
+            let zombies = tasks.processes().into_iter().filter(is_zombie).count();
+            zombies + tasks.all().iter().filter(|task| !task.process.role.is_internal()).count()
         };
-        let room = (self.limits.tasks as usize).saturating_sub(others);
-        if sandbox.tasks.at_most() < room || exact() < room {
-            return Ok(admission);
-        }
-        self.report(sandbox, Limit::Tasks);
-        Err(Errno::EAGAIN)
+        (tasks.at_most() < room || exact() < room).then_some(slot)
     }
 }

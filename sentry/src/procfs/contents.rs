@@ -4,23 +4,22 @@ use nix::Result;
 use vfs::Caller;
 use zerocopy::IntoBytes;
 
-use super::process::Subject;
-use crate::call::Address;
-use crate::exec::Stub;
-use crate::tasks::{Identity, Ids, Task};
+use super::task_folder::TaskFolder;
+use crate::abi::Address;
+use crate::task::{Identity, Ids, Mapping, Task};
 
 /// Where Linux starts the name in a line of `maps`.
 const NAME_COLUMN: usize = 73;
 const MAX_ENVIRONMENT: usize = 1 << 20;
 const MAX_AUXILIARY_ENTRIES: usize = 64;
 
-pub fn identity_map(_: &Subject, _: &Caller) -> Result<Vec<u8>> {
+pub fn identity_map(_: &TaskFolder, _: &Caller) -> Result<Vec<u8>> {
     Ok(b"         0          0 4294967295\n".into())
 }
 
-pub fn status(subject: &Subject) -> Result<Vec<u8>> {
-    let real = subject.read("status")?;
-    let Ok(task) = subject.task() else { return Ok(real) };
+pub fn status(folder: &TaskFolder) -> Result<Vec<u8>> {
+    let real = folder.read("status")?;
+    let Ok(task) = folder.task() else { return Ok(real) };
     let (identity, umask) = (task.identity(), task.fs().umask);
     let mut text = Vec::new();
     for line in real.split_inclusive(|&byte| byte == b'\n') {
@@ -52,46 +51,18 @@ fn status_field(name: &[u8], identity: &Identity, umask: u32) -> Option<String> 
     })
 }
 
-/// One line of `maps`.
-pub struct Mapping<'a> {
-    pub start: u64,
-    pub end: u64,
-    pub offset: u64,
-    pub inode: u64,
-    /// All before the name.
-    head: &'a [u8],
-    pub name: &'a [u8],
-}
-
-impl<'a> Mapping<'a> {
-    fn parse(line: &'a [u8]) -> Option<Self> {
-        let mut fields = line.splitn(6, |&byte| byte == b' ');
-        let mut next = || str::from_utf8(fields.next()?).ok();
-        let hex = |text| u64::from_str_radix(text, 16).ok();
-        let ((start, end), _rights) = (next()?.split_once('-')?, next()?);
-        let (offset, _device, inode) = (hex(next()?)?, next()?, next()?.parse().ok()?);
-        let rest = fields.next().unwrap_or_default();
-        let (head, name) = (&line[..line.len() - rest.len()], rest.trim_ascii_start());
-        Some(Self { start: hex(start)?, end: hex(end)?, offset, inode, head, name })
-    }
-}
-
-pub fn mappings(maps: &[u8]) -> impl Iterator<Item = Mapping<'_>> {
-    maps.split(|&byte| byte == b'\n').filter_map(Mapping::parse)
-}
-
 /// `maps` or `smaps`, with the guest's path for each mapped file.
-pub fn maps(subject: &Subject, file: &str) -> Result<Vec<u8>> {
+pub fn maps(folder: &TaskFolder, file: &str) -> Result<Vec<u8>> {
     let mut text = Vec::new();
-    for line in subject.read(file)?.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
+    for line in folder.read(file)?.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
         match Mapping::parse(line).filter(|mapping| mapping.name.starts_with(b"/")) {
-            Some(Mapping { head, name: Stub::MAPPED_AS, .. }) => {
+            Some(Mapping { head, name, .. }) if name == folder.sources.stub_mapping => {
                 let place =
                     head.split(|&byte| byte == b' ').take(2).collect::<Vec<_>>().join(&b' ');
                 text.extend([&place[..], b" 00000000 00:00 0 "].concat());
             }
             Some(Mapping { head, name, .. }) => {
-                let path = subject.sandbox.vfs.guest_path_of_host_file(name).unwrap_or(name.into());
+                let path = folder.sources.vfs.guest_path_of_host_file(name).unwrap_or(name.into());
                 let padding = NAME_COLUMN.saturating_sub(head.len());
                 text.extend(head.iter().chain(std::iter::repeat_n(&b' ', padding)));
                 text.extend(
@@ -106,8 +77,8 @@ pub fn maps(subject: &Subject, file: &str) -> Result<Vec<u8>> {
 }
 
 /// The kernel's copy describes the stub. The one on the stack is what the stub corrected.
-pub fn auxv(subject: &Subject) -> Result<Vec<u8>> {
-    let task = subject.task()?;
+pub fn auxv(folder: &TaskFolder) -> Result<Vec<u8>> {
+    let task = folder.task()?;
     let stack = Address(task.process.image().stack);
     let arg_count = crate::abi::numbers::to_usize(task.memory().read(stack.cast())?);
     let env = stack.offset(arg_count.wrapping_add(2).wrapping_mul(8));

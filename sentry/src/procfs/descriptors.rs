@@ -5,58 +5,59 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use vfs::{Caller, Node};
 
-use super::number_named;
-use super::process::Subject;
-use crate::call::Fd;
-use crate::files::{Body, Descriptor, Folder, Special};
+use super::task_folder::TaskFolder;
+use crate::abi::Fd;
+use crate::fd::{Body, Descriptor, Folder, Synthetic, number_named};
 
 pub struct Descriptors {
-    subject: Subject,
-    make: fn(Subject, Fd, Vec<u8>) -> Special,
+    folder: TaskFolder,
+    make: fn(TaskFolder, Fd, Vec<u8>) -> Synthetic,
 }
 
 impl Descriptors {
-    pub fn links(subject: Subject) -> Self {
-        Self { subject, make: link }
+    pub fn links(folder: TaskFolder) -> Self {
+        Self { folder, make: link }
     }
 
-    pub fn info(subject: Subject) -> Self {
-        Self { subject, make: |subject, fd, path| Special::text(path, move |_| info(&subject, fd)) }
+    pub fn info(folder: TaskFolder) -> Self {
+        Self { folder, make: |folder, fd, path| Synthetic::text(path, move |_| info(&folder, fd)) }
     }
 }
 
-fn identify(subject: &Subject, fd: Fd) -> Result<Descriptor> {
-    subject.sandbox.files.identify(subject.task()?, fd).map_err(|_| Errno::ENOENT)
+fn identify(folder: &TaskFolder, fd: Fd) -> Result<Descriptor> {
+    folder.sources.files.identify(folder.task()?, fd).map_err(|_| Errno::ENOENT)
 }
 
 impl Folder for Descriptors {
     fn names(&self, _: &Caller) -> Result<Vec<Vec<u8>>> {
-        let numbers = self.subject.task().and_then(|task| task.descriptors()).unwrap_or_default();
+        let numbers = self.folder.task().and_then(|task| task.descriptors()).unwrap_or_default();
         Ok(numbers.iter().map(|fd| fd.0.to_string().into()).collect())
     }
 
     fn child(&self, _: &Caller, name: &[u8], path: Vec<u8>) -> Result<Node> {
-        let fd = identify(&self.subject, Fd(number_named(name).ok_or(Errno::ENOENT)?))?.fd;
-        Ok(self.subject.own((self.make)(self.subject.clone(), fd, path)).into_node())
+        let fd = identify(&self.folder, Fd(number_named(name).ok_or(Errno::ENOENT)?))?.fd;
+        Ok(self.folder.own((self.make)(self.folder.clone(), fd, path)).into_node())
     }
 }
 
-fn link(subject: Subject, fd: Fd, path: Vec<u8>) -> Special {
-    let sandbox = subject.sandbox;
+fn link(folder: TaskFolder, fd: Fd, path: Vec<u8>) -> Synthetic {
+    let (vfs, files) = (folder.sources.vfs, folder.sources.files);
     // The link's own mode shows how the file was opened.
-    let flags = identify(&subject, fd).and_then(|descriptor| descriptor.flags(subject.task()?));
-    let (readable, writable) = flags.map_or((false, false), crate::files::rights);
+    let flags = identify(&folder, fd).and_then(|descriptor| descriptor.flags(folder.task()?));
+    let (readable, writable) = flags.map_or((false, false), crate::host::rights);
     let mode = if readable { 0o500 } else { 0 } | if writable { 0o300 } else { 0 };
-    let target =
-        move |caller: &Caller| identify(&subject, fd)?.node(sandbox, subject.task_for(caller)?);
-    let mut link = Special::made_up(path, mode, Body::Jump(sandbox, Box::new(target)));
+    let target = move |caller: &Caller| {
+        let descriptor = identify(&folder, fd)?;
+        files.node(folder.task_for(caller)?, &descriptor)
+    };
+    let mut link = Synthetic::generated(path, mode, Body::MagicLink(vfs, Box::new(target)));
     link.stat.size = 64;
     link
 }
 
 /// The kernel's lines, less the sentry's tags, and with what the guest knows the file by.
-fn info(subject: &Subject, fd: Fd) -> Result<Vec<u8>> {
-    let (task, descriptor) = (subject.task()?, identify(subject, fd)?);
+fn info(folder: &TaskFolder, fd: Fd) -> Result<Vec<u8>> {
+    let (task, descriptor) = (folder.task()?, identify(folder, fd)?);
     let real = task.descriptor_info(fd)?;
     let close_on_exec = real.open_flags() & OFlag::O_CLOEXEC;
     let mut text = Vec::new();
@@ -70,7 +71,8 @@ fn info(subject: &Subject, fd: Fd) -> Result<Vec<u8>> {
             }
             (Some(b"ino"), _) => {
                 text.extend(
-                    format!("ino:\t{}\n", descriptor.stat(subject.sandbox, task)?.ino).bytes(),
+                    format!("ino:\t{}\n", folder.sources.files.stat(task, &descriptor)?.ino)
+                        .bytes(),
                 );
             }
             _ => text.extend(line),

@@ -11,7 +11,8 @@ use nix::fcntl::{OFlag, readlink};
 use nix::sys::stat::lstat;
 use vfs::{Caller, Kind, Node};
 
-use crate::files::{Body, Folder, Special, open_host_file, stat_of};
+use crate::fd::{Body, Folder, Synthetic};
+use crate::host::{open_host_file, stat_of};
 
 /// In a control group, these list the host's processes.
 const NEVER_SHOWN: [&[u8]; 3] = [b"cgroup.procs", b"cgroup.threads", b"tasks"];
@@ -57,21 +58,21 @@ impl Folder for HostTree {
     fn child(&self, _: &Caller, name: &[u8], path: Vec<u8>) -> Result<Node> {
         let (shown, host_path) = (self.shown_below(name)?, path.clone());
         let real = stat_of(&lstat(&*path)?);
-        let special = match Kind::of_mode(real.mode) {
+        let synthetic = match Kind::of_mode(real.mode) {
             // A sentry that root started could read more than the host's other users.
             _ if real.mode & 0o004 == 0 || NEVER_SHOWN.contains(&name) => {
                 return Err(Errno::ENOENT);
             }
-            Some(Kind::Directory) => Special::folder(path, Self { path: host_path, shown }),
+            Some(Kind::Directory) => Synthetic::folder(path, Self { path: host_path, shown }),
             Some(Kind::Symlink) => {
                 let text = move |_: &Caller| Ok(readlink(&*host_path)?.into_vec());
-                Special::made_up(path, 0o777, Body::Link(Box::new(text)))
+                Synthetic::generated(path, 0o777, Body::Link(Box::new(text)))
             }
             Some(Kind::File) => {
-                Special::read_only(path, move |_| open_host_file(&*host_path, OFlag::O_NOFOLLOW))
+                Synthetic::read_only(path, move |_| open_host_file(&*host_path, OFlag::O_NOFOLLOW))
             }
             _ => return Err(Errno::ENOENT),
         };
-        Ok(special.into_node())
+        Ok(synthetic.into_node())
     }
 }

@@ -7,17 +7,17 @@ mod host_tree;
 mod mounts;
 mod net;
 mod process;
+mod task_folder;
 
 use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 use vfs::{Caller, Node};
 
-pub use contents::{Mapping, mappings};
+pub use task_folder::Sources;
 
 use self::host_tree::HostTree;
-use crate::files::{Body, Folder, Special};
-use crate::sandbox::Sandbox;
+use crate::fd::{Body, Folder, Synthetic, number_named};
 
 /// What is shown of the host's `/proc`, each with all that is below it.
 #[rustfmt::skip]
@@ -35,27 +35,21 @@ const PROC: &[&str] = &[
 const SYS: &[&str] = &["devices/system/cpu", "devices/system/node", "fs/cgroup", "kernel/mm"];
 const OWN_NAMES: [&str; 4] = ["self", "thread-self", "mounts", "net"];
 
-pub fn mount(sandbox: &'static Sandbox) -> Result<()> {
+pub fn mount(sources: &'static Sources) -> Result<()> {
     let host = HostTree::root("/proc", PROC);
-    sandbox.vfs.mount(b"/proc", Special::folder("/proc", Root { sandbox, host }).into_node())?;
-    sandbox.vfs.mount(b"/sys", Special::folder("/sys", HostTree::root("/sys", SYS)).into_node())
-}
-
-/// The number that a name in `/proc` stands for: digits without a leading zero.
-pub fn number_named(name: &[u8]) -> Option<i32> {
-    let plain = name.iter().all(u8::is_ascii_digit) && (name == b"0" || !name.starts_with(b"0"));
-    str::from_utf8(name).ok().filter(|_| plain)?.parse().ok()
+    sources.vfs.mount(b"/proc", Synthetic::folder("/proc", Root { sources, host }).into_node())?;
+    sources.vfs.mount(b"/sys", Synthetic::folder("/sys", HostTree::root("/sys", SYS)).into_node())
 }
 
 struct Root {
-    sandbox: &'static Sandbox,
+    sources: &'static Sources,
     host: HostTree,
 }
 
 impl Folder for Root {
     fn names(&self, caller: &Caller) -> Result<Vec<Vec<u8>>> {
         let processes =
-            self.sandbox.tasks.processes().into_iter().map(|target| target.id().to_string().into());
+            self.sources.tasks.processes().into_iter().map(|target| target.id().to_string().into());
         Ok(self
             .host
             .names(caller)?
@@ -67,26 +61,26 @@ impl Folder for Root {
 
     fn child(&self, caller: &Caller, name: &[u8], path: Vec<u8>) -> Result<Node> {
         let link = |path, text: fn(&Caller) -> String| {
-            Special::made_up(
+            Synthetic::generated(
                 path,
                 0o777,
                 Body::Link(Box::new(move |caller| Ok(text(caller).into()))),
             )
         };
-        let special = match (name, number_named(name)) {
+        let synthetic = match (name, number_named(name)) {
             (_, Some(id)) => {
                 let target =
-                    self.sandbox.tasks.find(Pid::from_raw(id)).map_err(|_| Errno::ENOENT)?;
-                process::folder(self.sandbox, target, false, path)
+                    self.sources.tasks.find(Pid::from_raw(id)).map_err(|_| Errno::ENOENT)?;
+                process::folder(self.sources, target, false, path)
             }
             (b"self", _) => link(path, |caller| caller.pid.to_string()),
             (b"thread-self", _) => {
                 link(path, |caller| format!("{}/task/{}", caller.pid, caller.tid))
             }
-            (b"mounts", _) => Special::link(path, "self/mounts"),
-            (b"net", _) => Special::link(path, "self/net"),
+            (b"mounts", _) => Synthetic::link(path, "self/mounts"),
+            (b"net", _) => Synthetic::link(path, "self/net"),
             _ => return self.host.child(caller, name, path),
         };
-        Ok(special.into_node())
+        Ok(synthetic.into_node())
     }
 }

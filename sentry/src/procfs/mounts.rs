@@ -1,10 +1,9 @@
-//! The mount table that the guest sees: one overlay, the made-up filesystems, and the host's
+//! The mount table that the guest sees: one overlay, the synthetic filesystems, and the host's
 //! control groups, where runtimes look for their limits.
 
-use vfs::{At, Caller, Follow, Resolve};
+use vfs::{At, Caller, Follow, Resolve, Vfs};
 
-use crate::files::read_host_file;
-use crate::sandbox::Sandbox;
+use crate::host::read_host_file;
 
 struct Mount {
     /// The part of its filesystem that is mounted.
@@ -48,8 +47,7 @@ pub fn mounts() -> Vec<u8> {
     table().into_iter().map(line).collect::<String>().into()
 }
 
-pub fn mountinfo(sandbox: &Sandbox, caller: &Caller) -> Vec<u8> {
-    let vfs = &sandbox.vfs;
+pub fn mountinfo(vfs: &Vfs, caller: &Caller) -> Vec<u8> {
     let line = |(id, Mount { root, point, kind, source, options })| {
         let at = At { start: vfs.root(), path: point.as_bytes(), resolve: Resolve::empty() };
         let device =

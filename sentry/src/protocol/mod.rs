@@ -7,10 +7,12 @@ mod audit;
 mod channel;
 mod handshake;
 mod messages;
+mod runner;
 
 pub use audit::{AuditEvent, FileUse, Note, Refused};
 pub use channel::Channel;
 pub use handshake::{HandshakeError, VERSION};
 pub use messages::*;
+pub(crate) use runner::Runner;
 
 pub use crate::abi::Exit;

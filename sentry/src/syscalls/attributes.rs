@@ -4,10 +4,12 @@ use nix::Result;
 use nix::errno::Errno;
 use vfs::{Kind, Node, SetTime, Time};
 
+use super::call::Call;
 use super::identity::optional_id;
-use crate::audit::{self, FileUse};
-use crate::call::{AtFlags, Call, Fd, GuestPath, Mode, Pointer, Reply};
-use crate::files::{self, Special};
+use crate::abi::{AtFlags, Fd, GuestPath, Mode, Pointer};
+use crate::fd::{Synthetic, copy_up};
+use crate::protocol::FileUse;
+use crate::task::Reply;
 
 /// Two times, each as seconds and a fraction.
 type TimePair = [[i64; 2]; 2];
@@ -35,12 +37,12 @@ pub fn fchmodat2(
 }
 
 fn set_mode(call: &Call, node: &Node, Mode(mode): Mode) -> Result<Reply> {
-    match Special::of(node).and_then(Special::outside) {
-        Some(outside) => outside.set_mode(call.sandbox, mode & 0o7777),
+    match Synthetic::of(node).and_then(Synthetic::external) {
+        Some(external) => external.set_mode(mode & 0o7777),
         None if node.kind() == Kind::Symlink => Err(Errno::EOPNOTSUPP),
         None => call.vfs().chmod(&call.caller(), node, mode & 0o7777),
     }?;
-    audit::used(call, FileUse::Adjusted, node);
+    call.audit().used(call, FileUse::Adjusted, node);
     Ok(Reply::OK)
 }
 
@@ -69,13 +71,13 @@ pub fn fchownat(
 
 fn set_owner(call: &Call, node: &Node, uid: u32, gid: u32) -> Result<Reply> {
     let (uid, gid) = (optional_id(uid), optional_id(gid));
-    let is_so = |Special { stat, .. }: &Special| {
+    let is_so = |Synthetic { stat, .. }: &Synthetic| {
         uid.is_none_or(|uid| uid == stat.uid) && gid.is_none_or(|gid| gid == stat.gid)
     };
     // Nothing that the sentry supplies changes hands, but giving it to its owner is no change.
-    if !Special::of(node).is_some_and(is_so) {
+    if !Synthetic::of(node).is_some_and(is_so) {
         call.vfs().chown(&call.caller(), node, uid, gid)?;
-        audit::used(call, FileUse::Adjusted, node);
+        call.audit().used(call, FileUse::Adjusted, node);
     }
     Ok(Reply::OK)
 }
@@ -136,7 +138,7 @@ fn set_times(
         node.kind() == Kind::CharDevice && node.foreign().is_some() && times.is_none();
     if !touches_device {
         call.vfs().set_times(&call.caller(), &node, atime, mtime)?;
-        audit::used(call, FileUse::Adjusted, &node);
+        call.audit().used(call, FileUse::Adjusted, &node);
     }
     Ok(Reply::OK)
 }
@@ -145,7 +147,7 @@ pub fn truncate(call: &Call, path: GuestPath, size: i64) -> Result<Reply> {
     let size = u64::try_from(size).map_err(|_| Errno::EINVAL)?;
     let node = call.lookup(Fd::CWD, path, AtFlags::empty())?;
     call.vfs().truncate(&call.caller(), &node, size)?;
-    audit::used(call, FileUse::Written, &node);
-    files::follow_copy_up(call, &node);
+    call.audit().used(call, FileUse::Written, &node);
+    copy_up::follow(call.files(), call, &node);
     Ok(Reply::OK)
 }

@@ -6,8 +6,9 @@ use nix::time::ClockId;
 use nix::unistd::Pid;
 use vfs::Time;
 
-use crate::call::{Call, Pointer, Reply};
-use crate::tasks::Target;
+use super::call::Call;
+use crate::abi::Pointer;
+use crate::task::{Reply, Target};
 
 /// The task whose processor time a negative clock counts, or `None` for the caller's own.
 fn task_of(call: &Call, clock: i32) -> Result<Option<Target>> {
@@ -15,13 +16,13 @@ fn task_of(call: &Call, clock: i32) -> Result<Option<Target>> {
     match !(clock >> 3) {
         _ if clock & 7 == DESCRIPTOR_CLOCK => Err(Errno::EINVAL),
         0 => Ok(None),
-        id => call.sandbox.tasks.find(Pid::from_raw(id)).map(Some).map_err(|_| Errno::EINVAL),
+        id => call.services.tasks.find(Pid::from_raw(id)).map(Some).map_err(|_| Errno::EINVAL),
     }
 }
 
 /// Safe with any memory: the clock is in a register, and names one of the sandbox's tasks.
 pub fn on_task_clock(call: &Call, clock: i32) -> Result<Reply> {
-    let may_sleep = call.number() == syscalls::Sysno::clock_nanosleep.id();
+    let may_sleep = call.syscall().is(syscalls::Sysno::clock_nanosleep);
     match task_of(call, clock)? {
         None => Ok(Reply::Continue),
         Some(Target::Live(task)) if task.tid == call.task.process.pid => Ok(Reply::Continue),

@@ -6,11 +6,13 @@ use nix::fcntl::OFlag;
 use syscalls::Sysno;
 use vfs::Opened;
 
+use super::call::Call;
 use super::{locks, signals};
 use crate::abi::numbers::{low_i32, low_u32, register};
-use crate::call::{Address, Call, Diversion, Fd, Reply};
-use crate::files::Family;
-use crate::{devfs, files};
+use crate::abi::{Address, Fd};
+use crate::devfs;
+use crate::fd::Family;
+use crate::task::{InjectedCall, Reply};
 
 /// These act on the descriptor alone, or on a terminal, and every terminal that the guest can hold
 /// is its own. TIOCSTI, TIOCLINUX, TIOCSETD and TIOCCONS are not among them.
@@ -56,8 +58,8 @@ pub fn ioctl(call: &Call, fd: Fd, request: u64, argument: u64) -> Result<Reply> 
 fn open_peer(call: &Call, master: Fd, flags: u64) -> Result<Reply> {
     let number = call.task.descriptor_info(master)?.number("tty-index", 10).map(low_u32);
     let slave =
-        number.and_then(|number| call.sandbox.terminals.by_number(number)).ok_or(Errno::EIO)?;
-    files::hand_over(call, Opened::Foreign(slave), OFlag::from_bits_truncate(low_i32(flags)))
+        number.and_then(|number| call.services.terminals.by_number(number)).ok_or(Errno::EIO)?;
+    call.install(Opened::Foreign(slave), OFlag::from_bits_truncate(low_i32(flags)))
 }
 
 pub fn fcntl(call: &Call, fd: Fd, command: i32, argument: u64) -> Result<Reply> {
@@ -85,5 +87,5 @@ fn set_owner_from_memory(call: &Call, fd: Fd, owner: Address) -> Result<Reply> {
         [2, group @ 0..=i32::MAX] => -group,
         _ => return Err(Errno::EINVAL),
     };
-    Ok(Reply::Divert(Diversion::new(Sysno::fcntl, [fd.0, libc::F_SETOWN, owner].map(register))))
+    Ok(Reply::Inject(InjectedCall::new(Sysno::fcntl, [fd.0, libc::F_SETOWN, owner].map(register))))
 }

@@ -5,9 +5,11 @@ use nix::errno::Errno;
 use nix::unistd::{AccessFlags, Whence, lseek};
 use vfs::{DirEntry, Kind, Node};
 
+use super::call::Call;
 use crate::abi::numbers::to_usize;
-use crate::call::{Address, AtFlags, Call, Fd, GuestPath, Mode, Reply};
-use crate::files::Token;
+use crate::abi::{Address, AtFlags, Fd, GuestPath, Mode};
+use crate::fd::Token;
+use crate::task::Reply;
 
 /// The most that one call returns, however large the guest's buffer.
 const MAX_LISTING_BYTES: usize = 1 << 20;

@@ -8,8 +8,10 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::timerfd::{ClockId, TimerFd, TimerFlags};
 
-use crate::call::{Call, GuestPath, Reply};
+use super::call::Call;
+use crate::abi::GuestPath;
 use crate::host;
+use crate::task::Reply;
 
 const MAX_MEMFD_NAME: usize = 249;
 

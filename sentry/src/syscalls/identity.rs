@@ -4,10 +4,11 @@ use nix::Result;
 use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
+use super::call::Call;
 use super::processes::target;
+use crate::abi::Pointer;
 use crate::abi::numbers::low_u32;
-use crate::call::{Call, Pointer, Reply};
-use crate::tasks::{Capability, Identity, Ids, LAST_CAPABILITY};
+use crate::task::{Capability, Identity, Ids, LAST_CAPABILITY, Reply};
 
 const MAX_GROUPS: usize = 65536;
 const CAPABILITY_VERSION_1: u32 = 0x1998_0330;
@@ -15,7 +16,7 @@ const CAPABILITY_VERSION_2: u32 = 0x2007_1026;
 const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
 const SECBIT_KEEP_CAPS: i64 = 1 << 4;
 
-pub trait Side {
+pub trait IdKind {
     const CAPABILITY: Capability;
     fn of(identity: &Identity) -> Ids;
     fn with(identity: &Identity, ids: Ids) -> Identity;
@@ -24,7 +25,7 @@ pub trait Side {
 pub struct User;
 pub struct Group;
 
-impl Side for User {
+impl IdKind for User {
     const CAPABILITY: Capability = Capability::SetUid;
 
     fn of(identity: &Identity) -> Ids {
@@ -36,7 +37,7 @@ impl Side for User {
     }
 }
 
-impl Side for Group {
+impl IdKind for Group {
     const CAPABILITY: Capability = Capability::SetGid;
 
     fn of(identity: &Identity) -> Ids {
@@ -53,21 +54,21 @@ pub fn optional_id(id: u32) -> Option<u32> {
     (id != u32::MAX).then_some(id)
 }
 
-fn change<S: Side>(call: &Call, rule: impl FnOnce(Ids, bool) -> Result<Ids>) -> Result<Reply> {
+fn change<S: IdKind>(call: &Call, rule: impl FnOnce(Ids, bool) -> Result<Ids>) -> Result<Reply> {
     let ids = rule(S::of(&call.identity), call.identity.can(S::CAPABILITY))?;
     call.task.set_identity(S::with(&call.identity, ids));
     Ok(Reply::OK)
 }
 
-pub fn get_real<S: Side>(call: &Call) -> Result<Reply> {
+pub fn get_real<S: IdKind>(call: &Call) -> Result<Reply> {
     Ok(Reply::Value(S::of(&call.identity).real.into()))
 }
 
-pub fn get_effective<S: Side>(call: &Call) -> Result<Reply> {
+pub fn get_effective<S: IdKind>(call: &Call) -> Result<Reply> {
     Ok(Reply::Value(S::of(&call.identity).effective.into()))
 }
 
-pub fn get_three<S: Side>(
+pub fn get_three<S: IdKind>(
     call: &Call,
     real: Pointer<u32>,
     effective: Pointer<u32>,
@@ -80,25 +81,25 @@ pub fn get_three<S: Side>(
     Ok(Reply::OK)
 }
 
-pub fn set_one<S: Side>(call: &Call, id: u32) -> Result<Reply> {
+pub fn set_one<S: IdKind>(call: &Call, id: u32) -> Result<Reply> {
     change::<S>(call, |ids, privileged| {
         ids.set_one(optional_id(id).ok_or(Errno::EINVAL)?, privileged)
     })
 }
 
-pub fn set_two<S: Side>(call: &Call, real: u32, effective: u32) -> Result<Reply> {
+pub fn set_two<S: IdKind>(call: &Call, real: u32, effective: u32) -> Result<Reply> {
     change::<S>(call, |ids, privileged| {
         ids.set_two(optional_id(real), optional_id(effective), privileged)
     })
 }
 
-pub fn set_three<S: Side>(call: &Call, real: u32, effective: u32, saved: u32) -> Result<Reply> {
+pub fn set_three<S: IdKind>(call: &Call, real: u32, effective: u32, saved: u32) -> Result<Reply> {
     change::<S>(call, |ids, privileged| {
         ids.set_three([real, effective, saved].map(optional_id), privileged)
     })
 }
 
-pub fn set_filesystem<S: Side>(call: &Call, id: u32) -> Result<Reply> {
+pub fn set_filesystem<S: IdKind>(call: &Call, id: u32) -> Result<Reply> {
     change::<S>(call, |ids, privileged| {
         Ok(optional_id(id).map_or(ids, |id| ids.set_filesystem(id, privileged)))
     })?;

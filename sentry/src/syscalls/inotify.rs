@@ -2,10 +2,13 @@
 
 use nix::Result;
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
 use vfs::Watcher;
 
-use crate::call::{AtFlags, Call, Fd, GuestPath, Reply};
-use crate::files::{OpenFile, id_of, stat_file};
+use super::call::Call;
+use crate::abi::{AtFlags, Fd, GuestPath};
+use crate::fd::OpenFile;
+use crate::task::Reply;
 
 pub fn inotify_init(call: &Call) -> Result<Reply> {
     inotify_init1(call, 0)
@@ -16,9 +19,8 @@ pub fn inotify_init1(call: &Call, flags: i32) -> Result<Reply> {
         return Err(Errno::EINVAL);
     }
     let (watcher, file) = call.vfs().watcher(flags & libc::IN_NONBLOCK != 0)?;
-    let id = id_of(&stat_file(&file)?);
-    let _entry = call.sandbox.files.register(call.sandbox, id, OpenFile::Watcher(watcher));
-    call.add_descriptor(file, flags & libc::IN_CLOEXEC != 0).map(Reply::from)
+    let flags = OFlag::from_bits_retain(flags);
+    call.files().add(call, file, OpenFile::Watcher(watcher), flags).map(Reply::from)
 }
 
 pub fn inotify_add_watch(call: &Call, fd: Fd, path: GuestPath, mask: u32) -> Result<Reply> {

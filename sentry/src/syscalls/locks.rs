@@ -6,12 +6,14 @@ use nix::Result;
 use nix::errno::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::call::{Call, Fd, Pointer, Reply};
-use crate::files::{self, Access, Descriptor, Family, LockRequest, LockWait, Range};
+use super::call::Call;
+use crate::abi::{Fd, Pointer};
+use crate::fd::{Access, Descriptor, Family, LockRequest, LockWait, Range};
+use crate::task::Reply;
 
 /// An unlock wakes those who wait, but a close does not. So they also look again, ever less often.
-const FIRST_LOOK: Duration = Duration::from_millis(1);
-const LAST_LOOK: Duration = Duration::from_millis(50);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(50);
 
 const READ_LOCK: i16 = 0;
 const WRITE_LOCK: i16 = 1;
@@ -31,7 +33,7 @@ pub struct RawLock {
 
 struct Waiting {
     pause: Duration,
-    _for_whom: Option<LockWait>,
+    _wait: Option<LockWait>,
 }
 
 pub fn flock(call: &Call, fd: Fd, operation: i32) -> Result<Reply> {
@@ -55,7 +57,7 @@ pub fn set(
     let descriptor = call.descriptor(fd)?.opened()?;
     let request = decode(call, &descriptor, family, call.memory().read(lock)?)?;
     let permitted = |access| {
-        let (readable, writable) = files::rights(descriptor.flags(call.task)?);
+        let (readable, writable) = crate::host::rights(descriptor.flags(call.task)?);
         Ok(if access == Access::Shared { readable } else { writable })
     };
     match request.access.map_or(Ok::<_, Errno>(true), permitted)? {
@@ -68,7 +70,7 @@ pub fn test(call: &Call, fd: Fd, family: Family, lock: Pointer<RawLock>) -> Resu
     let (descriptor, asked) = (call.descriptor(fd)?.opened()?, call.memory().read(lock)?);
     let request = decode(call, &descriptor, family, asked)?;
     request.access.ok_or(Errno::EINVAL)?;
-    let answer = match call.sandbox.locks.test(call, &descriptor, request)? {
+    let answer = match call.services.locks.test(call, &descriptor, request)? {
         None => RawLock { kind: UNLOCK, ..asked },
         Some(found) => RawLock {
             kind: if found.access == Access::Shared { READ_LOCK } else { WRITE_LOCK },
@@ -83,17 +85,17 @@ pub fn test(call: &Call, fd: Fd, family: Family, lock: Pointer<RawLock>) -> Resu
 }
 
 fn take(call: &Call, descriptor: &Descriptor, request: LockRequest, wait: bool) -> Result<Reply> {
-    let pause =
-        call.take_progress::<Waiting>().map_or(FIRST_LOOK, |last| LAST_LOOK.min(last.pause * 2));
-    let locks = &call.sandbox.locks;
+    let pause = call
+        .take_progress::<Waiting>()
+        .map_or(FIRST_RETRY_DELAY, |last| MAX_RETRY_DELAY.min(last.pause * 2));
+    let locks = call.services.locks;
     let Some(conflict) = locks.take(call, descriptor, request)? else { return Ok(Reply::OK) };
     if !wait {
         return Err(Errno::EAGAIN);
     }
     let holder = conflict.process.filter(|_| request.family == Family::Posix);
-    let _for_whom =
-        holder.map(|holder| locks.note_wait(call.task.process.pid, holder)).transpose()?;
-    call.keep_progress(Waiting { pause, _for_whom });
+    let _wait = holder.map(|holder| locks.note_wait(call.task.process.pid, holder)).transpose()?;
+    call.keep_progress(Waiting { pause, _wait });
     Ok(Reply::Park { until: Some(Instant::now() + pause) })
 }
 

@@ -1,7 +1,9 @@
 //! The handlers, a file to a subject. Each decodes, calls on `vfs`, `netstack` or the sentry's own
 //! state, and encodes.
 
+mod arguments;
 pub mod attributes;
+mod call;
 pub mod clocks;
 pub mod control;
 pub mod directories;
@@ -9,12 +11,12 @@ pub mod events;
 pub mod exec;
 pub mod identity;
 pub mod inotify;
+pub mod legacy;
 pub mod locks;
 pub mod names;
 pub mod net;
 pub mod open;
 pub mod processes;
-pub mod respelled;
 pub mod scheduling;
 pub mod semaphores;
 pub mod shared_memory;
@@ -23,3 +25,6 @@ pub mod status;
 pub mod sync;
 pub mod system;
 pub mod xattrs;
+
+pub use arguments::Argument;
+pub use call::{Call, Services};

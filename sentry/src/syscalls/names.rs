@@ -4,8 +4,10 @@ use nix::Result;
 use nix::errno::Errno;
 use vfs::{Kind, Rename};
 
-use crate::audit::{self, FileUse};
-use crate::call::{AtFlags, Call, Fd, GuestPath, Mode, Reply};
+use super::call::Call;
+use crate::abi::{AtFlags, Fd, GuestPath, Mode};
+use crate::protocol::FileUse;
+use crate::task::Reply;
 
 fn masked(call: &Call, mode: Mode) -> u32 {
     mode.0 & 0o7777 & !call.task.fs().umask
@@ -18,7 +20,7 @@ pub fn mkdir(call: &Call, path: GuestPath, mode: Mode) -> Result<Reply> {
 pub fn mkdirat(call: &Call, dir: Fd, path: GuestPath, mode: Mode) -> Result<Reply> {
     let location = call.location(dir, path)?;
     call.vfs().mkdir(&call.caller(), &location.at(), masked(call, mode))?;
-    audit::named(call, FileUse::Made, &location.at());
+    call.audit().named(call, FileUse::Made, &location.at());
     Ok(Reply::OK)
 }
 
@@ -35,7 +37,7 @@ pub fn mknodat(call: &Call, dir: Fd, path: GuestPath, mode: Mode, device: u32) -
     };
     let location = call.location(dir, path)?;
     call.vfs().mknod(&call.caller(), &location.at(), kind, masked(call, mode), device.into())?;
-    audit::named(call, FileUse::Made, &location.at());
+    call.audit().named(call, FileUse::Made, &location.at());
     Ok(Reply::OK)
 }
 
@@ -47,7 +49,7 @@ pub fn symlinkat(call: &Call, target: GuestPath, dir: Fd, path: GuestPath) -> Re
     let target = call.memory().read_path(target)?;
     let location = call.location(dir, path)?;
     call.vfs().symlink(&call.caller(), &target, &location.at())?;
-    audit::named(call, FileUse::Made, &location.at());
+    call.audit().named(call, FileUse::Made, &location.at());
     Ok(Reply::OK)
 }
 
@@ -68,7 +70,7 @@ pub fn linkat(
     let node = call.lookup(old_dir, old, flags)?;
     let location = call.location(new_dir, new)?;
     call.vfs().link(&call.caller(), &node, &location.at())?;
-    audit::named(call, FileUse::Made, &location.at());
+    call.audit().named(call, FileUse::Made, &location.at());
     Ok(Reply::OK)
 }
 
@@ -86,7 +88,7 @@ pub fn unlinkat(call: &Call, dir: Fd, path: GuestPath, flags: AtFlags) -> Result
         true => call.vfs().unlink(&call.caller(), &location.at()),
         false => call.vfs().rmdir(&call.caller(), &location.at()),
     }?;
-    audit::named(call, FileUse::Removed, &location.at());
+    call.audit().named(call, FileUse::Removed, &location.at());
     Ok(Reply::OK)
 }
 
@@ -120,9 +122,9 @@ pub fn renameat2(
     };
     let (old, new) = (call.location(old_dir, old)?, call.location(new_dir, new)?);
     call.vfs().rename(&call.caller(), &old.at(), &new.at(), how)?;
-    audit::moved(call, &old.at(), &new.at());
+    call.audit().moved(call, &old.at(), &new.at());
     if flags == libc::RENAME_EXCHANGE {
-        audit::moved(call, &new.at(), &old.at());
+        call.audit().moved(call, &new.at(), &old.at());
     }
     Ok(Reply::OK)
 }

@@ -5,12 +5,12 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use vfs::Resolve;
 
-use crate::call::{Address, Call, Fd, GuestPath, Mode, Reply};
-use crate::files;
+use super::call::Call;
+use crate::abi::{Address, Fd, GuestPath, Mode};
+use crate::arch::{O_LARGEFILE, PAGE_SIZE};
+use crate::task::Reply;
 
-/// The kernel's O_LARGEFILE, which libc has as 0 on x86-64.
-const LARGE_FILE: OFlag = OFlag::from_bits_retain(0o100_000);
-const KNOWN_FLAGS: OFlag = OFlag::all().union(LARGE_FILE);
+const KNOWN_FLAGS: OFlag = OFlag::all().union(O_LARGEFILE);
 const PATH_FLAGS: OFlag =
     OFlag::O_PATH.union(OFlag::O_DIRECTORY).union(OFlag::O_NOFOLLOW).union(OFlag::O_CLOEXEC);
 
@@ -30,7 +30,7 @@ pub fn openat2(call: &Call, dir: Fd, path: GuestPath, how: Address, size: usize)
     const KNOWN_SIZE: usize = 24;
     if size < KNOWN_SIZE {
         return Err(Errno::EINVAL);
-    } else if size > 4096 {
+    } else if size > PAGE_SIZE {
         return Err(Errno::E2BIG);
     }
     let [flags, mode, resolve] = call.memory().read::<[u64; 3]>(how.cast())?;
@@ -70,5 +70,5 @@ fn open_resolving(
         return Err(Errno::EMFILE);
     }
     let mode = mode & 0o7777 & !call.task.fs().umask;
-    files::hand_over(call, call.vfs().open(&call.caller(), &location.at(), flags, mode)?, flags)
+    call.install(call.vfs().open(&call.caller(), &location.at(), flags, mode)?, flags)
 }

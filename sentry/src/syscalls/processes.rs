@@ -8,11 +8,12 @@ use nix::errno::Errno;
 use nix::time::ClockId;
 use nix::unistd::Pid;
 
+use super::call::Call;
 use super::identity;
-use crate::call::{Call, Pointer, Reply};
+use crate::abi::{Address, Pointer};
 use crate::exec::{self, abi};
 use crate::host;
-use crate::tasks::{Role, Target, Task, TaskStat};
+use crate::task::{Reply, Role, Target, Task, TaskStat};
 
 /// Namespaces, and escaping the tracer.
 const REFUSED_CLONE_FLAGS: u64 = {
@@ -32,15 +33,11 @@ pub const PASSED_PRCTLS: &[i32] = {
     ]
 };
 
-/// The segment bases that hold thread-local storage, and asking for or about processor features.
-pub const PASSED_ARCH_PRCTLS: &[i32] =
-    &[0x1002, 0x1001, 0x1003, 0x1004, 0x1011, 0x1021, 0x1022, 0x1023];
-
 /// The task that an id names, where 0 is the caller.
 pub fn target(call: &Call, id: i32) -> Result<Target> {
     match id {
         0 => Ok(Target::Live(call.task.clone())),
-        _ => call.sandbox.tasks.find(Pid::from_raw(id)),
+        _ => call.services.tasks.find(Pid::from_raw(id)),
     }
 }
 
@@ -53,8 +50,8 @@ pub fn changeable(call: &Call, target: &Target) -> Result<Arc<Task>> {
 
 /// Safe with any memory: the new task is traced and filtered like its parent.
 pub fn fork(call: &Call) -> Result<Reply> {
-    let admission = call.sandbox.limiter.admit_task(call.sandbox)?;
-    call.task.flow().admission = Some(admission);
+    call.audit().before_fork();
+    call.task.begin_fork(call.services.limiter.admit_task(call.services.tasks)?);
     Ok(Reply::Continue)
 }
 
@@ -65,7 +62,7 @@ pub fn clone(call: &Call, flags: u64) -> Result<Reply> {
 pub fn prctl(call: &Call, option: i32, first: u64, second: u64) -> Result<Reply> {
     let dumpable = &call.task.process.dumpable;
     match option {
-        _ if option.cast_unsigned() == abi::ASK => exec::answer_stub(call, first, second),
+        _ if option.cast_unsigned() == abi::STUB_REQUEST => answer_stub(call, first, second),
         libc::PR_GET_DUMPABLE => Ok(Reply::Value(dumpable.load(Relaxed).into())),
         // What it is for holds anyway: no guest can trace or read another, or leave a core file.
         libc::PR_SET_DUMPABLE if first <= 1 => {
@@ -73,6 +70,15 @@ pub fn prctl(call: &Call, option: i32, first: u64, second: u64) -> Result<Reply>
             Ok(Reply::OK)
         }
         _ => identity::prctl(call, option, first, second),
+    }
+}
+
+/// From any other caller than the stub, these are an unknown `prctl`.
+fn answer_stub(call: &Call, request: u64, argument: u64) -> Result<Reply> {
+    let starting = |program: &_| call.audit().executed(call, program);
+    match request {
+        abi::LOAD => exec::load(call, call.services.stub, Address(argument), starting),
+        _ => call.services.commands.answer_init(call, request, argument),
     }
 }
 
@@ -130,13 +136,13 @@ pub fn getpgrp(call: &Call) -> Result<Reply> {
 
 pub fn getpgid(call: &Call, pid: i32) -> Result<Reply> {
     let group =
-        call.sandbox.tasks.inspect(&target(call, pid)?, |pid| nix::unistd::getpgid(Some(pid)))?;
+        call.services.tasks.inspect(&target(call, pid)?, |pid| nix::unistd::getpgid(Some(pid)))?;
     Ok(Reply::Value(group.as_raw().into()))
 }
 
 pub fn getsid(call: &Call, pid: i32) -> Result<Reply> {
     let session =
-        call.sandbox.tasks.inspect(&target(call, pid)?, |pid| nix::unistd::getsid(Some(pid)))?;
+        call.services.tasks.inspect(&target(call, pid)?, |pid| nix::unistd::getsid(Some(pid)))?;
     Ok(Reply::Value(session.as_raw().into()))
 }
 
@@ -145,7 +151,7 @@ pub fn pidfd_open(call: &Call, pid: i32, flags: u32) -> Result<Reply> {
     if target.live().is_ok_and(|task| task.process.role == Role::Init) {
         return Err(Errno::EPERM);
     }
-    let open = |target| call.sandbox.tasks.inspect(target, |pid| host::pidfd_open(pid, flags));
+    let open = |target| call.services.tasks.inspect(target, |pid| host::pidfd_open(pid, flags));
     // It may have become a zombie since it was found.
     let zombie = Target::Zombie(target.id());
     let pidfd = open(&target)

@@ -4,10 +4,11 @@
 use nix::Result;
 use nix::errno::Errno;
 
+use super::call::Call;
 use super::processes::{changeable, target};
-use crate::call::{Address, Call, Pointer, Reply};
+use crate::abi::{Address, Pointer};
 use crate::host::{Scheduling, schedule};
-use crate::tasks::{Role, Target};
+use crate::task::{Reply, Role, Target};
 
 /// Room for 8,192 processors, the most that Linux supports.
 const MAX_MASK_BYTES: usize = 1024;
@@ -19,7 +20,7 @@ fn named(call: &Call, id: i32) -> Result<Target> {
 }
 
 fn ask(call: &Call, target: &Target, request: Scheduling) -> Result<i64> {
-    call.sandbox.tasks.inspect(target, |tid| schedule(tid, request))
+    call.services.tasks.inspect(target, |tid| schedule(tid, request))
 }
 
 fn change(call: &Call, target: &Target, request: Scheduling) -> Result<Reply> {
@@ -28,9 +29,9 @@ fn change(call: &Call, target: &Target, request: Scheduling) -> Result<Reply> {
 
 /// The tasks that `getpriority` and its kin mean: one, a process group's, or a user's.
 fn selection(call: &Call, which: i32, who: i32) -> Result<Vec<Target>> {
-    let all = call.sandbox.tasks.all().into_iter().filter(|task| task.process.role != Role::Init);
+    let all = call.services.tasks.all().into_iter().filter(|task| task.process.role != Role::Init);
     let group_of =
-        |task: &crate::tasks::Task| task.while_alive(|tid| nix::unistd::getpgid(Some(tid)));
+        |task: &crate::task::Task| task.while_alive(|tid| nix::unistd::getpgid(Some(tid)));
     let chosen: Vec<_> = match which {
         0 => return Ok(vec![target(call, who)?]),
         1 => {
@@ -88,7 +89,7 @@ pub fn getaffinity(call: &Call, pid: i32, size: u32, out: Address) -> Result<Rep
 
 pub fn setaffinity(call: &Call, pid: i32, size: u32, mask: Address) -> Result<Reply> {
     let mut mask = call.memory().read_bytes(mask, (size as usize).min(MAX_MASK_BYTES))?;
-    let permitted = call.sandbox.limiter.processors.iter().flatten();
+    let permitted = call.services.limiter.processors.iter().flatten();
     mask.iter_mut().zip(permitted).for_each(|(wanted, permitted)| *wanted &= permitted);
     change(call, &target(call, pid)?, Scheduling::SetAffinity(&mask))
 }

@@ -7,9 +7,12 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use zerocopy::IntoBytes;
 
+use super::call::Call;
 use crate::abi::numbers::low_i32;
-use crate::call::{Address, Call, Pointer, Reply};
+use crate::abi::{Address, Pointer};
+use crate::arch;
 use crate::ipc::{MAX_VALUE, Operation, READ, SemaphoreSet, Semaphores, WRITE};
+use crate::task::Reply;
 
 /// Linux's own defaults.
 const MAX_SEMAPHORES: usize = 32000;
@@ -37,7 +40,7 @@ pub fn semget(call: &Call, key: i32, count: i32, flags: i32) -> Result<Reply> {
     let make = || if count > 0 { Ok(SemaphoreSet::new(count)) } else { Err(Errno::EINVAL) };
     let fits = |old: &SemaphoreSet| count <= old.semaphores.len();
     Ok(Reply::Value(
-        call.sandbox.ipc.semaphores.lock().get(&call.identity, (key, flags), fits, make)?.into(),
+        call.services.ipc.semaphores.lock().get(&call.identity, (key, flags), fits, make)?.into(),
     ))
 }
 
@@ -62,7 +65,7 @@ pub fn semtimedop(
     let wanted =
         if operations.iter().any(|operation| operation.change != 0) { WRITE } else { READ };
 
-    let (table, tid) = (&call.sandbox.ipc.semaphores, call.task.tid);
+    let (table, tid) = (&call.services.ipc.semaphores, call.task.tid);
     let mut sets = table.lock();
     let set = match sets.access(id, &call.identity, wanted) {
         Err(Errno::EINVAL) if earlier.is_some() => return Err(Errno::EIDRM),
@@ -93,7 +96,7 @@ fn deadline(call: &Call, timeout: Pointer<[u64; 2]>) -> Result<Option<Instant>> 
 
 pub fn semctl(call: &Call, id: i32, index: i32, command: i32, argument: u64) -> Result<Reply> {
     let (mut sets, who, buffer) =
-        (call.sandbox.ipc.semaphores.lock(), &*call.identity, Address(argument));
+        (call.services.ipc.semaphores.lock(), &*call.identity, Address(argument));
     match command {
         libc::IPC_RMID => {
             sets.owned(id, who)?.inner.wake_all();
@@ -103,7 +106,7 @@ pub fn semctl(call: &Call, id: i32, index: i32, command: i32, argument: u64) -> 
         libc::IPC_STAT => {
             let set = sets.access(id, who, READ)?;
             let count = (set.inner.semaphores.len() as u64).cast_signed();
-            let rest = [set.inner.last_operation, 0, set.changed, 0, count, 0, 0];
+            let rest = arch::semid_tail(set.inner.last_operation, set.changed, count);
             call.memory()
                 .write_bytes(buffer, &[set.permissions.as_bytes(), rest.as_bytes()].concat())?;
         }

@@ -7,12 +7,15 @@ use syscalls::Sysno;
 use vfs::Time;
 use zerocopy::{Immutable, IntoBytes};
 
+use super::call::Call;
+use crate::abi::Address;
 use crate::abi::numbers::register;
-use crate::call::{Address, Call, Diversion, Outcome, Reply};
+use crate::arch::PAGE_SIZE;
+use crate::host;
 use crate::ipc::{Permissions, READ, Segment, WRITE};
-use crate::procfs::mappings;
+use crate::task::{InjectedCall, Outcome, Reply, mappings};
 
-const PAGE: u64 = 4096;
+const PAGE: u64 = PAGE_SIZE as u64;
 
 /// The kernel's `shmid64_ds`.
 #[repr(C)]
@@ -33,7 +36,7 @@ pub fn shmget(call: &Call, key: i32, size: u64, flags: i32) -> Result<Reply> {
         return Err(Errno::ENOMEM);
     }
     let make = || Segment::new(size, call.task.process.pid);
-    let id = call.sandbox.ipc.segments.lock().get(
+    let id = call.services.ipc.segments.lock().get(
         &call.identity,
         (key, flags),
         |old| size <= old.size,
@@ -56,9 +59,9 @@ pub fn shmat(call: &Call, id: i32, Address(address): Address, flags: i32) -> Res
         (_, false) => libc::MAP_FIXED_NOREPLACE,
         (_, true) => libc::MAP_FIXED,
     };
-    let mut segments = call.sandbox.ipc.segments.lock();
+    let mut segments = call.services.ipc.segments.lock();
     let segment = &mut segments.access(id, &call.identity, wanted)?.inner;
-    let (file, size) = (call.sandbox.files.reopen(&segment.file, access)?, segment.size);
+    let (file, size) = (host::reopen(&segment.file, access)?, segment.size);
     segment.last_use = (call.task.process.pid.as_raw(), Time::now().seconds);
     drop(segments);
 
@@ -71,10 +74,10 @@ pub fn shmat(call: &Call, id: i32, Address(address): Address, flags: i32) -> Res
         register(fd.0),
         0,
     ];
-    Ok(Reply::Divert(Diversion::new(Sysno::mmap, args).then(move |_, mapped| {
+    Ok(Reply::Inject(InjectedCall::new(Sysno::mmap, args).then(move |_, mapped| {
         let mapped =
             mapped.map_err(|errno| if errno == Errno::EEXIST { Errno::EINVAL } else { errno });
-        Outcome::Divert(Diversion::close_then_return(fd, mapped))
+        Outcome::Inject(InjectedCall::close_then_return(fd, mapped))
     })))
 }
 
@@ -87,12 +90,12 @@ pub fn shmdt(call: &Call, Address(start): Address) -> Result<Reply> {
     let end = pieces.fold(start, |end, piece| if piece.start == end { piece.end } else { end });
     match end - start {
         0 => Err(Errno::EINVAL),
-        length => Ok(Reply::Divert(Diversion::new(Sysno::munmap, [start, length]))),
+        length => Ok(Reply::Inject(InjectedCall::new(Sysno::munmap, [start, length]))),
     }
 }
 
 pub fn shmctl(call: &Call, id: i32, command: i32, buffer: Address) -> Result<Reply> {
-    let (segments, tasks) = (&call.sandbox.ipc.segments, &call.sandbox.tasks);
+    let (segments, tasks) = (&call.services.ipc.segments, call.services.tasks);
     segments.drop_removed(tasks);
     match command {
         libc::IPC_RMID => {

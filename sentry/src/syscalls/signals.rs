@@ -9,9 +9,9 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
-use crate::call::{Call, Reply};
+use super::call::Call;
 use crate::host::send_signal;
-use crate::tasks::{Role, Target, Task};
+use crate::task::{Reply, Role, Target, Task};
 
 const LAST_SIGNAL: i32 = 64;
 
@@ -32,14 +32,14 @@ fn continue_on(call: &Call, target: Target, signal: i32) -> Result<Reply> {
 }
 
 pub fn kill(call: &Call, pid: i32, signal: i32) -> Result<Reply> {
-    let tasks = &call.sandbox.tasks;
+    let tasks = call.services.tasks;
     match pid {
         1.. => continue_on(call, tasks.find(Pid::from_raw(pid))?, signal),
         // Every session that a guest can be in was started inside the sandbox.
         0 => Ok(Reply::Continue),
         -1 => {
             let is_other = |task: &Arc<Task>| {
-                !task.process.role.is_usruns() && task.tid != call.task.process.pid
+                !task.process.role.is_internal() && task.tid != call.task.process.pid
             };
             signal_each(
                 call,
@@ -71,7 +71,7 @@ fn signal_each(call: &Call, targets: Vec<Target>, signal: i32) -> Result<Reply> 
 }
 
 pub fn sigqueueinfo(call: &Call, pid: i32, signal: i32) -> Result<Reply> {
-    continue_on(call, call.sandbox.tasks.find(Pid::from_raw(pid))?, signal)
+    continue_on(call, call.services.tasks.find(Pid::from_raw(pid))?, signal)
 }
 
 pub fn tgkill(call: &Call, pid: i32, tid: i32, signal: i32) -> Result<Reply> {
@@ -85,7 +85,7 @@ pub fn tgkill(call: &Call, pid: i32, tid: i32, signal: i32) -> Result<Reply> {
 
 pub fn thread(call: &Call, tid: i32) -> Result<Arc<Task>> {
     let errno = if tid > 0 { Errno::ESRCH } else { Errno::EINVAL };
-    call.sandbox.tasks.get(Pid::from_raw(tid)).ok_or(errno)
+    call.services.tasks.get(Pid::from_raw(tid)).ok_or(errno)
 }
 
 /// F_SETOWN. The kernel keeps the owner itself and not its id, so later reuse does not matter.

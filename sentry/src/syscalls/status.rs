@@ -6,31 +6,16 @@ use nix::unistd::AccessFlags;
 use vfs::{Kind, Node, Stat, Time};
 use zerocopy::{Immutable, IntoBytes};
 
+use super::call::Call;
 use crate::abi::numbers::low_u32;
-use crate::call::{Address, AtFlags, Call, Fd, GuestPath, Pointer, Reply};
-use crate::files::{Special, directory_reads};
+use crate::abi::{Address, AtFlags, Fd, GuestPath, Pointer};
+use crate::arch::RawStat;
+use crate::fd::{Synthetic, directory_reads};
 use crate::host;
+use crate::task::Reply;
 
 const STAT_FLAGS: AtFlags =
     AtFlags::LOOKUP.union(AtFlags::AT_NO_AUTOMOUNT).union(AtFlags::AT_STATX_SYNC_TYPE);
-
-#[repr(C)]
-#[derive(IntoBytes, Immutable)]
-pub struct RawStat {
-    dev: u64,
-    ino: u64,
-    nlink: u64,
-    mode: u32,
-    uid: u32,
-    gid: u32,
-    padding: u32,
-    rdev: u64,
-    size: u64,
-    block_size: u64,
-    blocks: u64,
-    times: [[i64; 2]; 3],
-    unused: [u64; 3],
-}
 
 #[repr(C)]
 #[derive(IntoBytes, Immutable)]
@@ -53,29 +38,6 @@ pub struct RawStatx {
 
 fn raw_time(time: Time) -> [i64; 2] {
     [time.seconds, time.nanos.into()]
-}
-
-impl From<Stat> for RawStat {
-    fn from(stat: Stat) -> Self {
-        let Stat { dev, ino, nlink, mode, uid, gid, rdev, size, blocks, .. } = stat;
-        let (block_size, times) =
-            (stat.block_size.into(), [stat.atime, stat.mtime, stat.ctime].map(raw_time));
-        Self {
-            dev,
-            ino,
-            nlink,
-            mode,
-            uid,
-            gid,
-            padding: 0,
-            rdev,
-            size,
-            block_size,
-            blocks,
-            times,
-            unused: [0; 3],
-        }
-    }
 }
 
 impl From<Stat> for RawStatx {
@@ -102,8 +64,10 @@ impl From<Stat> for RawStatx {
 
 fn stat_descriptor(call: &Call, fd: Fd) -> Result<Stat> {
     let descriptor = call.descriptor(fd)?;
-    descriptor.token().inspect(|token| directory_reads::watch_after_stat(call, token));
-    descriptor.stat(call.sandbox, call.task)
+    descriptor
+        .token()
+        .inspect(|token| directory_reads::watch_after_stat(call.files(), call, token));
+    call.files().stat(call.task, &descriptor)
 }
 
 fn stat_at(call: &Call, dir: Fd, path: GuestPath, flags: AtFlags) -> Result<Stat> {
@@ -163,12 +127,12 @@ pub fn statfs(call: &Call, path: GuestPath, out: Pointer<[u64; 15]>) -> Result<R
 }
 
 pub fn fstatfs(call: &Call, fd: Fd, out: Pointer<[u64; 15]>) -> Result<Reply> {
-    describe_filesystem(call, &call.descriptor(fd)?.node(call.sandbox, call.task)?, out)
+    describe_filesystem(call, &call.files().node(call.task, &call.descriptor(fd)?)?, out)
 }
 
 fn describe_filesystem(call: &Call, node: &Node, out: Pointer<[u64; 15]>) -> Result<Reply> {
-    let statfs = match Special::of(node).and_then(Special::outside) {
-        Some(outside) => outside.statfs(),
+    let statfs = match Synthetic::of(node).and_then(Synthetic::external) {
+        Some(external) => external.statfs(),
         None => call.vfs().statfs(node),
     };
     call.memory().write(out, &host::statfs_words(statfs?))?;

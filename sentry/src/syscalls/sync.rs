@@ -4,7 +4,9 @@ use nix::Result;
 use nix::errno::Errno;
 use vfs::Kind;
 
-use crate::call::{Call, Fd, Reply};
+use super::call::Call;
+use crate::abi::Fd;
+use crate::task::Reply;
 
 pub fn fsync(call: &Call, fd: Fd) -> Result<Reply> {
     let descriptor = call.descriptor(fd)?.opened()?;
@@ -13,8 +15,8 @@ pub fn fsync(call: &Call, fd: Fd) -> Result<Reply> {
             call.vfs().sync(&call.caller(), Some(node))?;
         }
         (Some(Kind::File), None) => {
-            (call.before_slow_work)();
-            call.sandbox.files.sync_inherited(descriptor.id())?;
+            (call.worker.before_slow_work)();
+            call.files().sync_external(descriptor.id())?;
         }
         _ => return Err(Errno::EINVAL),
     }
@@ -62,7 +64,7 @@ pub fn sync_file_range(call: &Call, fd: Fd, offset: i64, length: i64, flags: u32
 /// Only its registers are looked at, and on any descriptor the call is as harmless as a write.
 pub fn fallocate_past_end(call: &Call, _: Fd, mode: i32, _: i64, length: i64) -> Result<Reply> {
     if mode & libc::FALLOC_FL_PUNCH_HOLE == 0 {
-        call.sandbox.limiter.admit_allocation(call.sandbox, length.try_into().unwrap_or(0))?;
+        call.services.limiter.admit_allocation(length.try_into().unwrap_or(0))?;
     }
     Ok(Reply::Continue)
 }

@@ -4,8 +4,10 @@ use std::os::unix::ffi::OsStrExt;
 
 use nix::Result;
 
-use crate::call::{Address, Call, Pointer, Reply};
+use super::call::Call;
+use crate::abi::{Address, Pointer};
 use crate::host;
+use crate::task::Reply;
 
 pub fn uname(call: &Call, out: Pointer<[[u8; 65]; 6]>) -> Result<Reply> {
     let names = nix::sys::utsname::uname()?;

@@ -4,8 +4,11 @@ use nix::Result;
 use nix::errno::Errno;
 use vfs::{Node, XattrMode};
 
-use crate::audit::{self, FileUse};
-use crate::call::{Address, Argument, AtFlags, Call, Fd, GuestPath, Reply};
+use super::arguments::Argument;
+use super::call::Call;
+use crate::abi::{Address, AtFlags, Fd, GuestPath};
+use crate::protocol::FileUse;
+use crate::task::Reply;
 
 const MAX_NAME: usize = 255;
 const MAX_VALUE: usize = 65536;
@@ -95,13 +98,13 @@ pub fn set<N: Naming>(
         if size > MAX_VALUE { Err(Errno::E2BIG) } else { call.memory().read_bytes(value, size) }?;
     let node = N::find(call, file)?;
     call.vfs().set_xattr(&call.caller(), &node, &name, &value, mode)?;
-    audit::used(call, FileUse::Adjusted, &node);
+    call.audit().used(call, FileUse::Adjusted, &node);
     Ok(Reply::OK)
 }
 
 pub fn remove<N: Naming>(call: &Call, file: N::File, name: GuestPath) -> Result<Reply> {
     let node = N::find(call, file)?;
     call.vfs().remove_xattr(&call.caller(), &node, &read_name(call, name)?)?;
-    audit::used(call, FileUse::Adjusted, &node);
+    call.audit().used(call, FileUse::Adjusted, &node);
     Ok(Reply::OK)
 }

@@ -61,11 +61,12 @@ fn within(reversed: &mut BpfProgram, target: usize, most: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use seccompiler::{SeccompAction, SeccompFilter, SeccompRule, TargetArch};
+    use seccompiler::{SeccompAction, SeccompFilter, SeccompRule};
 
     use super::*;
+    use crate::arch::{AUDIT_ARCH, SECCOMP_ARCH};
     use crate::table::filter::masked_equal;
-    use crate::table::filter::tests::{X86_64, evaluate};
+    use crate::table::filter::tests::evaluate;
 
     #[test]
     fn verdicts_survive_branches_that_become_too_long() {
@@ -73,13 +74,13 @@ mod tests {
         let rules = |count| (0..count).map(|value| rule(2 * value).unwrap()).collect();
         let rules = [0, 1, 62, 63, 64, 0, 200].into_iter().zip(0..).map(|(n, at)| (at, rules(n)));
         let (no, yes) = (SeccompAction::Trap, SeccompAction::Allow);
-        let filter = SeccompFilter::new(rules.collect(), no, yes, TargetArch::x86_64).unwrap();
+        let filter = SeccompFilter::new(rules.collect(), no, yes, SECCOMP_ARCH).unwrap();
         let long = BpfProgram::try_from(filter).unwrap();
         let short = compact(&long);
         assert!(short.len() < long.len() && short.iter().any(|step| step.code == JUMP));
         for (number, value) in (0..8).flat_map(|number| (0..410).map(move |value| (number, value)))
         {
-            let verdict = |program| evaluate(program, X86_64, number, [value, 0, 0, 0, 0, 0]);
+            let verdict = |program| evaluate(program, AUDIT_ARCH, number, [value, 0, 0, 0, 0, 0]);
             assert_eq!(verdict(&short), verdict(&long), "{number} {value}");
         }
     }

@@ -2,11 +2,12 @@
 
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
-    SeccompFilter, SeccompRule, TargetArch,
+    SeccompFilter, SeccompRule,
 };
 
 use super::compact::{RETURN, compact};
-use super::{Row, Test};
+use super::row::{Row, Test};
+use crate::arch::SECCOMP_ARCH;
 
 /// seccompiler has no notify action, so it compiles this one, which is then replaced.
 const PLACEHOLDER: SeccompAction = SeccompAction::Trace(0);
@@ -16,7 +17,7 @@ pub fn compile(rows: &[Row]) -> Result<BpfProgram, BackendError> {
     let passing = rows.iter().filter(|row| !row.passes_when.is_empty());
     let rules = passing.map(|row| Ok((row.number().into(), rules(row)?)));
     let rules = rules.collect::<Result<_, BackendError>>()?;
-    let filter = SeccompFilter::new(rules, PLACEHOLDER, SeccompAction::Allow, TargetArch::x86_64)?;
+    let filter = SeccompFilter::new(rules, PLACEHOLDER, SeccompAction::Allow, SECCOMP_ARCH)?;
     let mut program = compact(&BpfProgram::try_from(filter)?);
     for instruction in &mut program {
         if instruction.code == RETURN && instruction.k == u32::from(PLACEHOLDER) {
@@ -63,10 +64,8 @@ pub mod tests {
     use zerocopy::IntoBytes;
 
     use super::*;
+    use crate::arch::{AUDIT_ARCH, COMPAT_AUDIT_ARCH};
     use crate::table::{row, rows};
-
-    pub const X86_64: u32 = 0xc000_003e;
-    const I386: u32 = 0x4000_0003;
 
     /// Runs classic BPF, as far as seccompiler emits it.
     pub fn evaluate(program: &BpfProgram, arch: u32, number: i32, args: [u64; 6]) -> u32 {
@@ -116,11 +115,14 @@ pub mod tests {
                     false => libc::SECCOMP_RET_USER_NOTIF,
                 };
                 assert_eq!(
-                    evaluate(&program, X86_64, number, args),
+                    evaluate(&program, AUDIT_ARCH, number, args),
                     expected,
                     "{number} {args:x?}"
                 );
-                assert_eq!(evaluate(&program, I386, number, args), libc::SECCOMP_RET_KILL_PROCESS);
+                assert_eq!(
+                    evaluate(&program, COMPAT_AUDIT_ARCH, number, args),
+                    libc::SECCOMP_RET_KILL_PROCESS
+                );
             }
         }
     }
@@ -128,6 +130,6 @@ pub mod tests {
     #[test]
     fn without_rows_everything_is_notified() {
         let program = compile(&[]).unwrap();
-        assert_eq!(evaluate(&program, X86_64, 0, [0; 6]), libc::SECCOMP_RET_USER_NOTIF);
+        assert_eq!(evaluate(&program, AUDIT_ARCH, 0, [0; 6]), libc::SECCOMP_RET_USER_NOTIF);
     }
 }

@@ -2,7 +2,8 @@
 
 use nix::Result;
 
-use crate::call::{Argument, Call, Reply};
+use crate::syscalls::{Argument, Call};
+use crate::task::Reply;
 
 type Run = dyn Fn(&Call) -> Result<Reply> + Send + Sync;
 
@@ -25,7 +26,7 @@ macro_rules! handler_of {
             fn into_handler(self) -> Handler {
                 Handler {
                     run: Box::new(move |call| self(call, $($type::decode(call.args()[$index])),*)),
-                    describe: |_call| vec![$($type::decode(_call.args()[$index]).describe(_call)),*],
+                    describe: |_call| vec![$($type::decode(_call.args()[$index]).describe(_call.memory())),*],
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use syscalls::Sysno::*;
 
-use super::{Builder, Test};
+use super::row::{Builder, Test};
 use crate::syscalls::net;
 
 pub(super) fn add(table: &mut Builder) {
@@ -10,8 +10,8 @@ pub(super) fn add(table: &mut Builder) {
         "Data on a unix socket pair, which reaches no address. The sentry routes datagrams",
     );
     // One byte is how programs, Python's ssl among them, ask whether a socket is connected.
-    let special = (libc::MSG_OOB | libc::MSG_FASTOPEN | libc::MSG_ERRQUEUE).cast_unsigned();
-    let plain = [Test::null(4), Test::clear(3, special.into()), Test::above(2, 1)];
+    let synthetic = (libc::MSG_OOB | libc::MSG_FASTOPEN | libc::MSG_ERRQUEUE).cast_unsigned();
+    let plain = [Test::null(4), Test::clear(3, synthetic.into()), Test::above(2, 1)];
     let gaps = "No urgent data, Fast Open or error queue";
     table.check(sendto, net::sendto).pass_when(plain).blocks().gaps(gaps);
     table.check(recvfrom, net::recvfrom).pass_when(plain).blocks().gaps(gaps);

@@ -9,10 +9,11 @@ use nix::sys::socket::{MsgFlags, recv};
 use syscalls::Sysno;
 
 use super::addresses::Out;
-use super::{OpenFlags, Socket};
+use super::socket::{OpenFlags, Socket};
 use crate::abi::numbers::register;
-use crate::call::{Address, Call, Diversion, Fd, Outcome, Pointer, Reply};
-use crate::host::Syscall;
+use crate::abi::{Address, Fd, Pointer};
+use crate::syscalls::call::Call;
+use crate::task::{InjectedCall, Outcome, Reply};
 
 /// A token that the task has read. It goes back if a signal or death keeps the task from using it.
 struct Token(Option<(&'static Network, SocketId)>);
@@ -67,26 +68,25 @@ pub fn accept4(
     }
 }
 
-/// Reads a token through a copy of the descriptor, which saves a diversion.
+/// Reads a token through a copy of the descriptor, which saves an injected call.
 fn borrow_token(socket: &Socket) -> Option<Token> {
-    let copy = socket.call.borrow_descriptor(socket.fd)?;
+    let copy = socket.call.files().borrow(socket.call.task, socket.fd)?;
     let is_same = nix::sys::stat::fstat(&copy).is_ok_and(|stat| stat.st_ino == socket.id.0);
     let was_read = is_same && recv(copy.as_raw_fd(), &mut [0], MsgFlags::MSG_DONTWAIT) == Ok(1);
-    was_read.then(|| Token(Some((&socket.call.sandbox.network, socket.id))))
+    was_read.then(|| Token(Some((socket.call.services.network, socket.id))))
 }
 
 /// Has the task read a token itself, so that blocking, timeouts and signals are the kernel's.
 fn read_token(socket: &Socket) -> Reply {
     let call = socket.call;
-    let (network, id) = (&call.sandbox.network, socket.id);
-    let own = Syscall { number: call.number(), args: *call.args() };
+    let (network, id) = (call.services.network, socket.id);
+    let own = call.syscall();
     // The token is a zero, and so is the top byte of the argument count that it is read over.
     let buffer = call.task.process.image().stack + 7;
-    let read = Diversion::blocking(Sysno::read, [register(socket.fd.0), buffer, 1]);
-    Reply::Divert(read.then(move |task, result| match result {
+    let read = InjectedCall::blocking(Sysno::read, [register(socket.fd.0), buffer, 1]);
+    Reply::Inject(read.then(move |task, result| match result {
         Ok(1) => {
-            let earlier = task.flow().progress.replace((own, Box::new(Token(Some((network, id))))));
-            drop(earlier);
+            task.keep_progress(own, Token(Some((network, id))));
             Outcome::Again
         }
         // The listener was shut down.

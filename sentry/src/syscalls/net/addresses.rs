@@ -6,10 +6,11 @@ use nix::errno::Errno;
 use nix::unistd::AccessFlags;
 use vfs::{Kind, Node};
 
-use super::Socket;
+use super::socket::Socket;
 use crate::abi::numbers::low_i32;
-use crate::call::{Address, AtFlags, Call, Fd, Pointer, Reply};
-use crate::tasks::Memory;
+use crate::abi::{Address, Fd, Pointer};
+use crate::syscalls::call::Call;
+use crate::task::{Memory, Reply};
 
 /// The size of `struct sockaddr_storage`.
 const MAX_LENGTH: usize = 128;
@@ -32,7 +33,7 @@ impl Socket<'_> {
 }
 
 fn find_file(call: &Call, path: &[u8]) -> Result<SocketFile> {
-    let node = call.lookup_as(&call.caller(), Fd::CWD, path.to_vec(), AtFlags::empty())?;
+    let node = call.files().follow_path(call, path)?;
     call.vfs().access(&call.caller(), &node, AccessFlags::W_OK)?;
     if node.kind() != Kind::Socket {
         return Err(Errno::ECONNREFUSED);
@@ -42,7 +43,7 @@ fn find_file(call: &Call, path: &[u8]) -> Result<SocketFile> {
     }
     // Only an index goes to the gateway, so moving files about cannot lead to another socket.
     let place = call.vfs().path_of(&node).bytes;
-    let allowed = &call.sandbox.network.config().host_sockets;
+    let allowed = &call.services.network.config().host_sockets;
     allowed.iter().position(|path| *path == place).map(SocketFile::Host).ok_or(Errno::ECONNREFUSED)
 }
 

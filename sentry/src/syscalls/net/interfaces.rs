@@ -7,9 +7,11 @@ use nix::Result;
 use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
-use super::Socket;
+use super::socket::Socket;
 use crate::abi::numbers::{low_i32, low_u32, to_usize};
-use crate::call::{Address, Call, Fd, Reply};
+use crate::abi::{Address, Fd};
+use crate::syscalls::call::Call;
+use crate::task::Reply;
 
 const NAME_SIZE: usize = libc::IFNAMSIZ;
 const REQUEST_SIZE: usize = size_of::<libc::ifreq>();

@@ -9,8 +9,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::addresses::Out;
 use crate::abi::numbers::{low_u32, to_usize};
-use crate::call::{Address, Pointer};
-use crate::tasks::Memory;
+use crate::abi::{Address, Pointer};
+use crate::task::Memory;
 
 pub const MAX_VECTORS: usize = 1024;
 /// Linux's default `optmem_max`.

@@ -6,9 +6,11 @@
 use nix::Result;
 use nix::errno::Errno;
 
-use super::Socket;
 use super::addresses::Out;
-use crate::call::{Address, Call, Fd, Pointer, Reply};
+use super::socket::Socket;
+use crate::abi::{Address, Fd, Pointer};
+use crate::syscalls::call::Call;
+use crate::task::Reply;
 
 /// No option that is served has a longer value.
 const MAX_VALUE: usize = 256;

@@ -1,7 +1,7 @@
 //! The calls that receive.
 //!
-//! The kernel always delivers the data. For a datagram that the stack routed, the task is diverted
-//! into the same call, and the sender's address is written when that returns.
+//! The kernel always delivers the data. For a datagram that the stack routed, the same call is
+//! injected, and the sender's address is written when that returns.
 
 use std::collections::VecDeque;
 
@@ -12,20 +12,21 @@ use syscalls::Sysno;
 
 use super::addresses::Out;
 use super::message::{self, Header, MAX_VECTORS};
-use super::{Socket, is_diverted};
+use super::socket::Socket;
 use crate::abi::numbers::{register, to_usize};
-use crate::call::{Address, Call, Diversion, Fd, Outcome, Pointer, Reply};
-use crate::tasks::Memory;
+use crate::abi::{Address, Fd, Pointer};
+use crate::syscalls::call::Call;
+use crate::task::{InjectedCall, Memory, Outcome, Reply};
 
 /// The datagrams that are reserved for one task. Dropping this lets the next task receive.
-struct Turn {
+struct Reservation {
     network: &'static Network,
     id: SocketId,
     family: Family,
     arrivals: VecDeque<Arrival>,
 }
 
-impl Drop for Turn {
+impl Drop for Reservation {
     fn drop(&mut self) {
         if let Ok(mut stack) = self.network.lock() {
             stack.end_receive(self.id);
@@ -33,7 +34,7 @@ impl Drop for Turn {
     }
 }
 
-impl Turn {
+impl Reservation {
     /// Writes the sender of the next datagram.
     fn write_name(&self, memory: Memory, out: Option<Out>) -> Result<()> {
         let (Some(out), Some((envelope, _))) = (out, self.arrivals.front()) else { return Ok(()) };
@@ -60,7 +61,7 @@ impl Turn {
 enum Next {
     /// The socket has a fixed peer, so the kernel needs no help.
     Kernel,
-    Read(Turn),
+    Read(Reservation),
     Reply(Reply),
 }
 
@@ -68,7 +69,8 @@ fn begin(call: &Call, fd: Fd, flags: i32, limit: usize) -> Result<Next> {
     if flags & libc::MSG_OOB != 0 {
         return Err(Errno::EINVAL);
     }
-    if is_diverted(call) {
+    // A handler here had the task make this call, which is meant for the kernel.
+    if call.task.is_injected() {
         return Ok(Next::Kernel);
     }
     let socket = Socket::of(call, fd)?;
@@ -82,8 +84,13 @@ fn begin(call: &Call, fd: Fd, flags: i32, limit: usize) -> Result<Next> {
     let limit = if flags & libc::MSG_PEEK == 0 { limit } else { 1 };
     match stack.begin_receive(socket.id, waiter.thread, limit)? {
         Inbox::Ready(arrivals) => {
-            let (network, family) = (&call.sandbox.network, socket.description.family);
-            Ok(Next::Read(Turn { network, id: socket.id, family, arrivals: arrivals.into() }))
+            let (network, family) = (call.services.network, socket.description.family);
+            Ok(Next::Read(Reservation {
+                network,
+                id: socket.id,
+                family,
+                arrivals: arrivals.into(),
+            }))
         }
         Inbox::Ended => Ok(Next::Kernel),
         Inbox::Busy => {
@@ -112,15 +119,15 @@ pub fn recvfrom(
     name: Address,
     name_length: Pointer<i32>,
 ) -> Result<Reply> {
-    let turn = match begin(call, fd, flags, 1)? {
+    let reservation = match begin(call, fd, flags, 1)? {
         Next::Kernel => return Ok(Reply::Continue),
         Next::Reply(reply) => return Ok(reply),
-        Next::Read(turn) => turn,
+        Next::Read(reservation) => reservation,
     };
     let out = Out::optional(call.memory(), name, name_length)?;
     let args = [register(fd.0), data.0, length, register(flags | libc::MSG_DONTWAIT)];
-    Ok(Reply::Divert(Diversion::new(Sysno::recvfrom, args).then(move |task, result| {
-        outcome(result.and_then(|count| turn.write_name(task.memory(), out).map(|()| count)))
+    Ok(Reply::Inject(InjectedCall::new(Sysno::recvfrom, args).then(move |task, result| {
+        outcome(result.and_then(|count| reservation.write_name(task.memory(), out).map(|()| count)))
     })))
 }
 
@@ -129,15 +136,18 @@ fn message_args(fd: Fd, at: Pointer<Header>, flags: i32) -> [u64; 3] {
 }
 
 pub fn recvmsg(call: &Call, fd: Fd, at: Pointer<Header>, flags: i32) -> Result<Reply> {
-    let mut turn = match begin(call, fd, flags, 1)? {
+    let mut reservation = match begin(call, fd, flags, 1)? {
         Next::Kernel => return Ok(Reply::Continue),
         Next::Reply(reply) => return Ok(reply),
-        Next::Read(turn) => turn,
+        Next::Read(reservation) => reservation,
     };
     let before = call.memory().read(at)?;
-    let read = Diversion::new(Sysno::recvmsg, message_args(fd, at, flags | libc::MSG_DONTWAIT));
-    Ok(Reply::Divert(read.then(move |task, result| {
-        outcome(result.and_then(|count| turn.complete(task.memory(), at, &before).map(|()| count)))
+    let read = InjectedCall::new(Sysno::recvmsg, message_args(fd, at, flags | libc::MSG_DONTWAIT));
+    Ok(Reply::Inject(read.then(move |task, result| {
+        outcome(
+            result
+                .and_then(|count| reservation.complete(task.memory(), at, &before).map(|()| count)),
+        )
     })))
 }
 
@@ -155,10 +165,12 @@ pub fn recvmmsg(
     }
     Ok(match begin(call, fd, flags, to_usize(count.into()).min(MAX_VECTORS))? {
         Next::Reply(reply) => reply,
-        Next::Read(turn) => Reply::Divert(read_series(call.memory(), turn, fd, first, flags, 0)?),
+        Next::Read(reservation) => {
+            Reply::Inject(read_series(call.memory(), reservation, fd, first, flags, 0)?)
+        }
         Next::Kernel => {
-            let read = Diversion::blocking(Sysno::recvmsg, message_args(fd, first, flags));
-            Reply::Divert(read.then(move |task, result| {
+            let read = InjectedCall::blocking(Sysno::recvmsg, message_args(fd, first, flags));
+            Reply::Inject(read.then(move |task, result| {
                 let noted = result
                     .and_then(|count| message::write_transferred(task.memory(), first, count));
                 Outcome::Return(noted.map(|()| 1))
@@ -167,26 +179,28 @@ pub fn recvmmsg(
     })
 }
 
-/// Reads the turn's next datagram into `at`, after `done` others, and then the rest.
+/// Reads the reservation's next datagram into `at`, after `done` others, and then the rest.
 fn read_series(
     memory: Memory,
-    mut turn: Turn,
+    mut reservation: Reservation,
     fd: Fd,
     at: Pointer<Header>,
     flags: i32,
     done: i64,
-) -> Result<Diversion> {
+) -> Result<InjectedCall> {
     let before = memory.read(at)?;
-    let read = Diversion::new(Sysno::recvmsg, message_args(fd, at, flags | libc::MSG_DONTWAIT));
+    let read = InjectedCall::new(Sysno::recvmsg, message_args(fd, at, flags | libc::MSG_DONTWAIT));
     Ok(read.then(move |task, result| {
         let memory = task.memory();
         let noted = result.and_then(|count| message::write_transferred(memory, at, count));
-        match noted.and_then(|()| turn.complete(memory, at, &before)) {
+        match noted.and_then(|()| reservation.complete(memory, at, &before)) {
             Err(errno) if done == 0 => outcome(Err(errno)),
             Err(_) => Outcome::Return(Ok(done)),
-            Ok(()) if turn.arrivals.is_empty() => Outcome::Return(Ok(done + 1)),
-            Ok(()) => read_series(memory, turn, fd, message::nth_header(at, 1), flags, done + 1)
-                .map_or(Outcome::Return(Ok(done + 1)), Outcome::Divert),
+            Ok(()) if reservation.arrivals.is_empty() => Outcome::Return(Ok(done + 1)),
+            Ok(()) => {
+                read_series(memory, reservation, fd, message::nth_header(at, 1), flags, done + 1)
+                    .map_or(Outcome::Return(Ok(done + 1)), Outcome::Inject)
+            }
         }
     }))
 }

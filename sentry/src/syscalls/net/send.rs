@@ -6,9 +6,11 @@ use nix::errno::Errno;
 use syscalls::Sysno;
 
 use super::message::{self, Header, Item, MAX_VECTORS};
-use super::{Socket, is_diverted, peer};
+use super::socket::{Socket, peer};
 use crate::abi::numbers::{register, to_usize};
-use crate::call::{Address, Call, Diversion, Fd, Outcome, Pointer, Reply};
+use crate::abi::{Address, Fd, Pointer};
+use crate::syscalls::call::Call;
+use crate::task::{InjectedCall, Outcome, Reply};
 
 /// The most descriptors that Linux passes in one message.
 const MAX_RIGHTS: usize = 253;
@@ -28,7 +30,7 @@ pub fn sendto(
     name_length: i32,
 ) -> Result<Reply> {
     check_flags(flags)?;
-    if is_diverted(call) {
+    if call.task.is_injected() {
         return Ok(Reply::Continue);
     }
     let socket = Socket::of(call, fd)?;
@@ -49,14 +51,14 @@ pub fn sendto(
     if name.is_some() && socket.description.family != Family::Unix {
         // TCP ignores a name, which a unix stream would refuse.
         let args = [register(fd.0), data.0, length as u64, register(flags)];
-        return Ok(Reply::Divert(Diversion::blocking(Sysno::sendto, args)));
+        return Ok(Reply::Inject(InjectedCall::blocking(Sysno::sendto, args)));
     }
     Ok(Reply::Continue)
 }
 
 pub fn sendmsg(call: &Call, fd: Fd, header: Pointer<Header>, flags: i32) -> Result<Reply> {
     check_flags(flags)?;
-    if is_diverted(call) {
+    if call.task.is_injected() {
         return Ok(Reply::Continue);
     }
     Socket::of(call, fd)?.send_message(header, flags)
@@ -76,18 +78,18 @@ pub fn sendmmsg(
     for index in 0..count {
         let header = message::nth_header(first, index);
         let flags = if index == 0 { flags } else { flags | libc::MSG_DONTWAIT };
-        let diversion = match socket.send_message(header, flags) {
+        let injected = match socket.send_message(header, flags) {
             Ok(Reply::Value(sent)) => {
                 message::write_transferred(call.memory(), header, sent)?;
                 continue;
             }
             Ok(Reply::Continue) => socket.send_natively(header, flags),
-            Ok(Reply::Divert(diversion)) => diversion,
+            Ok(Reply::Inject(injected)) => injected,
             other if index == 0 => return other,
             _ => return Ok(Reply::count(index)),
         };
-        let then = diversion.then;
-        let count_it = move |task: &crate::tasks::Task, result: Result<i64>| {
+        let then = injected.then;
+        let count_it = move |task: &crate::task::Task, result: Result<i64>| {
             then(task, result);
             let noted =
                 result.and_then(|sent| message::write_transferred(task.memory(), header, sent));
@@ -98,15 +100,15 @@ pub fn sendmmsg(
                 Ok(earlier + i64::from(noted.is_ok()))
             })
         };
-        return Ok(Reply::Divert(Diversion { then: Box::new(count_it), ..diversion }));
+        return Ok(Reply::Inject(InjectedCall { then: Box::new(count_it), ..injected }));
     }
     Ok(Reply::count(count))
 }
 
 /// The address for the next datagram that the guest writes, withdrawn when this is dropped.
-struct Detour(&'static Network, SocketId);
+struct NextDestination(&'static Network, SocketId);
 
-impl Drop for Detour {
+impl Drop for NextDestination {
     fn drop(&mut self) {
         if let Ok(mut stack) = self.0.lock() {
             stack.end_addressed_write(self.1);
@@ -196,7 +198,7 @@ impl Socket<'_> {
         for &number in numbers {
             has_rights = true;
             if let Ok(descriptor) = self.call.descriptor(Fd(i32::from_ne_bytes(number))) {
-                self.call.sandbox.files.note_sent(descriptor.id());
+                self.call.services.files.note_in_flight(descriptor.id());
             }
         }
         has_rights
@@ -215,14 +217,14 @@ impl Socket<'_> {
             drop(stack);
             return self.wait(flags, libc::SO_SNDTIMEO, Errno::EAGAIN);
         }
-        let detour = Detour(&self.call.sandbox.network, self.id);
-        Ok(Reply::Divert(self.send_natively(at, flags).then(move |_, result| {
-            drop(detour);
+        let next = NextDestination(self.call.services.network, self.id);
+        Ok(Reply::Inject(self.send_natively(at, flags).then(move |_, result| {
+            drop(next);
             Outcome::Return(result)
         })))
     }
 
-    fn send_natively(&self, at: Pointer<Header>, flags: i32) -> Diversion {
-        Diversion::blocking(Sysno::sendmsg, [register(self.fd.0), at.0.0, register(flags)])
+    fn send_natively(&self, at: Pointer<Header>, flags: i32) -> InjectedCall {
+        InjectedCall::blocking(Sysno::sendmsg, [register(self.fd.0), at.0.0, register(flags)])
     }
 }

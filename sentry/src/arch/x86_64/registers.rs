@@ -1,0 +1,86 @@
+//! Syscalls as the registers of a stopped task hold them.
+
+#![allow(unsafe_code)]
+
+use std::arch::asm;
+
+use nix::Result;
+
+use crate::abi::Syscall;
+use crate::abi::numbers::{low_i32, register};
+use crate::host::Breakpoint;
+use crate::host::ptrace::Stopped;
+
+const SYSCALL_INSTRUCTION_LENGTH: u64 = 2;
+
+/// The ptrace requests that read and write [`Registers`].
+pub const REGISTER_REQUESTS: [libc::c_uint; 2] = [libc::PTRACE_GETREGS, libc::PTRACE_SETREGS];
+
+pub const BREAKPOINT: Breakpoint = Breakpoint {
+    // SAFETY: the instruction changes nothing, and only stops the task for its tracer.
+    raise: |step, value| unsafe { asm!("int3", in("rax") value, in("rdi") step, options(nostack)) },
+    read: |stopped| Registers::read(stopped).map(|all| (all.0.rdi, all.result())),
+};
+
+#[derive(Clone, Copy)]
+pub struct Registers(libc::user_regs_struct);
+
+impl Registers {
+    pub fn read(stopped: &Stopped) -> Result<Self> {
+        // SAFETY: this request fills a `user_regs_struct`.
+        unsafe { stopped.get(libc::PTRACE_GETREGS) }.map(Self)
+    }
+
+    pub fn write(&self, stopped: &Stopped) {
+        // SAFETY: this request reads a `user_regs_struct`.
+        unsafe { stopped.set(libc::PTRACE_SETREGS, &self.0) }
+    }
+
+    /// The call that the task is in or is leaving.
+    pub fn syscall(&self) -> Option<Syscall> {
+        let libc::user_regs_struct { rdi, rsi, rdx, r10, r8, r9, orig_rax, .. } = self.0;
+        let call = Syscall { number: low_i32(orig_rax), args: [rdi, rsi, rdx, r10, r8, r9] };
+        (call.number != -1).then_some(call)
+    }
+
+    pub fn result(&self) -> i64 {
+        self.0.rax.cast_signed()
+    }
+
+    pub fn with_result(mut self, result: i64) -> Self {
+        self.0.rax = result.cast_unsigned();
+        self
+    }
+
+    /// The address of the instruction that made the call.
+    pub fn call_site(&self) -> u64 {
+        self.0.rip.wrapping_sub(SYSCALL_INSTRUCTION_LENGTH)
+    }
+
+    pub fn stack_pointer(&self) -> u64 {
+        self.0.rsp
+    }
+
+    /// About to make `syscall` with the instruction at `site`.
+    pub fn calling(mut self, syscall: Syscall, site: u64) -> Self {
+        let all = &mut self.0;
+        [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9] = syscall.args;
+        (all.rip, all.rax, all.orig_rax) = (site, register(syscall.number), u64::MAX);
+        self
+    }
+}
+
+#[cfg(test)]
+impl Registers {
+    pub fn zeroed() -> Self {
+        // SAFETY: the structure holds only integers.
+        Self(unsafe { std::mem::zeroed() })
+    }
+
+    /// What the kernel makes of [`Self::calling`] once the call has ended with `result`.
+    pub fn returned(mut self, result: i64) -> Self {
+        self.0.orig_rax = self.0.rax;
+        self.0.rip += SYSCALL_INSTRUCTION_LENGTH;
+        self.with_result(result)
+    }
+}

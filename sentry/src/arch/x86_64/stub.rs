@@ -1,0 +1,71 @@
+//! The stub's assembly, and the numbers that it cannot take from libc.
+
+use core::arch::asm;
+
+pub const READ: u64 = 0;
+pub const WRITE: u64 = 1;
+pub const OPEN: u64 = 2;
+pub const CLOSE: u64 = 3;
+pub const FSTAT: u64 = 5;
+pub const MMAP: u64 = 9;
+pub const MPROTECT: u64 = 10;
+pub const MUNMAP: u64 = 11;
+pub const RT_SIGACTION: u64 = 13;
+pub const RT_SIGPROCMASK: u64 = 14;
+pub const IOCTL: u64 = 16;
+pub const GETPID: u64 = 39;
+pub const FORK: u64 = 57;
+pub const EXECVE: u64 = 59;
+pub const WAIT4: u64 = 61;
+pub const MKDIR: u64 = 83;
+pub const RMDIR: u64 = 84;
+pub const UNLINK: u64 = 87;
+pub const FCHMOD: u64 = 91;
+pub const SETPGID: u64 = 109;
+pub const SETSID: u64 = 112;
+pub const PRCTL: u64 = 157;
+pub const GETDENTS64: u64 = 217;
+pub const EXIT_GROUP: u64 = 231;
+pub const EXECVEAT: u64 = 322;
+pub const CLOSE_RANGE: u64 = 436;
+
+pub const PAGE: u64 = 4096;
+pub const O_DIRECTORY: u64 = 0o200_000;
+/// Of `st_mode` in a `struct stat`.
+pub const MODE_OFFSET: u64 = 24;
+
+// The tracer borrows the instruction before the entry point for calls that it injects.
+core::arch::global_asm!(
+    "syscall",
+    ".globl _start",
+    "_start:",
+    "mov rdi, rsp",
+    "call {start}",
+    start = sym crate::start,
+);
+
+#[inline(always)]
+pub unsafe fn syscall(number: u64, a: u64, b: u64, c: u64, d: u64, e: u64, f: u64) -> i64 {
+    let result;
+    asm!(
+        "syscall",
+        inlateout("rax") number => result,
+        in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
+        lateout("rcx") _, lateout("r11") _,
+        options(nostack),
+    );
+    result
+}
+
+/// Starts a program at `entry`, with its registers as the kernel would leave them.
+pub unsafe fn jump(entry: u64, stack: *mut u64) -> ! {
+    // rdx would be taken for a function to run at exit.
+    asm!("mov rsp, {}", "xor ebp, ebp", "jmp {}", in(reg) stack, in(reg) entry, in("rdx") 0,
+        options(noreturn))
+}
+
+/// The compiler would call `memset`, which the stub does not have.
+pub unsafe fn zero(start: u64, length: u64) {
+    asm!("rep stosb", inout("rdi") start => _, inout("rcx") length => _, in("al") 0u8,
+        options(nostack));
+}

@@ -1,0 +1,29 @@
+//! Syscalls that only x86-64 has, where the sentry must name them outside the table.
+
+use syscalls::Sysno::{self, *};
+
+use crate::abi::Syscall;
+use crate::abi::numbers::low_i32;
+
+/// Older spellings of the `*at` calls that programs make while they walk or fill a tree.
+pub const LEGACY_FILE_CALLS: &[Sysno] =
+    &[readlink, access, open, stat, lstat, unlink, mkdir, rename];
+
+/// Older spellings that libc uses for the sentry's own calls.
+pub const LEGACY_SENTRY_CALLS: &[Sysno] = &[readlink, epoll_wait, poll];
+
+/// The waits whose fourth argument is a timeout in milliseconds.
+pub const EPOLL_WAITS: &[Sysno] = &[epoll_wait, epoll_pwait];
+
+/// Older spellings of what the sentry must never do.
+#[cfg(test)]
+pub const LEGACY_FORBIDDEN_CALLS: &[Sysno] = &[fork, vfork, chmod];
+
+/// The `CLONE_*` flags of a call that made a task, as far as they say what the two share.
+pub fn clone_flags(call: Syscall) -> i32 {
+    match call {
+        _ if call.is(clone) => low_i32(call.args[0]),
+        _ if call.is(vfork) => libc::CLONE_VM,
+        _ => 0,
+    }
+}

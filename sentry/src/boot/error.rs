@@ -1,0 +1,52 @@
+//! Why a sandbox could not start, each with its way out.
+
+use nix::errno::Errno;
+
+use crate::host::FirstChildError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum BootError {
+    #[error(transparent)]
+    Store(#[from] vfs::StoreError),
+    #[error("cannot confine the sentry with Landlock: {0}")]
+    Landlock(#[from] landlock::RulesetError),
+    #[error("cannot compile the syscall filter: {0}")]
+    Filter(#[from] seccompiler::BackendError),
+    #[error("cannot put the sentry under its own syscall filter: {0}")]
+    OwnFilter(#[from] seccompiler::Error),
+    #[error("{}", explain(.0))]
+    FirstChild(FirstChildError),
+    #[error(
+        "cannot make an executable memory file ({0}). usrun starts every program from one: \
+         the sysctl vm.memfd_noexec must be 0 or 1"
+    )]
+    Stub(Errno),
+    #[error("cannot {0}: {1}")]
+    Host(&'static str, Errno),
+}
+
+fn explain(error: &FirstChildError) -> String {
+    match error {
+        FirstChildError::Fork(errno) => format!("cannot start a process: {errno}"),
+        FirstChildError::Confine(errno) => format!("cannot drop the guest's privileges: {errno}"),
+        FirstChildError::Trace(errno) => format!(
+            "this host forbids ptrace ({errno}), which usrun needs to follow the guest's \
+             processes. The sysctl kernel.yama.ptrace_scope must be 0 or 1, a container's seccomp \
+             profile must allow ptrace, and usrun cannot run under strace -f, a debugger or usrun"
+        ),
+        FirstChildError::Filter(Errno::EBUSY) => "another seccomp listener already supervises \
+            this process, and Linux allows only one. Run usrun outside that sandbox or container"
+            .into(),
+        FirstChildError::Filter(Errno::EMFILE) => {
+            "too few descriptors are allowed to start a sandbox; raise `ulimit -n`".into()
+        }
+        FirstChildError::Filter(errno) => format!(
+            "this kernel refused usrun's seccomp listener ({errno}). usrun needs Linux 5.19 or \
+             later, built with seccomp filters, and a container that allows the seccomp call"
+        ),
+    }
+}
+
+pub fn cannot(what: &'static str) -> impl Fn(Errno) -> BootError {
+    move |errno| BootError::Host(what, errno)
+}

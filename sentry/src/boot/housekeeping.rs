@@ -1,0 +1,55 @@
+//! The thread that does what no call waits for: it sends audit notes, writes out the journal,
+//! makes files ahead, and forgets what the guest has closed. It sleeps while the guest is idle.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::dispatch::Placement;
+use crate::fd::SWEEPS_TO_FORGET;
+use crate::host::Wakeup;
+use crate::syscalls::Services;
+
+const FLUSH_DELAY: Duration = Duration::from_millis(100);
+const SWEEP_DELAY: Duration = Duration::from_millis(500);
+/// Sweeps that nothing presses for take at most this fraction of the time.
+const SWEEP_SHARE: u32 = 50;
+
+pub fn run(wakeup: &Wakeup, services: &Services, placement: &Placement) {
+    let Services { vfs, tasks, files, locks, ipc, audit, .. } = services;
+    wakeup.register();
+    let (mut flush_at, mut sweep_at) = (None, None);
+    let (mut sweep_delay, mut sweeps_owed) = (SWEEP_DELAY, 0);
+    loop {
+        let now = Instant::now();
+        let tick_at = placement.tick(now);
+        if flush_at.take_if(|at| *at <= now).is_some() {
+            wakeup.clear_activity();
+            audit.flush();
+            if let Err(errno) = vfs.flush() {
+                tracing::warn!(%errno, "cannot write the overlay's journal");
+            }
+        }
+        if sweep_at.take_if(|at| *at <= now).is_some() {
+            locks.drop_abandoned();
+            ipc.segments.drop_removed(tasks);
+            files.sweep();
+            sweep_delay = SWEEP_DELAY.max(now.elapsed() * SWEEP_SHARE);
+            sweeps_owed -= 1;
+        } else if files.is_sweep_due() {
+            files.sweep();
+        }
+        vfs.make_spares();
+        files.make_spare_tokens();
+        if wakeup.is_active() {
+            flush_at.get_or_insert(now + FLUSH_DELAY);
+            sweeps_owed = SWEEPS_TO_FORGET;
+        }
+        if sweeps_owed > 0 {
+            sweep_at.get_or_insert(now + sweep_delay);
+        }
+        match flush_at.into_iter().chain(sweep_at).chain(tick_at).min() {
+            Some(at) => thread::park_timeout(at.saturating_duration_since(Instant::now())),
+            None => thread::park(),
+        }
+    }
+}

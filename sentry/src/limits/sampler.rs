@@ -1,0 +1,96 @@
+//! The thread that samples memory, disk and processor time, and enforces the timeout.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::disk::Disk;
+use super::limiter::Limiter;
+use super::processor::Throttle;
+use super::{SAMPLING_SHARE, memory};
+use crate::fd::Files;
+use crate::host::send_signal;
+use crate::protocol::{Limit, Limits};
+use crate::task::{Platform, Tasks};
+
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(20);
+/// From the timeout's SIGTERM to its SIGKILL.
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
+
+pub struct Sampler<'a> {
+    pub limiter: &'a Limiter,
+    pub tasks: &'a Tasks,
+    pub files: &'a Files,
+    pub platform: &'a Platform,
+    /// The memory that System V segments take, attached or not.
+    pub segment_bytes: &'a dyn Fn() -> u64,
+    /// Whether any command is queued or running.
+    pub has_commands: &'a dyn Fn() -> bool,
+}
+
+impl Sampler<'_> {
+    pub fn run(&self) -> ! {
+        let (limiter, started) = (self.limiter, Instant::now());
+        let Limits { memory, processors, time, .. } = limiter.limits;
+        let mut throttle = processors.filter(|count| count.fract() > 0.0).map(Throttle::new);
+        let mut terminated = false;
+        limiter.sampler.register();
+        loop {
+            let sampled = Instant::now();
+            let is_empty = !(self.has_commands)() && !self.has_guests();
+            let victim =
+                |limit| memory::victim(self.tasks, self.files, (self.segment_bytes)(), limit);
+            if let Some(victim) = memory.and_then(victim) {
+                limiter.report(Limit::Memory);
+                memory::kill_and_await(&victim);
+            }
+            if limiter.disk.lock().as_mut().is_some_and(Disk::is_exceeded) {
+                limiter.report(Limit::Disk);
+                self.kill_all();
+            }
+            let mut pause =
+                SAMPLE_INTERVAL.max(sampled.elapsed().min(GRACE_PERIOD) * SAMPLING_SHARE);
+            if let Some(throttle) = &mut throttle {
+                throttle.hold_back(self.tasks, self.platform);
+            }
+            match time.map(|allowed| (allowed, started.elapsed())) {
+                Some((allowed, spent)) if spent >= allowed.saturating_add(GRACE_PERIOD) => {
+                    self.kill_all()
+                }
+                Some((allowed, spent)) if spent >= allowed && terminated => {}
+                Some((allowed, spent)) if spent >= allowed => {
+                    terminated = true;
+                    limiter.report(Limit::Time);
+                    self.signal_all(libc::SIGTERM);
+                    self.signal_all(libc::SIGCONT);
+                }
+                Some((allowed, spent)) if limiter.needs_frequent_samples() => {
+                    pause = pause.min(allowed - spent)
+                }
+                Some((allowed, spent)) => pause = allowed - spent,
+                // A server keeps hundreds of sandboxes that run nothing.
+                None if is_empty => thread::park(),
+                None => {}
+            }
+            thread::sleep(pause);
+        }
+    }
+
+    fn has_guests(&self) -> bool {
+        self.tasks.leaders().iter().any(|task| !task.process.role.is_internal())
+    }
+
+    fn signal_all(&self, signal: i32) {
+        for task in self.tasks.leaders().iter().filter(|task| !task.process.role.is_internal()) {
+            _ = task.while_alive(|pid| send_signal(pid, signal));
+        }
+    }
+
+    /// Goes on until they are gone, since one may be born while the others are killed.
+    fn kill_all(&self) {
+        let _killing = self.limiter.killing.lock();
+        while self.has_guests() {
+            self.signal_all(libc::SIGKILL);
+            thread::sleep(SAMPLE_INTERVAL);
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! How other threads reach the tracer: they queue a request, and wake it with SIGCHLD.
+
+use std::sync::{Arc, Weak, mpsc};
+use std::task::{Wake, Waker};
+use std::time::Instant;
+
+use nix::sys::pthread::{Pthread, pthread_kill, pthread_self};
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+
+use super::hooks::Thread;
+use super::injection::{InjectedCall, Injection};
+use super::listener::Notification;
+use crate::host;
+
+pub(super) enum Request<T> {
+    Inject(Arc<T>, Notification, Injection<T>),
+    Wake(Pid),
+    Interrupt(Vec<Pid>, mpsc::Sender<()>),
+    Pause(Vec<Pid>, Instant),
+    ShutDown,
+}
+
+pub struct TracerHandle<T> {
+    thread: Pthread,
+    requests: Mutex<Vec<Request<T>>>,
+}
+
+/// The kernel sends it for a task's stop, and other threads for a request.
+pub(super) fn wake_signal() -> SigSet {
+    Signal::SIGCHLD.into()
+}
+
+impl<T: Thread> TracerHandle<T> {
+    /// For the thread that will run the tracer, before it starts any other.
+    pub fn for_this_thread() -> nix::Result<Self> {
+        // An ignored SIGCHLD, which exec would have kept, is never sent.
+        host::interrupt_calls_on(Signal::SIGCHLD)?;
+        wake_signal().thread_set_mask()?;
+        Ok(Self { thread: pthread_self(), requests: Mutex::default() })
+    }
+
+    fn send(&self, request: Request<T>) {
+        self.requests.lock().push(request);
+        _ = pthread_kill(self.thread, Signal::SIGCHLD);
+    }
+
+    pub(super) fn take_requests(&self) -> Vec<Request<T>> {
+        std::mem::take(&mut self.requests.lock())
+    }
+
+    /// Has the task sleep, open to signals, until its waker is woken or `until`.
+    pub fn park(&self, task: &Arc<T>, call: Notification, until: Option<Instant>) {
+        task.note_may_sleep(call.syscall.number);
+        self.send(Request::Inject(task.clone(), call, Injection::Park { until }));
+    }
+
+    /// Has the task make `injected` in place of `call`.
+    pub fn inject(&self, task: &Arc<T>, call: Notification, injected: InjectedCall<T>) {
+        self.send(Request::Inject(task.clone(), call, Injection::Call(injected)));
+    }
+
+    /// Returns once none of these tasks can run on in user mode without stopping first.
+    pub fn interrupt(&self, tids: Vec<Pid>) {
+        let (done, wait) = mpsc::channel();
+        self.send(Request::Interrupt(tids, done));
+        _ = wait.recv();
+    }
+
+    /// Has these tasks stop, and stay stopped until `deadline`. All others run on.
+    pub fn pause(&self, tids: Vec<Pid>, deadline: Instant) {
+        self.send(Request::Pause(tids, deadline));
+    }
+
+    /// Has the tracer kill every task and return.
+    pub fn shut_down(&self) {
+        self.send(Request::ShutDown);
+    }
+
+    pub fn waker(&'static self, task: &Arc<T>) -> Waker {
+        Arc::new(TaskWaker { tracer: self, task: Arc::downgrade(task) }).into()
+    }
+}
+
+struct TaskWaker<T: 'static> {
+    tracer: &'static TracerHandle<T>,
+    task: Weak<T>,
+}
+
+impl<T: Thread> Wake for TaskWaker<T> {
+    fn wake(self: Arc<Self>) {
+        if let Some(task) = self.task.upgrade().filter(|task| task.mark_woken()) {
+            self.tracer.send(Request::Wake(task.tid()));
+        }
+    }
+}

@@ -1,0 +1,317 @@
+//! What the tracer does at each stop of one task: it injects calls, and puts the registers back.
+//!
+//! An injection starts at a stop on the way out of the task's own call. No signal handler ever
+//! sees its registers: either signals are blocked, or the first one ends it.
+
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use nix::Result;
+use nix::errno::Errno;
+use syscalls::Sysno;
+
+use super::hooks::{CallHooks, Repair, Thread};
+use super::injection::{InjectedCall, Injection, Outcome};
+use crate::abi::{ERESTARTNOINTR, ERESTARTSYS, Syscall, asks_for_restart, decode, encode};
+use crate::arch::Registers;
+use crate::host::ptrace::{self, Stopped};
+
+/// A task in a ptrace stop. Tests supply one that is no process.
+pub trait StoppedTask {
+    fn registers(&self) -> Result<Registers>;
+    fn set_registers(&self, registers: &Registers);
+    fn blocked_signals(&self) -> Result<u64>;
+    fn set_blocked_signals(&self, signals: u64);
+    /// Makes it stop again before it runs in user mode.
+    fn interrupt(&self);
+    fn resume(self, how: Resume);
+}
+
+/// How a stop ends. The number is a signal to deliver, or 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resume {
+    Run(i32),
+    RunToSyscall(i32),
+    /// It stays in its group stop until SIGCONT.
+    Listen,
+}
+
+impl StoppedTask for Stopped {
+    fn registers(&self) -> Result<Registers> {
+        Registers::read(self)
+    }
+
+    fn set_registers(&self, registers: &Registers) {
+        registers.write(self);
+    }
+
+    fn blocked_signals(&self) -> Result<u64> {
+        Stopped::blocked_signals(self)
+    }
+
+    fn set_blocked_signals(&self, signals: u64) {
+        Stopped::set_blocked_signals(self, signals);
+    }
+
+    fn interrupt(&self) {
+        ptrace::interrupt(self.tid());
+    }
+
+    fn resume(self, how: Resume) {
+        match how {
+            Resume::Run(signal) => self.run(signal),
+            Resume::RunToSyscall(signal) => self.run_to_syscall(signal),
+            Resume::Listen => self.listen(),
+        }
+    }
+}
+
+/// The tracer's own state for one task.
+pub struct Tracee<'a, T> {
+    pub task: Arc<T>,
+    pub parked_until: Option<Instant>,
+    pub paused_until: Option<Instant>,
+    pub is_job_stopped: bool,
+    hooks: &'a dyn CallHooks<T>,
+    state: State<T>,
+}
+
+enum State<T> {
+    /// It runs its own code and calls.
+    Own,
+    Requested(Injection<T>),
+    /// Asleep in an endless `ppoll`, until its next stop of any kind.
+    Parked(Box<Registers>),
+    Injected(Box<Injected<T>>),
+}
+
+struct Injected<T> {
+    saved: Registers,
+    /// The task's own signal mask, while all signals are blocked.
+    mask: Option<u64>,
+    call: InjectedCall<T>,
+    site: u64,
+    is_entered: bool,
+}
+
+impl<'a, T: Thread> Tracee<'a, T> {
+    pub fn new(task: Arc<T>, hooks: &'a dyn CallHooks<T>) -> Self {
+        let state = State::Own;
+        Self { task, parked_until: None, paused_until: None, is_job_stopped: false, hooks, state }
+    }
+
+    /// Whether no injection is requested or under way.
+    pub fn is_free(&self) -> bool {
+        matches!(self.state, State::Own)
+    }
+
+    pub fn is_parked(&self) -> bool {
+        matches!(self.state, State::Parked(_))
+    }
+
+    pub fn request(&mut self, injection: Injection<T>) {
+        self.state = State::Requested(injection);
+    }
+
+    fn take_state(&mut self) -> State<T> {
+        std::mem::replace(&mut self.state, State::Own)
+    }
+
+    pub fn resume(&self, stopped: impl StoppedTask, signal: i32) {
+        // Every stop clears a pending interrupt, and a task that is due a refresh needs one.
+        if !matches!(self.state, State::Injected(_)) && self.task.refresh_site().is_some() {
+            stopped.interrupt();
+        }
+        stopped.resume(match self.state {
+            State::Injected(_) => Resume::RunToSyscall(signal),
+            State::Own if self.hooks.is_watched(&self.task) => Resume::RunToSyscall(signal),
+            _ => Resume::Run(signal),
+        });
+    }
+
+    pub fn at_interrupt(&mut self, stopped: impl StoppedTask) {
+        self.is_job_stopped = false;
+        match self.state {
+            State::Own => match self.task.refresh_site() {
+                Some(site) => self.refresh(&stopped, site),
+                None => _ = self.repair(&stopped, None),
+            },
+            _ => self.advance(&stopped),
+        }
+        self.resume(stopped, 0);
+    }
+
+    pub fn at_group_stop(&mut self, stopped: impl StoppedTask) {
+        self.is_job_stopped = true;
+        self.advance(&stopped);
+        stopped.resume(Resume::Listen);
+    }
+
+    pub fn at_signal(&mut self, stopped: impl StoppedTask, mut signal: i32) {
+        match self.take_state() {
+            // A signal that cannot be blocked: it stops or kills, and runs no handler.
+            State::Injected(injected) if injected.mask.is_some() => {
+                self.state = State::Injected(injected);
+            }
+            State::Injected(injected) => {
+                self.restore(&stopped, &injected.saved, None);
+                // It may have been the repair for another signal that was ignored, as this may be.
+                if self.repair(&stopped, Some(signal)) {
+                    signal = 0;
+                }
+            }
+            State::Parked(saved) => self.restore(&stopped, &saved, None),
+            // The call restarts by itself, and asks again.
+            State::Requested(_) => {}
+            State::Own if self.repair(&stopped, Some(signal)) => signal = 0,
+            State::Own => {}
+        }
+        if signal != 0 {
+            self.hooks.delivering(&self.task, signal);
+        }
+        self.resume(stopped, signal);
+    }
+
+    pub fn at_syscall(&mut self, stopped: impl StoppedTask) {
+        match self.take_state() {
+            State::Injected(mut injected) if !injected.is_entered => {
+                injected.is_entered = true;
+                self.state = State::Injected(injected);
+            }
+            State::Injected(injected) => self.finish(&stopped, *injected),
+            State::Own => self.at_watched_call(&stopped),
+            // This stop took the place of the interrupt that an injection starts at.
+            waiting => {
+                self.state = waiting;
+                stopped.interrupt();
+            }
+        }
+        self.resume(stopped, 0);
+    }
+
+    fn at_watched_call(&self, stopped: &impl StoppedTask) {
+        let Ok(own) = stopped.registers() else { return };
+        match own.syscall().and_then(|call| self.hooks.at_syscall(&self.task, call, own.result())) {
+            Some(result) => stopped.set_registers(&own.with_result(result)),
+            // This stop may have taken the place of the interrupt at which the call is repaired.
+            None if own.result() == encode(Err(Errno::EINTR)) => stopped.interrupt(),
+            None => {}
+        }
+    }
+
+    /// An exec has replaced the registers, so only the signal mask is put back.
+    pub fn at_exec(&mut self, stopped: &impl StoppedTask) {
+        if let State::Injected(injected) = self.take_state() {
+            injected.mask.into_iter().for_each(|mask| stopped.set_blocked_signals(mask));
+        }
+        self.task.set_injected(false);
+    }
+
+    /// Starts a requested injection, or ends parking.
+    fn advance(&mut self, stopped: &impl StoppedTask) {
+        match self.take_state() {
+            State::Requested(injection) => {
+                let Ok(own) = stopped.registers() else { return };
+                match injection {
+                    Injection::Park { .. } => self.park(stopped, own.with_result(-ERESTARTSYS)),
+                    Injection::Call(call) => {
+                        let saved = own.with_result(-ERESTARTNOINTR);
+                        self.inject(stopped, saved, None, call, own.call_site());
+                    }
+                }
+            }
+            State::Parked(saved) => self.restore(stopped, &saved, None),
+            other => self.state = other,
+        }
+    }
+
+    /// A wake-up after the check is queued for this thread, and so finds the task parked.
+    fn park(&mut self, stopped: &impl StoppedTask, saved: Registers) {
+        if self.task.is_woken() {
+            return stopped.set_registers(&saved);
+        }
+        self.task.set_injected(true);
+        stopped.set_registers(&saved.calling(Syscall::new(Sysno::ppoll, []), saved.call_site()));
+        self.state = State::Parked(Box::new(saved));
+    }
+
+    fn inject(
+        &mut self,
+        stopped: &impl StoppedTask,
+        saved: Registers,
+        mut mask: Option<u64>,
+        call: InjectedCall<T>,
+        site: u64,
+    ) {
+        let saved = call.partial_result.map_or(saved, |result| saved.with_result(result));
+        if call.masks_signals && mask.is_none() {
+            mask = stopped.blocked_signals().ok();
+            stopped.set_blocked_signals(u64::MAX);
+        } else if let Some(own) = mask.take_if(|_| !call.masks_signals) {
+            stopped.set_blocked_signals(own);
+        }
+        stopped.set_registers(&saved.calling(call.syscall, site));
+        self.task.set_injected(true);
+        let injected = Injected { saved, mask, call, site, is_entered: false };
+        self.state = State::Injected(Box::new(injected));
+    }
+
+    fn finish(&mut self, stopped: &impl StoppedTask, injected: Injected<T>) {
+        let Injected { saved, mask, call, site, .. } = injected;
+        let Ok(result) = stopped.registers().map(|now| now.result()) else { return };
+        let mut interrupted = None;
+        let registers = if !asks_for_restart(result) {
+            match (call.then)(&self.task, decode(result)) {
+                Outcome::Return(result) => saved.with_result(encode(result)),
+                Outcome::Again => saved,
+                Outcome::Inject(next) => return self.inject(stopped, saved, mask, next, site),
+            }
+        } else if call.masks_signals {
+            // Only a stop or the tracer can have interrupted it.
+            return self.inject(stopped, saved, mask, call, site);
+        } else if asks_for_restart(saved.result()) {
+            interrupted = saved.syscall();
+            saved.with_result(result)
+        } else {
+            saved
+        };
+        self.restore(stopped, &registers, mask);
+        interrupted.inspect(|own| self.task.note_may_sleep(own.number));
+        // The kernel restarts calls only where it looks for signals, and a stop sends it there.
+        // That stop is also where a call that the tracer cut short is repaired.
+        if asks_for_restart(registers.result()) || site != saved.call_site() {
+            stopped.interrupt();
+        }
+    }
+
+    fn restore(&self, stopped: &impl StoppedTask, registers: &Registers, mask: Option<u64>) {
+        stopped.set_registers(registers);
+        mask.into_iter().for_each(|mask| stopped.set_blocked_signals(mask));
+        self.task.set_injected(false);
+    }
+
+    /// Has the task, wherever it is, make a served call that changes nothing.
+    fn refresh(&mut self, stopped: &impl StoppedTask, site: u64) {
+        let Ok(saved) = stopped.registers() else { return };
+        let harmless = InjectedCall::new(Sysno::getuid, []).then(|task: &T, _| {
+            task.note_refreshed();
+            Outcome::Again
+        });
+        self.inject(stopped, saved, None, harmless, site);
+    }
+
+    /// Undoes what being traced did to the task's call. Returns whether that takes an injection.
+    fn repair(&mut self, stopped: &impl StoppedTask, signal: Option<i32>) -> bool {
+        let Ok(own) = stopped.registers() else { return false };
+        let repair = |call| self.hooks.repair(&self.task, call, own.result(), signal);
+        match own.syscall().and_then(repair) {
+            None => {}
+            Some(Repair::Result(result)) => stopped.set_registers(&own.with_result(result)),
+            Some(Repair::Finish(rest)) => self.inject(stopped, own, None, rest, own.call_site()),
+        }
+        !self.is_free()
+    }
+}

@@ -1,0 +1,46 @@
+//! A task as the tracer sees it.
+
+use nix::unistd::Pid;
+
+use super::thread::Task;
+use crate::platform::Thread;
+
+impl Thread for Task {
+    fn tid(&self) -> Pid {
+        self.tid
+    }
+
+    fn set_injected(&self, is_injected: bool) {
+        self.call.lock().state.set_injected(is_injected);
+    }
+
+    fn note_may_sleep(&self, number: i32) {
+        self.change_call(|state| state.note_may_sleep(number));
+    }
+
+    fn note_stopped(&self) {
+        self.change_call(|state| state.set_naming_task(false));
+    }
+
+    fn may_still_name_task(&self) -> bool {
+        let is_naming = self.call.lock().state.is_naming_task();
+        is_naming && self.stat().is_ok_and(|stat| b"RD".contains(&stat.state()))
+    }
+
+    fn mark_woken(&self) -> bool {
+        !std::mem::replace(&mut self.call.lock().is_woken, true)
+    }
+
+    fn is_woken(&self) -> bool {
+        self.call.lock().is_woken
+    }
+
+    fn refresh_site(&self) -> Option<u64> {
+        let is_stale = self.call.lock().is_stale;
+        is_stale.then(|| self.process.image().call_site).flatten()
+    }
+
+    fn note_refreshed(&self) {
+        self.set_stale(false);
+    }
+}
