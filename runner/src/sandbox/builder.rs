@@ -284,6 +284,7 @@ impl Builder {
             store: overlay.store().into(),
             view,
             persisted: persisted.iter().map(Into::into).collect(),
+            group: vfs::Group::default(),
             net,
             root,
             strace: strace.unwrap_or_default(),

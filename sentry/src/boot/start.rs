@@ -80,8 +80,9 @@ fn prepare(early: EarlyInit, config: &Config, runner: &'static Runner) -> Result
     if config.strace == Strace::All {
         guest_filter = table::filter::compile(&[])?;
     }
-    let vfs =
-        Vfs::load(Path::new(&config.store), config.view.clone())?.with_persisted(&config.persisted);
+    let vfs = Vfs::load(Path::new(&config.store), config.view.clone())?
+        .with_persisted(&config.persisted)
+        .with_group(config.group.clone());
 
     confine::drop_privileges().map_err(cannot("drop the sentry's privileges"))?;
     let landlock = features.landlock && confine::restrict_sentry(&config.view, &config.store)?;

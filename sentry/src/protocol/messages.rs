@@ -24,6 +24,8 @@ pub struct Config {
     pub view: vfs::View,
     /// The paths that the runner copies to the host during the run.
     pub persisted: Vec<OsString>,
+    /// The host files that are frozen together when the guest changes one. By default, none.
+    pub group: vfs::Group,
     /// The guest's network.
     pub net: netstack::Config,
     /// The text that the guest finds at [`NOTICE_PATH`].
