@@ -46,5 +46,7 @@ pub(super) fn restore_terminal_on_panic() {
     std::panic::set_hook(Box::new(move |panic| {
         streams::restore_after_panic();
         print(panic);
+        // A build that unwinds must end as a release does, and not lose just one thread.
+        std::process::abort();
     }));
 }
