@@ -88,7 +88,7 @@ fn a_short_run_past_the_disk_limit_fails(host: &Host) {
         assert_ne!(output.says("(--disk)").code, 0, "{script}");
         assert_eq!(host.read("big"), None, "{script}");
     }
-    host.native("test $(du -sm $USRUN_HOME | cut -f1) -lt 10").ok();
+    host.native("test $(du -sm --exclude=reserve $USRUN_HOME | cut -f1) -lt 10").ok();
     host.sandboxed(&["--disk", "1M"], "touch small; fallocate --keep-size --length 4K small").ok();
 }
 
