@@ -91,7 +91,11 @@ fn a_hidden_file_that_stays_behind_is_named(host: &Host) {
         host.write(format!("{folder}/file"), "");
         host.write(format!("{folder}/deep/.env"), "KEY=dummy");
         let hidden = format!("{folder}/deep/.env");
-        host.sandboxed(&["--commit", "--quiet"], script).says(&hidden).says("stays").ok();
+        host.sandboxed(&["--commit", "--quiet"], script)
+            .says(&hidden)
+            .says("stays")
+            .says("usrun: warning: ")
+            .ok();
         assert_eq!(host.read(hidden).unwrap(), "KEY=dummy");
     }
 }
@@ -110,7 +114,7 @@ fn holes_are_not_read(host: &Host) {
 }
 
 /// Runs a script that may mount, in namespaces of its own. `usrun` is on its PATH.
-fn with_mounts(script: &str) -> Output {
+pub fn with_mounts(script: &str) -> Output {
     let host = Host::new(User::Invoking);
     let script = format!("usrun() {{ {} \"$@\"; }}\n{script}", host.usrun_binary().display());
     let mut command = host.command("unshare");

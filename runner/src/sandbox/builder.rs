@@ -428,7 +428,11 @@ impl Builder {
         let is_isolated = self.is_isolated(Some(&overlay), view, persisted)?;
         overlay.update(|metadata| record_run(metadata, is_isolated))?;
         // A killed run did not compact, and the host's later edits show only after a compaction.
-        overlay.compact().unwrap_or_else(|error| tracing::warn!("{error}"));
+        match overlay.compact() {
+            // The sentry could not open it either.
+            Err(error @ Error::Review(review::Error::Store(_))) => return Err(error),
+            compacted => compacted.unwrap_or_else(|error| tracing::warn!("{error}")),
+        }
         Ok((overlay, true))
     }
 }
