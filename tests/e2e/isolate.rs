@@ -8,6 +8,7 @@ scenarios!(
     the_copy_looks_like_the_project,
     a_partial_commit_a_fork_and_an_undo_keep_the_copy,
     a_policy_can_isolate,
+    hidden_files_are_treated_as_without_it,
     what_cannot_be_isolated_is_refused,
 );
 
@@ -105,6 +106,19 @@ fn a_policy_can_isolate(host: &Host) {
     host.native("! grep -r KEY=dummy $USRUN_HOME").ok();
 }
 
+fn hidden_files_are_treated_as_without_it(host: &Host) {
+    host.native("mkdir -p old node_modules/a; echo KEY=dummy | tee .env {old,node_modules/a}/.env")
+        .ok();
+    let script = "mv old new; rm -r node_modules; mkdir -p node_modules/a
+                  echo guest | tee .env node_modules/a/.env";
+    host.sandboxed(START, script).ok();
+    host.usrun(&["commit", "--all"]).exits(1).says("old/.env").says(".env: would overwrite");
+    assert_eq!(
+        host.native("cat .env {old,node_modules/a}/.env").ok(),
+        "KEY=dummy\nKEY=dummy\nguest\n"
+    );
+}
+
 fn what_cannot_be_isolated_is_refused(host: &Host) {
     host.sandboxed(RESUME, "touch file").ok();
     host.sandboxed(START, "true").exits(125).says("was started without --isolate");
@@ -112,4 +126,13 @@ fn what_cannot_be_isolated_is_refused(host: &Host) {
         .exits(125)
         .says("commit it instead");
     assert_eq!(host.usrun(&["status"]).ok(), "A\tfile\n");
+}
+
+#[test]
+fn a_copy_that_does_not_fit_leaves_nothing() {
+    let script = "mkdir ../disk; mount -t tmpfs -o size=4m none ../disk; export USRUN_HOME=$PWD/../disk/state
+        head -c 8M /dev/zero > large; usrun --isolate -- touch ran || ls -A $USRUN_HOME/overlays
+        usrun --isolate --hide large -- echo fits";
+    let output = crate::nothing_lost::with_mounts(script).says("cannot keep a copy of");
+    assert_eq!(output.says("No space left").ok(), "fits\n");
 }

@@ -41,7 +41,11 @@ pub fn below<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a [u8]> {
 
 /// Orders paths so that all below a folder comes straight after it.
 pub fn tree_order(one: &[u8], other: &[u8]) -> Ordering {
-    let common = one.iter().zip(other).take_while(|(one, other)| one == other).count();
+    const BLOCK: usize = 128;
+    let blocks = one.chunks_exact(BLOCK).zip(other.chunks_exact(BLOCK));
+    let start = BLOCK * blocks.take_while(|(one, other)| one == other).count();
+    let rest = one[start..].iter().zip(&other[start..]);
+    let common = start + rest.take_while(|(one, other)| one == other).count();
     let rank = |path: &[u8]| path.get(common).map(|&byte| if byte == b'/' { 0 } else { byte });
     rank(one).cmp(&rank(other))
 }

@@ -80,13 +80,21 @@ impl Owners {
     }
 }
 
+/// The folder last asked for by path. Review asks for it once for each file in it, and then for
+/// one nearby.
+#[derive(Default)]
+struct LastFolder {
+    folder: Option<Arc<HostFolder>>,
+    /// For it and each folder above it but the root, the length of its path and its scope.
+    scopes: Vec<(usize, Scope)>,
+}
+
 pub struct Lower {
     pub view: CompiledView,
     pub owners: Owners,
     image: Option<Image>,
     held: Ring<Arc<OwnedFd>>,
-    /// The folder last asked for by path, since review asks for it once for each file in it.
-    last_folder: Mutex<Option<Arc<HostFolder>>>,
+    last_folder: Mutex<LastFolder>,
     /// What an invented folder's status starts from.
     template: Stat,
     /// Where frozen files are stored. Without it, this is the host as it is now.
@@ -151,11 +159,29 @@ impl Lower {
     }
 
     pub fn folder_at(&self, path: &[u8]) -> Arc<HostFolder> {
-        let known = self.last_folder.lock().take().filter(|last| *last.path == *path);
-        let folder =
-            known.unwrap_or_else(|| HostFolder::new(path.to_vec(), self.view.scope_of(path)));
-        *self.last_folder.lock() = Some(Arc::clone(&folder));
+        let LastFolder { folder, mut scopes } = std::mem::take(&mut *self.last_folder.lock());
+        let last_path = folder.as_ref().map_or(&[][..], |last| &last.path);
+        while scopes.last().is_some_and(|&(end, _)| below(path, &last_path[..end]).is_none()) {
+            scopes.pop();
+        }
+        let (mut end, mut scope) = scopes.last().copied().unwrap_or((0, self.view.root()));
+        for name in path[end..].split(|&byte| byte == b'/').skip(1) {
+            if !name.is_empty() {
+                scope = self.view.child(&scope, &path[..end.max(1)], name);
+                scopes.push((end + 1 + name.len(), scope));
+            }
+            end += 1 + name.len();
+        }
+        let folder = (folder.filter(|last| *last.path == *path))
+            .unwrap_or_else(|| HostFolder::new(path.to_vec(), scope));
+        *self.last_folder.lock() = LastFolder { folder: Some(Arc::clone(&folder)), scopes };
         folder
+    }
+
+    /// Whether a rule hides `path`.
+    pub fn hides(&self, path: &[u8]) -> bool {
+        let Origin { folder, name } = self.origin_at(path);
+        self.scope(&folder, &name).is_hidden()
     }
 
     pub fn origin_at(&self, path: &[u8]) -> Origin {
@@ -263,7 +289,10 @@ impl Lower {
         if let Some(file) = self.frozen_file(&origin.folder, &origin.name) {
             let FrozenFile { stat, content, .. } = file?;
             let (contents, number) = self.contents.as_ref().zip(content).ok_or(Errno::EACCES)?;
-            return Ok((contents.open_file(number, flags)?.into(), stat));
+            let copy = contents.open_file(number, flags)?;
+            // A power cut soon after the copying may have taken its data.
+            let is_whole = host::stat(&copy)?.size == stat.size;
+            return if is_whole { Ok((copy.into(), stat)) } else { Err(Errno::EIO) };
         }
         let file = host::open(&self.locate_origin(origin), flags | OFlag::O_NOCTTY)?;
         let stat = host::stat(&file)?;
@@ -331,5 +360,24 @@ impl Lower {
         *folder.handle.lock() = (Arc::downgrade(&handle), now + FRESH_FOR);
         self.held.hold(Arc::clone(&handle));
         Ok(handle)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_is_judged_the_same_after_any_other() {
+        let mut view = View::new("/n/p");
+        view.hide("/n/p/a").exempt("/n/p/a/b").hide_glob("/n/p", "**/k*").unwrap();
+        let lower = Lower::new(&view, &Stat::default()).unwrap();
+        let paths = ["/", "/n", "/n/p/a", "/n/p/ab", "/n/p/a/b/c", "/n/p/a/bc/d", "/n/p/x/key/y"];
+        for [first, second] in paths.iter().flat_map(|one| paths.map(|other| [*one, other])) {
+            lower.folder_at(first.as_bytes());
+            let (found, expected) =
+                (lower.folder_at(second.as_bytes()).scope, lower.view.scope_of(second.as_bytes()));
+            assert_eq!(format!("{found:?}"), format!("{expected:?}"), "{second} after {first}");
+        }
     }
 }

@@ -117,7 +117,12 @@ impl Overlay {
             && start.stat.nlink.max(file.stat.nlink) > 1;
         let mut xattrs = self.node(file).into_iter().flat_map(user_xattrs);
         let has_same_data = |data: &Data| match start.content {
-            Some(content) => self.same_meaning(path, data, &Data::Stored(content)),
+            Some(content) if *data == Data::Stored(content) => true,
+            // After a power cut, a copy may be short.
+            Some(content) => {
+                self.contents.stat(content).is_ok_and(|copy| copy.size == start.stat.size)
+                    && self.same_meaning(path, data, &Data::Stored(content))
+            }
             None => *data == Data::Host(path.into()),
         };
         !is_linked_anew

@@ -10,6 +10,7 @@ scenarios!(
     a_guest_sees_nothing_of_the_server_or_of_others,
     a_project_cannot_be_made_to_lead_elsewhere,
     a_tenant_narrows_the_policy_and_cannot_widen_it,
+    a_policy_can_isolate_the_sandboxes_of_one_project,
     questions_are_listed_and_answered,
     a_runaway_stops_at_its_quota,
     storage_and_requests_have_quotas,
@@ -66,6 +67,21 @@ fn a_project_cannot_be_made_to_lead_elsewhere(host: &Host) {
     let committed = bob.post(&format!("{BOX}/commit"), json!({ "held": true })).is(200);
     assert_eq!(committed["applied"][0]["path"], "unreadable");
     assert_eq!(bob.shell("box", "ls .."), "elsewhere\nown\n");
+}
+
+fn a_policy_can_isolate_the_sandboxes_of_one_project(host: &Host) {
+    let server = Server::with_policy(host, "files.isolate = true");
+    let ada = server.client("ada");
+    let create = |name| ada.post("/v1/sandboxes", json!({ "name": name, "project": "p" })).is(201);
+    for name in ["box", "other"] {
+        create(name);
+        ada.shell(name, &format!("touch by-{name}"));
+    }
+    ada.ask("POST", "commit").is(200);
+    ada.post("/v1/sandboxes/other/commit", json!({})).is(200);
+    assert_eq!([ada.shell("box", "ls"), ada.shell("other", "ls")], ["by-box\n", "by-other\n"]);
+    create("later");
+    assert_eq!(ada.shell("later", "ls"), "by-box\nby-other\n");
 }
 
 /// Whoever is not root checks instead that the server makes no use of other uids.

@@ -208,8 +208,7 @@ impl<'a> Inspector<'a> {
             Some(shape) => self.hold_as(path, shape).or_else(|| git::hold(self.overlay, change)),
         }
         .or_else(|| {
-            let is_hidden = self.overlay.lower.view.scope_of(path).is_hidden();
-            (is_hidden && change.old.is_none()).then_some(Hold::HiddenPath)
+            (change.old.is_none() && self.overlay.lower.hides(path)).then_some(Hold::HiddenPath)
         })
     }
 

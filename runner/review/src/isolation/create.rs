@@ -57,8 +57,6 @@ fn fill(store: &Path, view: &View) -> Result<()> {
     contents.number_from(snapshot.last_number + 1);
     snapshot.frozen = copy(&contents, view)?;
     snapshot.view = Some(view.clone());
-    // After a power cut, an empty copy would pass for the file.
-    nix::unistd::syncfs(contents.folder()).context("sync", store)?;
     Ok(journal::replace(store, &snapshot.to_journal())?)
 }
 

@@ -271,6 +271,17 @@ fn the_copy_has_attributes_but_no_hidden_file_and_no_lock_of_gits() {
     assert_eq!(guest.vfs.get_xattr(&guest.caller(), &node, b"user.note").unwrap(), b"old");
 }
 
+#[test]
+fn a_copy_that_lost_its_data_passes_for_no_empty_file() {
+    let scratch = isolated(&["read", "emptied"]);
+    scratch.guest().write("emptied", "");
+    for copy in scratch.store.join("content").read_dir().unwrap() {
+        fs::write(copy.unwrap().path(), "").unwrap();
+    }
+    assert_eq!(scratch.guest().read("read"), Err(nix::errno::Errno::EIO));
+    assert_eq!(scratch.status(), ["M emptied"]);
+}
+
 /// One pass alone could miss a file that moves from a folder not yet copied to one that has been.
 #[test]
 fn a_file_that_moves_during_the_copy_is_there_once() {
