@@ -8,6 +8,7 @@
 //! commits/unsettled/TIME-NAME      a record that could not be settled, which blocks its project
 //! commits/TIME-NAME/overlay.json   the overlay that was committed
 //! commits/TIME-NAME/undo/          the undo log and the host's earlier files
+//! commits/TIME-NAME/undo.git       git's locks and temporary files, while they exist
 //! ```
 //!
 //! Lock order: an overlay, `commits/lock`, and then the project. Undo and recovery take an
@@ -16,15 +17,16 @@
 mod project_lock;
 
 use std::fs::File;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use review::{Committed, Progress, Recovery};
+use review::{Committed, Progress, Recovery, RemarkKind, Report};
 
 use self::project_lock::ProjectLock;
 use crate::error::{Context, Error, Result};
 use crate::lock::Lock;
-use crate::overlay::{Claim, LockedOverlay, Metadata};
+use crate::overlay::{Claim, LockedOverlay, Metadata, Overlay};
 use crate::state::{self, State};
 use crate::text;
 
@@ -41,6 +43,18 @@ pub struct CommitOptions {
     pub all: bool,
     /// Where the host's file changed meanwhile, take the overlay's side.
     pub force: bool,
+    /// Put the guest's commits, and what it left uncommitted as one more, on a new branch of this
+    /// name. The user's files, index and HEAD stay as they are, so nothing conflicts.
+    pub branch: Option<String>,
+}
+
+impl CommitOptions {
+    pub(crate) fn for_review(&self, overlay: &Overlay) -> Result<review::CommitOptions> {
+        let CommitOptions { paths, all, force, branch } = self.clone();
+        let started_on = overlay.metadata().branch.clone().map(|name| name.0.into_vec());
+        let (guard, launcher) = (crate::changes::guard(overlay)?, Some(overlay.git_launcher()));
+        Ok(review::CommitOptions { paths, all, force, branch, started_on, guard, launcher })
+    }
 }
 
 /// A commit that was reverted.
@@ -188,11 +202,7 @@ impl<'a> Turn<'a> {
     }
 
     fn settle(&self, record: &Record, marker: &Path) -> Result<Recovery> {
-        let recovery = if record.undo().exists() {
-            review::recover(&record.undo())?
-        } else {
-            Recovery::Nothing
-        };
+        let recovery = review::recover(&record.undo())?;
         if record.folder.exists() && !record.undo().exists() {
             record.remove()?;
         }
@@ -276,36 +286,48 @@ pub(crate) fn forget_before(state: &State, time: SystemTime) -> Result<usize> {
 
 impl LockedOverlay {
     /// Applies changes to the host: all that are chosen, or after an error none. What is not
-    /// applied stays in the overlay.
+    /// applied stays in the overlay. Git work that stays is logged as a warning.
     pub fn commit(
         &self,
         options: &CommitOptions,
-        mut progress: impl FnMut(Progress),
+        progress: impl FnMut(Progress),
     ) -> Result<Committed> {
+        let Report { committed, remarks, .. } = self.commit_with_report(options, progress)?;
+        for remark in remarks.iter().filter(|remark| remark.kind >= RemarkKind::Left) {
+            tracing::warn!("{}: {}", text::display(&remark.git_dir), text::display(&remark.text));
+        }
+        Ok(committed)
+    }
+
+    /// Like [`Self::commit`], and also says what happened in each git repository.
+    pub fn commit_with_report(
+        &self,
+        options: &CommitOptions,
+        mut progress: impl FnMut(Progress),
+    ) -> Result<Report> {
         let turn = Turn::take(self.state(), self.project(), Some(self.name()))?;
         if !self.store().exists() {
-            return Ok(Committed {
-                applied: Vec::new(),
-                merged: Vec::new(),
-                remaining: Vec::new(),
-            });
+            return Ok(Report::default());
         }
-        let CommitOptions { paths, all, force } = options.clone();
-        let options =
-            review::CommitOptions { paths, all, force, guard: crate::changes::guard(self)? };
-        self.check_project(force)?;
+        let options = options.for_review(self)?;
+        self.check_project(options.force)?;
         let view = self.view()?;
         self.note_commit(&options)?;
         let record = Record::create(self)?;
-        let committed = turn.run(&record, || {
+        let report = turn.run(&record, || {
             review::commit(&self.store(), &view, &record.undo(), &options, &mut progress)
         })?;
+        if options.branch.is_none() && record.undo().exists() {
+            let mut metadata = self.metadata().clone();
+            metadata.note_branch(options.guard.is_users_project);
+            metadata.write(&self.folder()).unwrap_or_else(|error| tracing::debug!(%error));
+        }
         for (old, _) in
             Record::of_project(self.state(), self.project())?.iter().skip(KEPT_PER_PROJECT)
         {
             old.remove().unwrap_or_else(|error| tracing::warn!("{error}"));
         }
-        Ok(committed)
+        Ok(report)
     }
 }
 
@@ -317,7 +339,10 @@ impl State {
         let last = Record::of_project(self, project)?.into_iter().next();
         let (record, metadata) = last.ok_or(Error::Review(review::Error::NothingToUndo))?;
         let mut undo_into = |overlay: &LockedOverlay| {
-            turn.run(&record, || review::undo(&record.undo(), &overlay.store(), &mut progress))
+            let launcher = overlay.git_launcher();
+            turn.run(&record, || {
+                review::undo(&record.undo(), &overlay.store(), Some(&*launcher), &mut progress)
+            })
         };
 
         // The overlay's name may have been used again since; the changes then get a new one.

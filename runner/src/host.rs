@@ -37,3 +37,10 @@ pub fn tree_size(folder: &Path) -> Result<u64> {
 pub fn remove_tree(folder: &Path) -> Result<()> {
     Ok(review::remove(folder)?)
 }
+
+/// This process's file mode creation mask. Unlike the syscall, asking does not change it.
+pub fn umask() -> u32 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("Umask:"));
+    mask.and_then(|mask| u32::from_str_radix(mask.trim(), 8).ok()).unwrap_or(0o022)
+}

@@ -76,6 +76,9 @@ mod threads;
 mod touched;
 mod view;
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 pub use ask::{Answer, Question};
 pub use audit::{Event, Events, Log, LogReader, record};
 pub use changes::Changes;
@@ -88,7 +91,8 @@ pub use network::Network;
 pub use overlay::{LockedOverlay, Overlay};
 pub use policy::Policy;
 pub use review::{
-    Change, ChangeKind, Committed, Conflict, Error as ReviewError, Hold, Mark, Progress, Version,
+    Change, ChangeKind, Committed, Conflict, Error as ReviewError, Forecast, Hold, Mark, Progress,
+    Remark, RemarkKind, Report, Version,
 };
 pub use sandbox::{Builder, Command, Exit, Output, Process, ProcessEvent, Sandbox, Stopped, files};
 pub use spec::{Setting, Spec};
@@ -100,4 +104,12 @@ pub use vfs::{Kind, StoreError};
 /// that was started as a sentry, it never returns.
 pub fn init() {
     sentry::main_if_sentry(|| init_diagnostics(std::io::stderr));
+    IS_INITIALISED.store(true, Relaxed);
+}
+
+static IS_INITIALISED: AtomicBool = AtomicBool::new(false);
+
+/// Whether this program can serve as a sentry.
+fn is_initialised() -> bool {
+    IS_INITIALISED.load(Relaxed)
 }

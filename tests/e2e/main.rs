@@ -16,6 +16,7 @@ mod containment;
 mod crashes;
 mod deployment;
 mod exec;
+mod git;
 mod held;
 mod isolate;
 mod learn;

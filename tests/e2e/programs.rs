@@ -43,7 +43,7 @@ const GIT: Job = Job {
     script: "git clone -q origin clone; cd clone; echo 101 >> numbers; git status --short
              git commit -qam second; git gc -q; git fsck --strict; git log --format=%s",
     prints: " M numbers\nsecond\nfirst\n",
-    volatile: &[".git/index"],
+    volatile: &[],
 };
 
 const MAKE: Job = Job {
@@ -123,7 +123,13 @@ fn check(host: &Host, jobs: &[Job]) {
     let prepare = || jobs.iter().for_each(|job| drop(host.native(job.prepare).ok()));
     let script = |job: &Job| format!("HTTP_PORT={port}\n{}", job.script);
     let volatile: Vec<&str> = jobs.iter().flat_map(|job| job.volatile).copied().collect();
-    let project = || host.project_snapshot().without_times().without_content_of(&volatile);
+    // A repository is compared by what it means.
+    let repositories = "for at in $(find . -name .git | sort); do git -C $at/.. fsck --no-dangling
+        git -C $at/.. show-ref --head; git -C $at/.. ls-files --stage; git -C $at/.. config --local -l | sort; done";
+    let project = || {
+        let files = host.project_snapshot().without_times().without_inside(".git");
+        (files.without_content_of(&volatile), host.native(repositories).ok())
+    };
 
     prepare();
     let before = host.snapshot();
@@ -141,7 +147,9 @@ fn check(host: &Host, jobs: &[Job]) {
     for job in jobs {
         assert_eq!(host.native_command(&script(job)).env("PATH", &path).run().ok(), job.prints);
     }
-    committed.assert_equals(&project());
+    let native = project();
+    committed.0.assert_equals(&native.0);
+    assert_eq!(committed.1, native.1);
 }
 
 fn curl_over_https(host: &Host) {

@@ -113,7 +113,7 @@ fn stat_and_json(host: &Host) {
     let parse = |args| serde_json::from_str::<Value>(&host.usrun(args).ok()).unwrap();
     let version = |size| json!({"kind": "file", "mode": "0644", "size": size, "target": null});
     let expected = json!({
-        "name": "work", "project": host.project, "git_commits": [],
+        "name": "work", "project": host.project, "git_commits": [], "conflicts": [], "git_remarks": [],
         "changes": [{
             "status": "M", "path": "text", "from": null, "old": version(8), "new": version(8),
             "fold": null, "hold": null, "mark": null,

@@ -50,12 +50,6 @@ pub fn tree_order(one: &[u8], other: &[u8]) -> Ordering {
     rank(one).cmp(&rank(other))
 }
 
-/// Whether `path` is one of git's index files.
-pub fn is_git_index(path: &[u8]) -> bool {
-    let mut names = names(path).rev();
-    names.next() == Some(b"index") && names.any(|name| name.ends_with(b".git"))
-}
-
 /// Whether a folder could hold an entry called `name`.
 pub fn is_valid_name(name: &[u8]) -> bool {
     !matches!(name, b"" | b"." | b"..")

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::compare::{Difference, descendants, position};
+use super::git::found::Repositories;
 use super::guard::Inspector;
 use super::guest_file::{Data, SETID_BITS};
 use super::moved::followed;
-use super::{Guard, Hold, Mark, Overlay};
+use super::{GitCommit, Hold, Mark, Overlay};
 use vfs::bytes_path::as_path;
 use vfs::store::record::Identity;
 use vfs::{Kind, Stat};
@@ -18,6 +19,12 @@ use vfs::{Kind, Stat};
 pub struct ChangeSet {
     /// In the order of their paths. Private folders never appear.
     pub changes: Vec<Change>,
+    /// The guest's commits, the oldest of each repository first.
+    pub commits: Vec<GitCommit>,
+    /// The project's files that the guest has added to git, whatever git would ignore.
+    pub newly_tracked: Vec<PathBuf>,
+    /// Unless this is set, [`Overlay::forecast`] finds no conflict and no news in git.
+    pub may_conflict: bool,
 }
 
 /// What happens to one path.
@@ -119,22 +126,31 @@ impl fmt::Display for ConflictReason {
 }
 
 impl Overlay {
-    pub(super) fn describe(&self, differences: &[Difference], guard: &Guard) -> Vec<Change> {
+    pub(super) fn describe(
+        &self,
+        differences: &[Difference],
+        repositories: &Repositories,
+        inspector: &Inspector,
+    ) -> Vec<Change> {
         let mut renamed_from = vec![None; differences.len()];
         let mut is_source = vec![false; differences.len()];
         for (index, difference) in differences.iter().enumerate() {
             if let Some(source) = rename_source(differences, difference)
+                && [index, source].iter().all(|&it| repositories.owner(it).is_none())
                 && !std::mem::replace(&mut is_source[source], true)
             {
                 renamed_from[index] = Some(source);
             }
         }
-        let mut inspector = Inspector::new(self, guard);
         let listed =
             (0..differences.len()).filter(|&at| !is_source[at] && !differences[at].private);
-        listed
-            .map(|index| self.change(differences, index, renamed_from[index], &mut inspector))
-            .collect()
+        let judged = |index: usize| {
+            let mut change = self.change(differences, index, renamed_from[index]);
+            inspector.judge(&mut change);
+            repositories.judge(&mut change);
+            change
+        };
+        listed.map(judged).collect()
     }
 
     fn change(
@@ -142,7 +158,6 @@ impl Overlay {
         differences: &[Difference],
         index: usize,
         renamed_from: Option<usize>,
-        inspector: &mut Inspector,
     ) -> Change {
         let difference = &differences[index];
         let before = renamed_from.map_or(difference, |source| &differences[source]);
@@ -174,7 +189,7 @@ impl Overlay {
         });
         let new_data = difference.new.as_ref().and_then(|new| new.data.clone());
         let is_whole = matches!(kind, ChangeKind::Added | ChangeKind::Deleted);
-        let mut change = Change {
+        Change {
             path: as_path(&difference.path).to_owned(),
             content_changed: match renamed_from {
                 Some(_) => matches!(new_data, Some(Data::Stored(_))) && new_data != old_data,
@@ -192,9 +207,7 @@ impl Overlay {
             git_dir: None,
             hold: difference.barred,
             mark: None,
-        };
-        inspector.judge(&mut change);
-        change
+        }
     }
 }
 

@@ -13,8 +13,8 @@ use rustc_hash::FxHashSet;
 
 use super::guest_file::{Data, GuestFile, access_differs};
 use super::moved::{followed, weigh_times};
-use super::{ConflictReason, Hold, Overlay, Result, files, git};
-use vfs::bytes_path::{as_bytes, as_path, below, is_git_index, join, split, tree_order};
+use super::{ConflictReason, Hold, Overlay, Result, files};
+use vfs::bytes_path::{as_bytes, as_path, below, join, split, tree_order};
 use vfs::host::{self, FOLDER_HANDLE, FOLDER_READ, PATH_MAX, if_present};
 use vfs::lower::HostFolder;
 use vfs::store::Context;
@@ -188,17 +188,10 @@ impl Overlay {
                 let target = self.start_at(path).and_then(|start| start.target.as_deref());
                 as_path(path).read_link().ok().as_deref() != target.map(as_path)
             }
-            (Kind::File, Some(saved)) => !self.same_meaning(path, &saved, &Data::Host(path.into())),
+            (Kind::File, Some(saved)) => !self.same_bytes(&saved, &Data::Host(path.into())),
             // A new link, a new mode or an undone commit moves only the ctime and inode number.
             _ => (then.size, then.mtime) != (now.size, now.mtime),
         }
-    }
-
-    /// Whether two versions of `path` are equal, or are git indexes that stage the same.
-    pub(super) fn same_meaning(&self, path: &[u8], one: &Data, other: &Data) -> bool {
-        let staged = |data| git::index::staged(&self.read_index(data)?);
-        self.same_bytes(one, other)
-            || (is_git_index(path) && staged(one).is_some_and(|one| Some(one) == staged(other)))
     }
 }
 
@@ -479,11 +472,10 @@ impl Walk<'_> {
         difference.content_changed = match &new.data {
             None => old.target != new.target,
             Some(data) => {
-                let may_be_equal = old.stat.size == new.stat.size || is_git_index(path);
-                let as_on_host =
-                    may_be_equal && overlay.same_meaning(path, data, &Data::Host(path.into()));
+                let may_be_equal = old.stat.size == new.stat.size;
+                let as_on_host = may_be_equal && overlay.same_bytes(data, &Data::Host(path.into()));
                 let as_at_first = base.is_some_and(|base| base.identity != Identity::of(&old.stat))
-                    && saved.is_some_and(|saved| overlay.same_meaning(path, data, &saved));
+                    && saved.is_some_and(|saved| overlay.same_bytes(data, &saved));
                 if as_at_first && !as_on_host {
                     (new.data, new.stat.size) = (Some(Data::Host(path.into())), old.stat.size);
                     new.pristine = false;

@@ -3,13 +3,14 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
 use super::{Overlay, Result, sparse};
-use vfs::bytes_path::{as_path, join, names};
+use vfs::bytes_path::{as_bytes, as_path, join, names};
 use vfs::lower::HostFolder;
 use vfs::store::Context;
 use vfs::store::contents::Contents;
@@ -25,6 +26,8 @@ pub const SETID_BITS: u32 = libc::S_ISUID | libc::S_ISGID;
 pub enum Data {
     Stored(Number),
     Host(Arc<[u8]>),
+    /// A file that git made for this commit.
+    Temporary(Arc<Path>),
 }
 
 #[derive(Clone, Debug)]
@@ -212,16 +215,21 @@ impl Overlay {
         let file = match data {
             Data::Stored(number) => self.contents.open_file(*number, flags),
             Data::Host(path) => host::open(&self.lower.locate(path), flags).map(File::from),
+            Data::Temporary(path) => host::open(as_bytes(path), flags).map(File::from),
         };
         let opened = file.and_then(|file| match host::stat(&file)? {
             stat if stat.kind() == Kind::File => Ok((file, stat)),
             _ => Err(Errno::EINVAL),
         });
-        Ok(opened.or_else(|error| match data {
-            Data::Stored(number) => Err(error)
-                .context("open", self.contents.path.join(as_path(&Contents::name(*number)))),
-            Data::Host(path) => Err(error).context("open", as_path(path)),
-        })?)
+        Ok(opened.or_else(|error| Err(error).context("open", self.path_of(data)))?)
+    }
+
+    pub(super) fn path_of(&self, data: &Data) -> PathBuf {
+        match data {
+            Data::Stored(number) => self.contents.path.join(as_path(&Contents::name(*number))),
+            Data::Host(path) => as_path(&self.lower.locate(path)).to_owned(),
+            Data::Temporary(path) => path.to_path_buf(),
+        }
     }
 
     /// Returns `None` if there are more than `limit` bytes.

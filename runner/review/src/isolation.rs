@@ -121,7 +121,7 @@ impl Overlay {
             // After a power cut, a copy may be short.
             Some(content) => {
                 self.contents.stat(content).is_ok_and(|copy| copy.size == start.stat.size)
-                    && self.same_meaning(path, data, &Data::Stored(content))
+                    && self.same_bytes(data, &Data::Stored(content))
             }
             None => *data == Data::Host(path.into()),
         };

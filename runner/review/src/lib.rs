@@ -11,7 +11,6 @@ mod commit;
 mod compare;
 mod files;
 mod git;
-mod git_index;
 mod guard;
 mod guest_file;
 mod hidden;
@@ -20,24 +19,31 @@ mod moved;
 mod moving;
 mod persist;
 pub mod repository;
+mod request;
 mod sparse;
 mod upkeep;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 pub use self::change::{Change, ChangeKind, ChangeSet, Conflict, ConflictReason, Version};
-pub use self::commit::{CommitOptions, Committed, Progress, Recovery, commit, recover, undo};
-pub use self::git_index::tracked_by_git;
+pub use self::commit::{Committed, Forecast, Progress, Recovery, Report, commit, recover, undo};
+pub use self::git::inspect::GitCommit;
+pub use self::git::sandbox::{Launcher, Sandbox};
+pub use self::git::{Remark, RemarkKind, frozen_group};
 pub use self::guard::{Guard, Hold, Mark};
 pub use self::isolation::{isolate, isolated_folders};
 pub use self::persist::Persister;
+pub use self::request::CommitOptions;
 pub use self::sparse::hole_bytes;
 pub use self::upkeep::{compact, fork, remove, salvage, size};
 
-use self::guest_file::Data;
+use self::compare::Comparison;
+use self::git::found::Repositories;
+use self::guard::Inspector;
 use vfs::bytes_path::as_bytes;
 use vfs::lower::Lower;
 use vfs::store::contents::Contents;
@@ -111,6 +117,7 @@ pub struct Overlay {
     committed_names: isolation::CommittedNames,
     /// Whether a file that the guest wrote back to its first text still counts as the guest's.
     counts_reverts: bool,
+    launcher: Option<Arc<dyn Launcher>>,
 }
 
 impl Overlay {
@@ -140,7 +147,14 @@ impl Overlay {
             linked,
             committed_names,
             counts_reverts: false,
+            launcher: None,
         })
+    }
+
+    /// Lets it run git. Without that, what the guest did in a repository is only listed as files,
+    /// and a commit leaves it in the overlay.
+    pub fn with_launcher(self, launcher: Option<Arc<dyn Launcher>>) -> Overlay {
+        Overlay { launcher, ..self }
     }
 
     /// The view of the overlay's latest run.
@@ -158,8 +172,15 @@ impl Overlay {
 
     /// What a commit would change on the host as it is now.
     pub fn changes(&self, guard: &Guard) -> Result<ChangeSet> {
-        let comparison = self.compare(None)?;
-        Ok(ChangeSet { changes: self.describe(&comparison.differences, guard) })
+        let Comparison { differences, lost, .. } = self.compare(None)?;
+        let repositories = Repositories::of(self, &differences, false);
+        let mut all = ChangeSet {
+            changes: self.describe(&differences, &repositories, &Inspector::new(self, guard)),
+            may_conflict: !lost.is_empty() || differences.iter().any(|it| it.conflict.is_some()),
+            ..ChangeSet::default()
+        };
+        self.inspect_git(&differences, &repositories, &mut all);
+        Ok(all)
     }
 
     /// The content before a change, if that is a regular file's. If the host's file has been
@@ -180,9 +201,5 @@ impl Overlay {
             Some(data) => self.read_data(&data, limit),
             None => Ok(None),
         }
-    }
-
-    fn read_host_file(&self, path: &[u8], limit: u64) -> Option<Vec<u8>> {
-        self.read_data(&Data::Host(path.into()), limit).ok().flatten()
     }
 }

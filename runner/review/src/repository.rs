@@ -69,6 +69,41 @@ pub fn outside_git_folder(project: &Path) -> Option<PathBuf> {
     (named_by(&folder, &work_tree).canonicalize().ok()? == project).then_some(folder)
 }
 
+/// The branch that is checked out in the work tree `top`, or else "HEAD". Git is asked only for a
+/// reftable, and only if the repository `is_users`: this is on the way of every start.
+pub fn checked_out(top: &Path, is_users: bool) -> Option<Vec<u8>> {
+    let folder = git_folder(top)?;
+    match read_small_file(&folder.join("HEAD"))?.trim_ascii().strip_prefix(b"ref: ") {
+        None => Some(b"HEAD".to_vec()),
+        Some(b"refs/heads/.invalid") => {
+            let mut git = host_git(top).filter(|_| is_users)?;
+            git.env("GIT_DIR", folder).args(["symbolic-ref", "-q", "HEAD"]);
+            let (is_branch, name) = bounded_output(&mut git, 1 << 16).ok()?;
+            Some(if is_branch { name.trim_ascii() } else { b"HEAD" }.to_vec())
+        }
+        Some(name) => Some(name.to_vec()),
+    }
+}
+
+/// The ignore file that the user's git reads for all of `project`. It need not exist.
+pub fn excludes_file(project: &Path) -> Option<PathBuf> {
+    let ask = || {
+        let mut git = host_git(project)?;
+        for name in ["GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"] {
+            git.env_remove(name).envs(std::env::var_os(name).map(|value| (name, value)));
+        }
+        git.envs(git_folder(project).map(|folder| ("GIT_DIR", folder)));
+        git.args(["config", "-z", "--path", "--get", "core.excludesFile"]);
+        let (_, named) = bounded_output(&mut git, 1 << 16).ok()?;
+        Some(project.join(OsStr::from_bytes(named.strip_suffix(b"\0")?)))
+    };
+    let settings =
+        std::env::var_os("XDG_CONFIG_HOME").filter(|it| !it.is_empty()).map(PathBuf::from);
+    ask().or_else(|| {
+        Some(settings.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("git/ignore"))
+    })
+}
+
 /// The host's git, if it has one, set to start no other program and reach no remote. A `git` in
 /// `project` does not count, since a guest may have written it.
 pub fn host_git(project: &Path) -> Option<Command> {

@@ -3,10 +3,11 @@
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use nix::fcntl::OFlag;
 
-use super::{Overlay, Result, files};
+use super::{Launcher, Overlay, Result, files};
 use vfs::bytes_path::as_bytes;
 use vfs::store::contents::{self, Contents};
 use vfs::store::record::{Number, Own, ROOT};
@@ -48,9 +49,9 @@ fn copy_store(snapshot: &Snapshot, contents: &Contents, new_store: &Path) -> Res
 /// Drops what no longer counts: superseded records, unused content files, and the overlay's
 /// hold on host files and folders that the guest left as they were, so that the host's later
 /// edits to those show when the overlay is resumed.
-pub fn compact(store: &Path, view: &vfs::View) -> Result<()> {
-    let mut overlay = Overlay::open(store, view)?;
-    let released = release_unchanged(&mut overlay)?;
+pub fn compact(store: &Path, view: &vfs::View, launcher: Option<Arc<dyn Launcher>>) -> Result<()> {
+    let mut overlay = Overlay::open(store, view)?.with_launcher(launcher);
+    let released = overlay.thaw_repositories()? | release_unchanged(&mut overlay)?;
     let (shorter, length) = (overlay.snapshot.to_journal(), overlay.snapshot.length);
     if released || length.saturating_sub(shorter.len() as u64) >= WORTH_COMPACTING.max(length / 2) {
         journal::replace(store, &shorter)?;

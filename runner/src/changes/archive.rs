@@ -19,7 +19,7 @@ impl Changes {
     pub fn write_tar(&self, to: impl Write) -> Result<()> {
         let mut archive = Builder::new(to);
         let inside = |path: &'_ Path| path != self.project && path.starts_with(&self.project);
-        for change in &self.changes {
+        for change in self.all() {
             let removed = renamed_from(change).or(change.new.is_none().then_some(&change.path));
             if let Some(path) = removed.filter(|path| inside(path) && !self.lost_its_folder(path)) {
                 let mut name = OsString::from(".wh.");
@@ -38,9 +38,9 @@ impl Changes {
 
     /// Whether the entry for the folder above says it all.
     fn lost_its_folder(&self, path: &Path) -> bool {
-        let found = self.changes.binary_search_by(|change| Some(&*change.path).cmp(&path.parent()));
+        let found = self.all().binary_search_by(|change| Some(&*change.path).cmp(&path.parent()));
         let is_folder = |new: &Version| new.kind == Kind::Directory;
-        found.is_ok_and(|index| !self.changes[index].new.as_ref().is_some_and(is_folder))
+        found.is_ok_and(|index| !self.all()[index].new.as_ref().is_some_and(is_folder))
     }
 
     fn append(

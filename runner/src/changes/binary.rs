@@ -4,6 +4,7 @@ use std::io::{self, Read};
 
 use flate2::Compression;
 use flate2::read::ZlibEncoder;
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 const BASE85: &[u8; 85] =
     b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
@@ -12,12 +13,13 @@ const BASE85: &[u8; 85] =
 const LENGTHS: &[u8; 52] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
 
 /// The name that git gives `size` bytes of content.
-pub(super) fn blob_id(mut content: impl Read, size: u64) -> io::Result<String> {
-    let mut hash = sha1_smol::Sha1::from(format!("blob {size}\0"));
+pub(super) fn blob_id(mut content: impl Read, size: u64, is_sha256: bool) -> io::Result<String> {
+    let mut hash = Context::new(if is_sha256 { &SHA256 } else { &SHA1_FOR_LEGACY_USE_ONLY });
+    hash.update(format!("blob {size}\0").as_bytes());
     let mut buffer = vec![0; 1 << 16];
     loop {
         match content.read(&mut buffer)? {
-            0 => return Ok(hash.digest().to_string()),
+            0 => return Ok(crate::text::hex(hash.finish().as_ref())),
             count => hash.update(&buffer[..count]),
         }
     }

@@ -3,16 +3,15 @@
 //! A guest can write ignore rules, so they fold only what it added. A file of the host's folds
 //! only if the host's own rules ignore it and git does not track it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
-use review::repository::read_small_file;
-use review::tracked_by_git;
+use review::repository::{excludes_file, read_small_file};
 use review::{Change, ChangeKind};
 use vfs::Kind;
 
+use super::ignored::Rules;
 use super::{Changes, Entry, renamed_from};
 
 const LARGEST_RULES: u64 = 1 << 18;
@@ -52,14 +51,22 @@ pub(super) fn classify<'a>(
     listed: impl Iterator<Item = &'a Change>,
 ) -> Vec<Entry<'a>> {
     let read_guests = |path: &Path| changes.read_guest_file(path, LARGEST_RULES);
-    let mut guests = Rules::new(&changes.project, &read_guests);
-    let mut hosts = Rules::new(&changes.project, &read_small_file);
+    let read_hosts = |path: &Path| read_small_file(path).filter(|_| !path.is_symlink());
+    let global = || {
+        let is_users = changes.options.guard.is_users_project;
+        let read = || read_small_file(&is_users.then(|| excludes_file(&changes.project))??);
+        changes.excludes.get_or_init(read).clone()
+    };
+    let mut guests = Rules::new(&changes.project, &read_guests, &global);
+    let mut hosts = Rules::new(&changes.project, &read_hosts, &global);
+    let newly_tracked: HashSet<&Path> =
+        changes.set.newly_tracked.iter().map(PathBuf::as_path).collect();
     let mut fold_of = |change: &'a Change| {
         let version = change.new.as_ref().or(change.old.as_ref());
         let is_folder = version.is_some_and(|version| version.kind == Kind::Directory);
         if !change.in_project {
             return Some(Fold::Outside);
-        } else if change.hold.is_some() {
+        } else if change.hold.is_some() || newly_tracked.contains(&*change.path) {
             return None;
         } else if let Some(git_dir) = &change.git_dir {
             return Some(Fold::Git(git_dir));
@@ -87,71 +94,15 @@ fn unfold_tracked<'a>(changes: &Changes, entries: &mut [Entry<'a>]) {
     if candidates.is_empty() {
         return;
     }
-    let tracked = tracked_by_git(&changes.project, |name| candidates.contains(name));
-    let tracked: HashSet<&[u8]> = tracked.iter().map(Vec::as_slice).collect();
+    let ask = || changes.store.as_ref()?.tracked_files(|name| candidates.contains(name));
+    let tracked = changes.tracked.get_or_init(ask).as_ref();
+    let tracked: Option<HashSet<&[u8]>> =
+        tracked.map(|all| all.iter().map(Vec::as_slice).collect());
     for entry in entries {
-        if host_name(entry).is_some_and(|name| tracked.contains(name)) {
+        // Where git cannot say, any of them may be tracked.
+        if host_name(entry).is_some_and(|name| tracked.as_ref().is_none_or(|it| it.contains(name)))
+        {
             entry.fold = None;
         }
     }
-}
-
-/// The `.gitignore` files of one side, read as they are needed.
-struct Rules<'a, 'r> {
-    project: &'a Path,
-    read: &'r dyn Fn(&Path) -> Option<Vec<u8>>,
-    by_folder: HashMap<&'a Path, Option<Gitignore>>,
-    ignored_folders: HashMap<&'a Path, Option<&'a Path>>,
-}
-
-impl<'a, 'r> Rules<'a, 'r> {
-    fn new(project: &'a Path, read: &'r dyn Fn(&Path) -> Option<Vec<u8>>) -> Self {
-        Rules { project, read, by_folder: HashMap::new(), ignored_folders: HashMap::new() }
-    }
-
-    /// The topmost of `path` and its folders that is ignored.
-    fn ignored_part(&mut self, path: &'a Path, is_folder: bool) -> Option<&'a Path> {
-        let project = self.project;
-        let is_below = |folder: &&Path| folder.as_os_str().len() > project.as_os_str().len();
-        let folders = path.ancestors().skip(1).take_while(is_below);
-        let unknown: Vec<&Path> =
-            folders.take_while(|folder| !self.ignored_folders.contains_key(folder)).collect();
-        for folder in unknown.into_iter().rev() {
-            let verdict = self.judge(folder, true);
-            self.ignored_folders.insert(folder, verdict);
-        }
-        Some(path).filter(is_below).and_then(|path| self.judge(path, is_folder))
-    }
-
-    /// The verdict on a path whose folders have had theirs.
-    fn judge(&mut self, path: &'a Path, is_folder: bool) -> Option<&'a Path> {
-        if let Some(Some(above)) = self.ignored_folders.get(path.parent()?) {
-            return Some(above);
-        } else if path.ends_with(".gitignore") {
-            return None;
-        }
-        let (project, read) = (self.project, self.read);
-        for folder in path.ancestors().skip(1).take_while(|folder| folder.starts_with(project)) {
-            let rules = self.by_folder.entry(folder).or_insert_with(|| load(folder, read));
-            match rules.as_ref().map(|rules| rules.matched(path, is_folder)) {
-                Some(verdict) if verdict.is_ignore() => return Some(path),
-                Some(verdict) if verdict.is_whitelist() => return None,
-                _ => {}
-            }
-        }
-        None
-    }
-}
-
-fn load(folder: &Path, read: &dyn Fn(&Path) -> Option<Vec<u8>>) -> Option<Gitignore> {
-    let texts = [".git/info/exclude", ".gitignore"].map(|name| read(&folder.join(name)));
-    texts.iter().flatten().next()?;
-    let mut builder = GitignoreBuilder::new(folder);
-    for text in texts.iter().flatten() {
-        for line in String::from_utf8_lossy(text).trim_start_matches('\u{feff}').lines() {
-            // Git, too, skips a pattern that it cannot read.
-            let _ = builder.add_line(None, line);
-        }
-    }
-    builder.build().ok()
 }

@@ -3,17 +3,19 @@
 mod archive;
 mod binary;
 mod fold;
-mod git_log;
+mod ignored;
 mod patch;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use review::{Change, ChangeKind, Guard};
+pub use review::GitCommit;
+use review::{Change, ChangeKind, ChangeSet, Forecast, Guard};
 
 pub use self::fold::Fold;
-pub use self::git_log::GitCommit;
 pub use self::patch::{LineKind, Style, Tally};
+use crate::CommitOptions;
 use crate::error::{Context, Result};
 use crate::overlay::Overlay;
 
@@ -22,7 +24,13 @@ pub struct Changes {
     project: PathBuf,
     /// Missing if no sandbox ever got as far as making the store.
     store: Option<review::Overlay>,
-    changes: Vec<Change>,
+    set: ChangeSet,
+    /// Those of a plain commit.
+    options: review::CommitOptions,
+    /// What git says of the project, once it has been asked.
+    is_sha256: OnceLock<bool>,
+    excludes: OnceLock<Option<Vec<u8>>>,
+    tracked: OnceLock<Option<Vec<Vec<u8>>>>,
 }
 
 /// A change as a listing shows it.
@@ -53,32 +61,57 @@ pub fn renamed_from(change: &Change) -> Option<&Path> {
 impl Overlay {
     /// Compares the overlay with the host. It works while a sandbox runs.
     pub fn changes(&self) -> Result<Changes> {
-        let store = match self.store().exists() {
-            true => Some(review::Overlay::open(&self.store(), &self.view()?)?),
-            false => None,
-        };
-        let changes = match &store {
-            Some(store) => store.changes(&guard(self)?)?.changes,
-            None => Vec::new(),
-        };
-        Ok(Changes { project: self.project().to_owned(), store, changes })
+        let mut changes = Changes::none(self.project().to_owned());
+        if self.store().exists() {
+            changes.options = CommitOptions::default().for_review(self)?;
+            let store = review::Overlay::open(&self.store(), &self.view()?)?;
+            let store = changes.store.insert(store.with_launcher(changes.options.launcher.clone()));
+            changes.set = store.changes(&changes.options.guard)?;
+        }
+        Ok(changes)
     }
 }
 
 impl Changes {
     /// Those of a project that has no overlay.
     pub fn none(project: PathBuf) -> Changes {
-        Changes { project, store: None, changes: Vec::new() }
+        let (store, set, options, is_sha256, excludes, tracked) = Default::default();
+        Changes { project, store, set, options, is_sha256, excludes, tracked }
     }
 
     /// Every change, sorted by path.
     pub fn all(&self) -> &[Change] {
-        &self.changes
+        &self.set.changes
     }
 
     /// Whether any change lies in the project.
     pub fn touch_project(&self) -> bool {
-        self.changes.iter().any(|change| change.in_project)
+        self.set.changes.iter().any(|change| change.in_project)
+    }
+
+    /// The commits that the guest made, the oldest of each repository first. Of one repository's,
+    /// the newest 1,000 are listed.
+    pub fn git_commits(&self) -> &[GitCommit] {
+        &self.set.commits
+    }
+
+    /// The message and the patch of one of them, as `git show` prints it. The guest wrote this text.
+    pub fn show_commit(&self, commit: &GitCommit) -> Result<Vec<u8>> {
+        Ok(self
+            .store
+            .as_ref()
+            .map(|store| store.show_commit(commit))
+            .transpose()?
+            .unwrap_or_default())
+    }
+
+    /// What a plain commit would meet if it ran now.
+    pub fn forecast(&self) -> Result<Forecast> {
+        match &self.store {
+            Some(store) if self.set.may_conflict => Ok(store.forecast(&self.options)?),
+            Some(store) => Ok(store.forecast_without_conflicts(&self.options)),
+            None => Ok(Forecast::default()),
+        }
     }
 
     /// Writes a patch that `git apply` takes in the project: its changes, less git's own files
@@ -98,7 +131,7 @@ impl Changes {
 
     /// The changes worth a line: all but folders that came or went with their contents.
     pub fn entries(&self) -> Vec<Entry<'_>> {
-        let listed = self.changes.iter().filter(|change| !change.implied);
+        let listed = self.set.changes.iter().filter(|change| !change.implied);
         fold::classify(self, listed)
     }
 

@@ -150,7 +150,7 @@ impl Changes {
 
     /// Passes `sink` each line of a change's patch, without its prefix and newline.
     pub fn diff(&self, change: &Change, style: Style, sink: Sink) -> Result<Tally> {
-        let mut writer = Writer { style, sink, tally: Tally::default() };
+        let mut writer = Writer { changes: self, style, sink, tally: Tally::default() };
         let Some(store) = &self.store else { return Ok(writer.tally) };
         if style == Style::Reading
             && let Some(remark) = remark(change)
@@ -210,6 +210,7 @@ fn remark(change: &Change) -> Option<String> {
 }
 
 struct Writer<'a> {
+    changes: &'a Changes,
     style: Style,
     sink: Sink<'a>,
     tally: Tally,
@@ -285,12 +286,14 @@ impl Writer<'_> {
             let line = format!("Binary files {} and {} differ", label(old, "a"), label(new, "b"));
             return self.line(LineKind::Other, &line);
         }
+        let Changes { is_sha256, store, .. } = self.changes;
+        let is_sha256 = *is_sha256.get_or_init(|| store.as_ref().is_some_and(|it| it.is_sha256()));
         let id = |side: Option<&Side>| match side {
-            Some(side) => {
-                (side.content().and_then(|content| binary::blob_id(content, side.version.size)))
-                    .at("read", side.name)
-            }
-            None => Ok("0".repeat(40)),
+            Some(side) => (side
+                .content()
+                .and_then(|content| binary::blob_id(content, side.version.size, is_sha256)))
+            .at("read", side.name),
+            None => Ok("0".repeat(if is_sha256 { 64 } else { 40 })),
         };
         self.line(LineKind::Header, &format!("index {}..{}", id(old)?, id(new)?))?;
         self.line(LineKind::Other, "GIT binary patch")?;
@@ -312,7 +315,7 @@ impl Writer<'_> {
         let deadline = Some(Instant::now() + DIFF_TIMEOUT);
         let steps = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
         let removed_before = self.tally.removed;
-        for hunk in similar::group_diff_ops(in_step(steps), CONTEXT_LINES) {
+        for hunk in similar::group_diff_ops(steps, CONTEXT_LINES) {
             let (Some(first), Some(last)) = (hunk.first(), hunk.last()) else { continue };
             let old_range = hunk_range(first.old_range().start, last.old_range().end);
             let new_range = hunk_range(first.new_range().start, last.new_range().end);
@@ -341,21 +344,6 @@ impl Writer<'_> {
         }
         Ok(())
     }
-}
-
-/// Renumbers the steps so that each starts where the last ended. `similar` leaves the other
-/// side's position stale in an insertion or deletion that it has slid.
-fn in_step(mut steps: Vec<DiffOp>) -> Vec<DiffOp> {
-    let (mut old_index, mut new_index) = (0, 0);
-    for step in &mut steps {
-        let (old_len, new_len) = (step.old_range().len(), step.new_range().len());
-        *step = match step {
-            DiffOp::Equal { .. } => DiffOp::Equal { old_index, new_index, len: old_len },
-            _ => DiffOp::Replace { old_index, old_len, new_index, new_len },
-        };
-        (old_index, new_index) = (old_index + old_len, new_index + new_len);
-    }
-    steps
 }
 
 fn hunk_range(start: usize, end: usize) -> String {

@@ -78,7 +78,7 @@ fn summary(changes: &Changes) -> Option<String> {
     let mut parts = describe::totals(&entries);
     for group in describe::groups(changes, &entries) {
         let number = group.changes.len();
-        parts.push(match (group.fold, changes.git_commits(&group.changes).len()) {
+        parts.push(match (group.fold, describe::git_commits(changes, &group).len()) {
             (Fold::Git(_), commits @ 1..) => count(commits, "git commit"),
             (Fold::Git(folder), _) => format!("{number} in {}", describe::path(changes, folder)),
             (Fold::Ignored(_), _) => format!("{number} ignored by git"),

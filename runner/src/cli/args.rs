@@ -181,6 +181,10 @@ pub(super) struct CommitArguments {
     #[arg(long)]
     pub(super) force: bool,
 
+    /// Put the work on a new git branch, and leave your files, index and HEAD as they are
+    #[arg(long, value_name = "BRANCH", conflicts_with = "force")]
+    pub(super) branch: Option<String>,
+
     /// Only these files and folders; the rest stays in the overlay
     #[arg(last = true, value_name = "PATH")]
     pub(super) paths: Vec<PathBuf>,

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use usrun::text::{count, display};
 use usrun::{
-    Change, CommitOptions, Committed, Error, Hold, LockedOverlay, Overlay, Progress, Result, State,
+    Change, CommitOptions, Committed, Error, Hold, LockedOverlay, Overlay, Progress, Remark,
+    RemarkKind, Report, Result, State,
 };
 
 use super::args::CommitArguments;
@@ -24,6 +25,7 @@ pub(super) fn commit(state: &State, arguments: &CommitArguments) -> Result<bool>
     let paths = selection::absolute(&arguments.paths, overlay.project())?;
     let mut options = CommitOptions::default();
     (options.paths, options.all, options.force) = (paths, arguments.all, arguments.force);
+    options.branch.clone_from(&arguments.branch);
     apply(overlay, &options, false)
 }
 
@@ -35,11 +37,17 @@ pub(super) fn apply(
     is_quiet: bool,
 ) -> Result<bool> {
     let (name, project) = (overlay.name(), overlay.project());
-    let outcome = overlay.commit(options, Meter::new("committing", is_quiet).into_callback());
-    let committed = match outcome {
+    let outcome =
+        overlay.commit_with_report(options, Meter::new("committing", is_quiet).into_callback());
+    let Report { committed, remarks, .. } = match outcome {
         Err(Error::Review(usrun::ReviewError::Conflicts(conflicts))) => {
             say!("nothing was committed, because of {}:", count(conflicts.len(), "conflict"));
             list(conflicts.iter().map(|c| format!("{}: {}", relative(&c.path, project), c.reason)));
+            if project.join(".git").exists() {
+                say!(
+                    "`usrun commit {name} --branch NAME` puts the work on a new branch, for git to merge"
+                );
+            }
             say!(
                 "`usrun commit {name} --force` takes the overlay's side; `usrun commit {name} -- PATH...` takes a part"
             );
@@ -56,7 +64,13 @@ pub(super) fn apply(
         .filter_map(|change| Some((change, change.hold.filter(|_| !change.implied)?)))
         .collect();
     if !is_quiet {
-        report(&committed, &overlay, held.len());
+        report(&committed, &remarks, &overlay, held.len());
+    }
+    let is_left = |remark: &&Remark| remark.kind >= RemarkKind::Left;
+    let left: Vec<&Remark> = remarks.iter().filter(is_left).collect();
+    if !left.is_empty() {
+        say!("left in overlay {name}:");
+        list(left.iter().map(|remark| describe::remark(remark, project)));
     }
     if !held.is_empty() {
         say!("held back in overlay {name}:");
@@ -68,20 +82,29 @@ pub(super) fn apply(
     if held.iter().any(|(_, hold)| hold.can_be_released()) {
         say!("read them with `usrun diff {name}`; `usrun commit {name} -- PATH...` takes them");
     }
-    let is_complete = held.is_empty();
-    if committed.remaining.is_empty() {
+    let is_complete = held.is_empty() && left.is_empty();
+    if committed.remaining.is_empty() && left.is_empty() {
         overlay.discard()?;
     }
     Ok(is_complete)
 }
 
-fn report(committed: &Committed, overlay: &Overlay, held: usize) {
+fn report(committed: &Committed, remarks: &[Remark], overlay: &Overlay, held: usize) {
     let number = |changes: &[Change]| changes.iter().filter(|change| !change.implied).count();
     let (name, project) = (overlay.name(), overlay.project());
     match number(&committed.applied) {
+        0 if remarks.iter().any(|remark| remark.kind == RemarkKind::Landed) => {
+            say!("committed in git; `usrun undo` reverts that")
+        }
         0 => say!("nothing to commit"),
         applied => say!("committed {}; `usrun undo` reverts that", count(applied, "change")),
     }
+    // A notice may name the ref that keeps the user's commits, so none is left out.
+    let told = |kind| {
+        remarks.iter().filter(move |it| it.kind == kind).map(|it| describe::remark(it, project))
+    };
+    list(told(RemarkKind::Landed));
+    told(RemarkKind::Notice).for_each(|line| say!("{line}"));
     if !committed.merged.is_empty() {
         let merged = describe::some_of(committed.merged.iter().map(|path| relative(path, project)));
         say!("merged with your own edits: {merged}");

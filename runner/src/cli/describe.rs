@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use usrun::changes::{Entry, Fold, renamed_from};
-use usrun::text::{count, git_quote};
-use usrun::{Change, ChangeKind, Changes, Hold, Kind};
+use usrun::changes::{Entry, Fold, GitCommit, renamed_from};
+use usrun::text::{count, display, git_quote};
+use usrun::{Change, ChangeKind, Changes, Hold, Kind, Remark};
 
 /// How many items a line names before it says "and N more".
 const NAMED_IN_A_LINE: usize = 4;
@@ -110,12 +110,21 @@ pub(super) fn totals(entries: &[Entry]) -> Vec<String> {
         .collect()
 }
 
-/// "new commit 1a2b3c4 Its subject", for each that the guest made in a group's git folder.
-pub(super) fn git_commits(changes: &Changes, group: &Group) -> Vec<String> {
-    let commits = changes.git_commits(&group.changes).into_iter();
-    commits
-        .map(|commit| {
-            format!("new commit {:.7} {}", commit.id, usrun::text::display(&commit.subject))
-        })
-        .collect()
+/// The commits that the guest made in a group's git folder, or in a submodule's inside it.
+pub(super) fn git_commits<'a>(changes: &'a Changes, group: &Group) -> Vec<&'a GitCommit> {
+    let is_inside = |commit: &&GitCommit| matches!(group.fold, Fold::Git(root) if commit.git_dir.starts_with(root));
+    changes.git_commits().iter().filter(is_inside).collect()
+}
+
+/// "1a2b3c4 Its subject".
+pub(super) fn git_commit(commit: &GitCommit) -> String {
+    format!("{:.7} {}", commit.id, display(&commit.subject))
+}
+
+/// A remark, after its repository's name unless that is the project's own.
+pub(super) fn remark(remark: &Remark, project: &Path) -> String {
+    match remark.git_dir.strip_prefix(project).unwrap_or(&remark.git_dir) {
+        name if name == ".git" => display(&remark.text),
+        name => format!("{}: {}", display(name), display(&remark.text)),
+    }
 }

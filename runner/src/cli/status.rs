@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Serialize;
 use usrun::changes::{Entry, Fold, GitCommit, renamed_from};
 use usrun::text::Bytes;
-use usrun::{Change, Changes, Kind, Result, State, Version};
+use usrun::{Change, Changes, Conflict, Forecast, Kind, RemarkKind, Result, State, Version};
 
 use super::args::ListingOptions;
 use super::output::{BOLD, CYAN, DIM, GREEN, Output, PLAIN, RED, YELLOW};
@@ -19,13 +19,34 @@ pub(super) fn status(state: &State, options: &ListingOptions) -> Result<()> {
     let changes = overlay.changes()?;
     let paths = selection::absolute(&options.paths, overlay.project())?;
     let entries = selection::entries(&changes, &paths, options.all && !options.json);
+    let mut forecast = changes.forecast().unwrap_or_else(|error| {
+        tracing::warn!("cannot tell what would conflict: {error}");
+        Forecast::default()
+    });
+    let is_shown =
+        |path: &Path| paths.is_empty() || paths.iter().any(|named| path.starts_with(named));
+    forecast.conflicts.retain(|conflict| is_shown(&conflict.path));
+    forecast.remarks.retain(|remark| is_shown(&remark.git_dir));
     if options.json {
-        let listed: Vec<&Change> = entries.iter().map(|entry| entry.change).collect();
+        let name = |path: &Path| Bytes::new(changes.name(path));
+        let is_listed = |commit: &&GitCommit| is_shown(&commit.git_dir);
         return Output::short().json(&StatusJson {
             name: overlay.name(),
             project: Bytes::new(overlay.project()),
             changes: entries.iter().map(|entry| ChangeJson::new(&changes, entry)).collect(),
-            git_commits: changes.git_commits(&listed),
+            git_commits: (changes.git_commits().iter().filter(is_listed))
+                .map(|it| CommitJson { id: &it.id, subject: &it.subject })
+                .collect(),
+            conflicts: (forecast.conflicts.iter())
+                .map(|it| ConflictJson { path: name(&it.path), reason: it.reason.to_string() })
+                .collect(),
+            git_remarks: (forecast.remarks.iter())
+                .map(|it| RemarkJson {
+                    git_dir: name(&it.git_dir),
+                    kind: it.kind.name(),
+                    text: &it.text,
+                })
+                .collect(),
         });
     }
     let mut output = Output::open(options.display, overlay.project());
@@ -36,7 +57,24 @@ pub(super) fn status(state: &State, options: &ListingOptions) -> Result<()> {
         write_change(&mut output, &changes, entry.change)?;
     }
     write_folds(&mut output, &changes, &entries)?;
+    write_forecast(&mut output, &changes, &forecast, overlay.project())?;
     output.finish()
+}
+
+fn write_forecast(
+    output: &mut Output,
+    changes: &Changes,
+    forecast: &Forecast,
+    project: &Path,
+) -> Result<()> {
+    for remark in forecast.remarks.iter().filter(|remark| remark.kind != RemarkKind::Landed) {
+        output.note(YELLOW, &format!("on commit: {}", describe::remark(remark, project)))?;
+    }
+    for Conflict { path, reason } in &forecast.conflicts {
+        output
+            .note(RED, &format!("would conflict: {} ({reason})", describe::path(changes, path)))?;
+    }
+    Ok(())
 }
 
 fn write_change(output: &mut Output, changes: &Changes, change: &Change) -> Result<()> {
@@ -82,7 +120,10 @@ pub(super) fn write_folds(output: &mut Output, changes: &Changes, entries: &[Ent
             ))
         };
         let warnings: Vec<String> = group.changes.iter().filter_map(warning).collect();
-        for (style, lines) in [(PLAIN, describe::git_commits(changes, group)), (RED, warnings)] {
+        let commits = describe::git_commits(changes, group).into_iter();
+        let commits =
+            commits.map(|it| format!("new commit {}", describe::git_commit(it))).collect();
+        for (style, lines) in [(PLAIN, commits), (RED, warnings)] {
             for line in lines.iter().take(NAMED_UNDER_A_FOLD) {
                 output.note(style, &format!("  {line}"))?;
             }
@@ -99,7 +140,28 @@ struct StatusJson<'a> {
     name: &'a str,
     project: Bytes,
     changes: Vec<ChangeJson>,
-    git_commits: Vec<GitCommit>,
+    git_commits: Vec<CommitJson<'a>>,
+    conflicts: Vec<ConflictJson>,
+    git_remarks: Vec<RemarkJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct CommitJson<'a> {
+    id: &'a str,
+    subject: &'a str,
+}
+
+#[derive(Serialize)]
+struct ConflictJson {
+    path: Bytes,
+    reason: String,
+}
+
+#[derive(Serialize)]
+struct RemarkJson<'a> {
+    git_dir: Bytes,
+    kind: &'static str,
+    text: &'a str,
 }
 
 #[derive(Serialize)]

@@ -23,6 +23,9 @@ pub(crate) struct Metadata {
     /// The image that its changes were made to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) rootfs: Option<Bytes>,
+    /// What was checked out when it was made, or last committed from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) branch: Option<Bytes>,
     /// The last command run in it.
     pub(crate) command: Vec<Bytes>,
     pub(crate) created: SystemTime,
@@ -41,12 +44,18 @@ impl Metadata {
             version: VERSION,
             project: Bytes::new(project),
             rootfs: rootfs.map(Bytes::new),
+            branch: None,
             command: Vec::new(),
             created: now,
             last_used: now,
             persisted: Vec::new(),
             run: None,
         }
+    }
+
+    pub(crate) fn note_branch(&mut self, is_users: bool) {
+        let name = review::repository::checked_out(Path::new(&self.project.0), is_users);
+        self.branch = name.map(|name| Bytes(OsString::from_vec(name)));
     }
 
     pub(super) fn with_run(self, run: impl Into<Option<Run>>) -> Metadata {

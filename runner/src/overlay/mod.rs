@@ -122,7 +122,6 @@ impl Overlay {
     }
 
     /// The program that served as its latest run's sentry. It may be gone by now.
-    #[allow(dead_code)]
     pub(crate) fn sentry(&self) -> Option<&Path> {
         self.metadata.run.as_ref()?.sentry()
     }
@@ -215,13 +214,14 @@ impl LockedOverlay {
         let mut metadata = Metadata::new(self.project(), self.rootfs());
         metadata.command.clone_from(&self.metadata.command);
         metadata.run.clone_from(&self.metadata.run);
+        metadata.branch.clone_from(&self.metadata.branch);
         claim.fill(&self.state, metadata)
     }
 
     /// Shrinks what the overlay stores, if that is worth the time.
     pub fn compact(&self) -> Result<()> {
         if self.store().exists() {
-            review::compact(&self.store(), &self.view()?)?;
+            review::compact(&self.store(), &self.view()?, Some(self.git_launcher()))?;
         }
         Ok(())
     }

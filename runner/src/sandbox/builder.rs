@@ -284,19 +284,20 @@ impl Builder {
             store: overlay.store().into(),
             view,
             persisted: persisted.iter().map(Into::into).collect(),
-            group: vfs::Group::default(),
+            group: review::frozen_group(),
             net,
             root,
             strace: strace.unwrap_or_default(),
             limits,
         };
-        let ready = link.configure(config, &overlay.lock).await.and_then(|(has_landlock, init)| {
-            if self.spec.is_on(Key::RequireLandlock) && !has_landlock {
-                return Err(Error::BadOption(NO_LANDLOCK.to_owned()));
-            }
-            cgroup.iter().try_for_each(|cgroup| cgroup.admit(init))?;
-            Ok((has_landlock, Arc::new(Recorder::start(&state, first_line, inspector, copy)?)))
-        });
+        let ready =
+            link.configure(config, Some(&overlay.lock)).await.and_then(|(has_landlock, init)| {
+                if self.spec.is_on(Key::RequireLandlock) && !has_landlock {
+                    return Err(Error::BadOption(NO_LANDLOCK.to_owned()));
+                }
+                cgroup.iter().try_for_each(|cgroup| cgroup.admit(init))?;
+                Ok((has_landlock, Arc::new(Recorder::start(&state, first_line, inspector, copy)?)))
+            });
         match ready {
             Ok((has_landlock, recorder)) => {
                 link.control.recorder.get_or_init(|| Arc::clone(&recorder));
@@ -405,6 +406,7 @@ impl Builder {
         let rootfs = self.spec.rootfs().map(PathBuf::as_path);
         let Some(existing) = name.map_or(Ok(None), |name| Overlay::read(state, name))? else {
             let mut metadata = Metadata::new(project, rootfs);
+            metadata.note_branch(!self.is_anonymous);
             record_run(&mut metadata, self.is_isolated(None, view, persisted)?);
             return Ok((LockedOverlay::create(state, name, metadata)?, false));
         };

@@ -231,8 +231,13 @@ impl Link {
 
     /// Sets the sandbox up, and returns whether Landlock backs the filter and its init's pid. The
     /// sentry shares the overlay's lock, which thus outlasts it even if the runner is killed.
-    pub(super) async fn configure(&mut self, config: Config, lock: &Lock) -> Result<(bool, i32)> {
-        self.control.send(&Request::Configure(Box::new(config)), &[lock.as_fd()])?;
+    pub(super) async fn configure(
+        &mut self,
+        config: Config,
+        lock: Option<&Lock>,
+    ) -> Result<(bool, i32)> {
+        self.control
+            .send(&Request::Configure(Box::new(config)), lock.map(Lock::as_fd).as_slice())?;
         (&mut self.ready).await.map_err(|_| self.control.ending())
     }
 

@@ -4,6 +4,7 @@ mod builder;
 mod command;
 mod environment;
 pub mod files;
+mod git;
 mod join;
 mod link;
 mod notice;

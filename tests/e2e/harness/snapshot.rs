@@ -64,6 +64,12 @@ impl Snapshot {
         self
     }
 
+    /// Forgets all that lies in a folder of this name.
+    pub fn without_inside(mut self, name: &str) -> Snapshot {
+        self.0.retain(|path, _| !path.parent().unwrap().iter().any(|part| part == name));
+        self
+    }
+
     #[track_caller]
     pub fn assert_equals(&self, expected: &Snapshot) {
         let paths: BTreeSet<&PathBuf> = self.0.keys().chain(expected.0.keys()).collect();

@@ -17,8 +17,6 @@ pub const JOURNAL_FORMAT: Format = Format { magic: *b"usrunjnl", version: 3 };
 
 /// The largest text file that is saved as a merge base.
 pub const MAX_MERGE_SIZE: u64 = 1 << 20;
-/// The largest git index that is saved as a base.
-pub const MAX_GIT_INDEX_SIZE: u64 = 128 << 20;
 
 /// Names a node in the journal, and its content file if it has one.
 pub type Number = u64;

@@ -11,8 +11,8 @@ use nix::fcntl::OFlag;
 use super::edit::Slot;
 use super::node::{Content, Cover};
 use super::{Node, Vfs, permission};
-use crate::bytes_path::{below, is_git_index, names, split};
-use crate::store::record::{Identity, MAX_GIT_INDEX_SIZE, MAX_MERGE_SIZE, Number, Own, Record};
+use crate::bytes_path::{below, names, split};
+use crate::store::record::{Identity, MAX_MERGE_SIZE, Number, Own, Record};
 use crate::{Caller, Kind, Result, Stat, host};
 
 /// Copying more than this counts as slow work.
@@ -174,11 +174,9 @@ impl Vfs {
     }
 
     fn is_worth_saving(&self, path: &[u8], stat: &Stat) -> bool {
-        let is_mergeable = stat.size <= MAX_MERGE_SIZE && below(path, &self.project).is_some();
-        // Its base shows whether either side has done more than refresh it.
-        let is_index = stat.size <= MAX_GIT_INDEX_SIZE && is_git_index(path);
         stat.kind() == Kind::File
-            && (is_mergeable || is_index)
+            && stat.size <= MAX_MERGE_SIZE
+            && below(path, &self.project).is_some()
             // There, the frozen file is the base.
             && !self.lower.is_in_frozen_tree(path)
     }
@@ -195,7 +193,7 @@ impl Vfs {
             let start = text.len();
             text.resize(end, 0);
             file.read_exact_at(&mut text[start..], start as u64).ok()?;
-            if text[start..].contains(&0) && !is_git_index(path) {
+            if text[start..].contains(&0) {
                 return None;
             }
         }

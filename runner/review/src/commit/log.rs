@@ -11,9 +11,10 @@ use std::path::{Path, PathBuf};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use super::index;
 use super::replaced::Replaced;
+use crate::Result;
 use crate::upkeep::{self, real_path};
-use crate::{Result, git};
 use vfs::bytes_path::{as_bytes, as_path, below, join, split, tree_order};
 use vfs::store::frames::{Format, Frames, each_value};
 use vfs::store::{Context, StoreError};
@@ -49,6 +50,11 @@ impl Phase {
         (Phase::Reverting, "log.reverting"),
         (Phase::Withdrawn, "log.withdrawn"),
     ];
+
+    /// Whether the commit is on the host, or is certain to be.
+    pub fn stands(self) -> bool {
+        matches!(self, Phase::Applied | Phase::Done | Phase::Fetching)
+    }
 
     fn file_name(self) -> &'static str {
         Phase::ALL.iter().find(|(phase, _)| *phase == self).map_or(DRAFT, |(_, name)| name)
@@ -116,11 +122,11 @@ pub enum Fingerprint {
 impl Fingerprint {
     /// `path` is where the file belongs, and `now_at` where it is.
     pub fn of(path: &[u8], now_at: &[u8], stat: &Stat) -> Fingerprint {
-        let is_index = stat.kind() == Kind::File && vfs::bytes_path::is_git_index(path);
-        let is_small = stat.size <= vfs::store::record::MAX_GIT_INDEX_SIZE;
-        let index = (is_index && is_small).then(|| fs::read(as_path(now_at)).ok()).flatten();
-        match index.and_then(|index| git::index::staged(&index)) {
-            Some(staged) => Fingerprint::GitIndex(crc32fast::hash(&staged)),
+        let is_index =
+            stat.kind() == Kind::File && index::is_index(path) && stat.size <= index::LARGEST;
+        let text = is_index.then(|| fs::read(as_path(now_at)).ok()).flatten();
+        match text.and_then(|text| index::checksum(&text)) {
+            Some(sum) => Fingerprint::GitIndex(sum),
             None if stat.kind() == Kind::Directory => Fingerprint::Folder,
             None => Fingerprint::File { mode: stat.mode, size: stat.size, mtime: stat.mtime },
         }
@@ -410,7 +416,7 @@ mod tests {
             if phase == Phase::Done {
                 upkeep::create_store(&log.store_before()).unwrap();
                 fs::write(log.store_before().join("journal"), "").unwrap();
-                crate::undo(&undo, &store, &mut |_| {}).unwrap();
+                crate::undo(&undo, &store, None, &mut |_| {}).unwrap();
                 fs::remove_dir_all(store).unwrap();
             } else {
                 assert_eq!(crate::recover(&undo).unwrap(), crate::Recovery::RolledBack);

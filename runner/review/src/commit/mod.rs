@@ -3,7 +3,9 @@
 //! [`select`] decides what goes and settles conflicts, with nothing written. [`plan`] turns that
 //! into renames, which [`log`] makes durable. [`stage`] builds the new files beside their places,
 //! [`rebase`] builds the overlay that remains, and [`transaction`] swaps them in or takes them back.
+//! Git's part is prepared first, and is put in place within the same transaction.
 
+mod index;
 mod log;
 mod plan;
 mod rebase;
@@ -17,24 +19,17 @@ use std::path::{Path, PathBuf};
 
 use self::log::{Phase, UndoLog};
 use self::replaced::Replaced;
+use self::select::{Selection, Selector};
 use self::transaction::Transaction;
+use super::compare::Comparison;
+use super::git::found::Repositories;
+use super::git::install::Installer;
+use super::git::land::{self, Context, Landing};
+use super::request::Request;
 use super::upkeep::{self, real_path};
-use super::{Change, Error, Guard, Overlay, Result};
+use super::{Change, CommitOptions, Conflict, Error, Hold, Launcher, Overlay, Remark, Result, git};
 use vfs::bytes_path::as_path;
 use vfs::store::journal;
-
-/// What to commit.
-#[derive(Clone, Debug, Default)]
-pub struct CommitOptions {
-    /// Absolute paths at or below which changes are taken. With none, the project's are.
-    pub paths: Vec<PathBuf>,
-    /// Take what is held back too.
-    pub all: bool,
-    /// In a conflict, take the overlay's side.
-    pub force: bool,
-    /// What the guard needs to know.
-    pub guard: Guard,
-}
 
 /// How far a commit or an undo has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +49,26 @@ pub struct Committed {
     pub merged: Vec<PathBuf>,
     /// The changes that are still in the overlay.
     pub remaining: Vec<Change>,
+}
+
+/// What a commit did, in files and in git.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Report {
+    /// The files.
+    pub committed: Committed,
+    /// What happened in each repository.
+    pub remarks: Vec<Remark>,
+}
+
+/// What a commit would meet.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Forecast {
+    /// These would stop it.
+    pub conflicts: Vec<Conflict>,
+    /// What it would say of each repository.
+    pub remarks: Vec<Remark>,
 }
 
 /// What [`recover`] found.
@@ -80,6 +95,78 @@ impl Meter<'_> {
     }
 }
 
+/// All that a commit has decided before it writes.
+struct Decision {
+    comparison: Comparison,
+    changes: Vec<Change>,
+    selection: Selection,
+    landing: Landing,
+}
+
+impl Overlay {
+    /// Without an `installer` it only rehearses.
+    fn decide(
+        &self,
+        options: &CommitOptions,
+        installer: Option<&mut Installer>,
+    ) -> Result<Decision> {
+        let request = Request::new(self, options);
+        let survey = |differences: &[_]| {
+            let repositories = Repositories::of(self, differences, options.branch.is_some());
+            (self.describe(differences, &repositories, &request.inspector), repositories)
+        };
+        let mut comparison = self.compare(None)?;
+        let (mut changes, mut repositories) = survey(&comparison.differences);
+        let asked = Selector::new(self, &comparison.differences, &changes, &request);
+        let context = Context {
+            overlay: self,
+            differences: &comparison.differences,
+            request: &request,
+            is_asked: &|index| asked.is_asked(index),
+            is_gits: &|index| repositories.owner(index).is_some(),
+            is_rehearsal: installer.is_none(),
+        };
+        let mut landing = land::prepare(context, &repositories, installer)?;
+        if !landing.followed.is_empty() {
+            landing.merge_followed(&mut comparison.differences);
+            (changes, repositories) = survey(&comparison.differences);
+        }
+        let selector = Selector::new(self, &comparison.differences, &changes, &request);
+        let selection = selector.finish(&comparison, &repositories, &landing, &request)?;
+        Ok(Decision { comparison, changes, selection, landing })
+    }
+
+    /// Says what a commit would meet, and writes nothing. It works while a sandbox runs.
+    pub fn forecast(&self, options: &CommitOptions) -> Result<Forecast> {
+        let Decision { selection, landing, .. } = self.decide(options, None)?;
+        Ok(Forecast { conflicts: selection.conflicts, remarks: landing.remarks })
+    }
+
+    /// The same at no cost, where [`ChangeSet::may_conflict`](crate::ChangeSet) is not set.
+    pub fn forecast_without_conflicts(&self, options: &CommitOptions) -> Forecast {
+        let remarks = git::note_switch(&self.view.project, options).into_iter().collect();
+        Forecast { conflicts: Vec::new(), remarks }
+    }
+}
+
+impl Decision {
+    fn report(&mut self) -> Report {
+        let Decision { comparison, changes, selection, landing } = self;
+        let (applied, mut remaining): (Vec<_>, Vec<_>) =
+            changes.drain(..).partition(|change| selection.applies(change.difference));
+        remaining.retain(|change| selection.leaves(change.difference));
+        for config in remaining.iter_mut().filter(|it| landing.held_configs.contains(&it.path)) {
+            config.hold.get_or_insert(Hold::GitCommandSetting);
+        }
+        let mut merged: Vec<PathBuf> = (selection.merged.keys())
+            .map(|&index| as_path(&comparison.differences[index].path).to_owned())
+            .collect();
+        merged.sort();
+        let committed = Committed { applied, merged, remaining };
+        Report { committed, remarks: std::mem::take(&mut landing.remarks) }
+    }
+}
+
 /// Commits changes of the overlay in `store`, which afterwards holds only what remains.
 ///
 /// `undo` is a new folder on the store's filesystem. It receives the undo log, the host's old
@@ -91,47 +178,57 @@ pub fn commit(
     undo: &Path,
     options: &CommitOptions,
     progress: &mut dyn FnMut(Progress),
-) -> Result<Committed> {
-    let overlay = Overlay::open(store, view)?;
-    let comparison = overlay.compare(None)?;
-    let changes = overlay.describe(&comparison.differences, &options.guard);
-    let selection = select::select(&overlay, &comparison, &changes, options)?;
-    comparison.warn_of_stranded_files(|index| selection.takes(index));
-    let (applied, mut remaining): (Vec<_>, Vec<_>) =
-        changes.into_iter().partition(|change| selection.takes(change.difference));
-    remaining.retain(|change| selection.leaves(change.difference));
-    let mut merged: Vec<PathBuf> = (selection.merged.keys())
-        .map(|&index| as_path(&comparison.differences[index].path).to_owned())
-        .collect();
-    merged.sort();
-    if applied.is_empty() {
-        return Ok(Committed { applied, merged, remaining });
-    }
-
-    let (plan, builds) = plan::plan(&overlay, &real_path(store)?, &comparison, &selection)?;
-    let total = (builds.len() + plan.steps.len()) as u64;
-    let mut meter = Meter { progress: Progress { done: 0, total }, report: progress };
-    let mut transaction = Transaction::new(UndoLog::create(undo, plan)?);
+) -> Result<Report> {
+    let overlay = Overlay::open(store, view)?.with_launcher(options.launcher.clone());
+    let mut installer = Installer::new(undo, false);
+    let mut begun = None;
     let outcome = (|| {
-        let rest = transaction.log.remaining_store();
-        let journal = rebase::write(&overlay, &comparison.differences, &selection, &rest)?;
-        transaction.unlock_folders()?;
-        let is_small = transaction.log.plan.is_small;
-        let placed = stage::stage(&overlay, builds, is_small, &mut meter)?;
-        let replaced = Replaced::of(&overlay, &comparison.differences, &selection);
-        transaction.apply(placed, replaced, journal, &mut meter)
+        let mut decision = overlay.decide(options, Some(&mut installer))?;
+        let report = decision.report();
+        let Decision { comparison, selection, landing, .. } = &decision;
+        if !selection.conflicts.is_empty() {
+            return Err(Error::Conflicts(selection.conflicts.clone()));
+        }
+        comparison.warn_of_stranded_files(|index| selection.takes(index));
+        if report.committed.applied.is_empty() && !landing.has_edits() {
+            return Ok((report, Ok(())));
+        }
+        let (plan, builds) = plan::plan(&overlay, &real_path(store)?, comparison, selection)?;
+        let total = (builds.len() + plan.steps.len()) as u64;
+        let mut meter = Meter { progress: Progress { done: 0, total }, report: progress };
+        let transaction = begun.insert(Transaction::new(UndoLog::create(undo, plan)?));
+        let applied = (|| {
+            let (differences, rest) = (&comparison.differences, transaction.log.remaining_store());
+            let journal = rebase::write(&overlay, differences, selection, &landing.kept, &rest)?;
+            git::undo::write_record(undo, &landing.crossed)?;
+            transaction.unlock_folders()?;
+            let placed = stage::stage(&overlay, builds, transaction.log.plan.is_small, &mut meter)?;
+            installer.stage(&landing.installations)?;
+            let replaced = Replaced::of(&overlay, differences, selection);
+            transaction.apply(placed, replaced, journal, &mut installer, &mut meter)
+        })();
+        Ok((report, applied))
     })();
-    match outcome {
-        Ok(()) => transaction.finish()?,
-        Err(error) if transaction.settle()? == Recovery::RolledBack => return Err(error),
-        Err(_) => {}
+    // Git's part comes last and goes first: a new repository lies in a new folder.
+    installer.finish(begun.as_ref().is_some_and(Transaction::stands))?;
+    let (report, applied) = outcome?;
+    match (begun, applied) {
+        (None, _) => {}
+        (Some(mut transaction), Ok(())) => transaction.finish()?,
+        (Some(mut transaction), Err(error)) => {
+            if transaction.settle()? == Recovery::RolledBack {
+                return Err(error);
+            }
+        }
     }
-    Ok(Committed { applied, merged, remaining })
+    Ok(report)
 }
 
 /// Finishes or rolls back a commit or an undo that was cut off. It is cheap if none was.
 pub fn recover(undo: &Path) -> Result<Recovery> {
-    match UndoLog::phase_in(undo) {
+    let phase = UndoLog::phase_in(undo);
+    git::install::recover(undo, phase.is_some_and(Phase::stands))?;
+    match phase {
         Some(Phase::Done) => Ok(Recovery::Nothing),
         Some(phase) => Transaction::new(UndoLog::open(undo, phase)?).settle(),
         None if undo.symlink_metadata().is_err() => Ok(Recovery::Nothing),
@@ -142,7 +239,12 @@ pub fn recover(undo: &Path) -> Result<Recovery> {
 
 /// Reverts a commit on the host, puts the overlay as it was before at `store`, and removes the
 /// folder `undo`. Returns the files and folders that were swapped back.
-pub fn undo(undo: &Path, store: &Path, progress: &mut dyn FnMut(Progress)) -> Result<Vec<PathBuf>> {
+pub fn undo(
+    undo: &Path,
+    store: &Path,
+    launcher: Option<&dyn Launcher>,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Vec<PathBuf>> {
     recover(undo)?;
     let phase = UndoLog::phase_in(undo).ok_or(Error::NothingToUndo)?;
     let mut transaction = Transaction::new(UndoLog::open(undo, phase)?);
@@ -154,16 +256,28 @@ pub fn undo(undo: &Path, store: &Path, progress: &mut dyn FnMut(Progress)) -> Re
         }
     }
     transaction.check_saved_files()?;
-    let edited = transaction.edited_since()?;
-    if !edited.is_empty() {
-        return Err(Error::EditedSince(edited));
-    }
     let steps = log.plan.steps.iter().map(|step| &step.path);
     let folders = log.plan.folders.iter().filter(|each| each.before != each.after).map(|f| &f.path);
-    let paths: Vec<PathBuf> = steps.chain(folders).map(|path| as_path(path).to_owned()).collect();
+    let mut paths: Vec<PathBuf> =
+        steps.chain(folders).map(|path| as_path(path).to_owned()).collect();
     let total = log.plan.steps.len() as u64;
     let mut meter = Meter { progress: Progress { done: 0, total }, report: progress };
-    match transaction.revert(&store, &mut meter) {
+
+    let mut installer = Installer::new(undo, true);
+    let begun = (|| {
+        let mut reversal = git::undo::prepare(undo, launcher, &mut installer)?;
+        let mut edited = transaction.edited_since()?;
+        edited.retain(|path| !reversal.removed.iter().any(|folder| path.starts_with(folder)));
+        edited.append(&mut reversal.edited);
+        if !edited.is_empty() {
+            return Err(Error::EditedSince(edited));
+        }
+        paths.append(&mut reversal.restored);
+        installer.stage(&reversal.installations)?;
+        transaction.revert(&store, &mut installer)
+    })();
+    installer.finish(!transaction.stands())?;
+    match begun.and_then(|()| transaction.roll_back(&mut meter)) {
         Err(error) if transaction.settle()? == Recovery::Finished => Err(error),
         _ => Ok(paths),
     }

@@ -3,7 +3,6 @@
 //! A new tree is built whole and renamed in once, and a removed one is renamed out once. No file
 //! is changed in place: its other hard links may lie outside the project.
 
-use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::path::Path;
 
@@ -14,7 +13,7 @@ use super::select::Selection;
 use crate::compare::{Comparison, Difference, position};
 use crate::guest_file::{GuestFile, SETID_BITS, may_give_away, user_xattrs};
 use crate::{Overlay, Result, files};
-use vfs::bytes_path::{as_bytes, below, join, split, tree_order};
+use vfs::bytes_path::{as_bytes, below, split, tree_order};
 use vfs::{Kind, Stat, Time, host};
 
 /// Up to this many files are synced one by one.
@@ -28,19 +27,14 @@ pub struct Build<'a> {
     pub source: Source<'a>,
 }
 
-pub enum Source<'a> {
-    Guest {
-        file: &'a GuestFile,
-        /// The host file that it replaces.
-        replaces: Option<&'a Stat>,
-        /// Text to write in place of its own.
-        merged: Option<&'a [u8]>,
-        /// Whether it can be its origin under a new name, rather than a copy.
-        is_moved: bool,
-    },
-    /// A file of usrun's own.
-    Text(Vec<u8>),
-    Folder,
+pub struct Source<'a> {
+    pub file: &'a GuestFile,
+    /// The host file that it replaces.
+    pub replaces: Option<&'a Stat>,
+    /// Text to write in place of its own.
+    pub merged: Option<&'a [u8]>,
+    /// Whether it can be its origin under a new name, rather than a copy.
+    pub is_moved: bool,
 }
 
 pub fn plan<'a>(
@@ -71,13 +65,10 @@ pub fn plan<'a>(
             let merged = selection.merged.get(&index).map(Vec::as_slice);
             let is_moved = merged.is_none() && can_move(overlay, comparison, selection, file);
             let replaces = difference.old.as_ref().map(|old| &old.stat);
-            builds.push(build(&plan, path, Source::Guest { file, replaces, merged, is_moved }));
+            builds.push(build(&plan, path, Source { file, replaces, merged, is_moved }));
         }
     }
     plan.moves = moves(&plan, differences, &builds);
-    for (git_dir, commits) in selection.rescued.iter().filter(|(_, commits)| !commits.is_empty()) {
-        add_rescue_refs(&mut plan, &mut builds, git_dir, commits);
-    }
     add_locked_folders(&mut plan)?;
     plan.is_small = builds.len().max(plan.steps.len()) <= SMALL_COMMIT;
     Ok((plan, builds))
@@ -112,7 +103,7 @@ fn can_move(
 fn moves(plan: &Plan, differences: &[Difference], builds: &[Build]) -> Vec<Move> {
     let mut seen = FxHashSet::default();
     let moved = builds.iter().filter_map(|build| {
-        let Source::Guest { file, is_moved: true, .. } = build.source else { return None };
+        let Source { file, is_moved: true, .. } = build.source else { return None };
         let origin = file.origin_path().filter(|&origin| seen.insert(origin))?;
         position(differences, origin)?;
         let (step, suffix) = plan.step_at(origin)?;
@@ -138,25 +129,6 @@ fn folder_change(overlay: &Overlay, path: &[u8], old: &Stat, new: &GuestFile) ->
 
 fn status_of(folder: &Stat) -> FolderStatus {
     FolderStatus { mode: folder.permissions(), owner: (folder.uid, folder.gid), xattrs: Vec::new() }
-}
-
-/// Adds `refs/usrun-TOKEN/COMMIT` for each of `commits`.
-fn add_rescue_refs(
-    plan: &mut Plan,
-    builds: &mut Vec<Build>,
-    git_dir: &[u8],
-    commits: &BTreeSet<Vec<u8>>,
-) {
-    let folder = join(git_dir, format!("refs/usrun-{}", plan.token).as_bytes());
-    plan.steps.push(Step { path: folder.clone(), has_old: false, has_new: true });
-    builds.push(build(plan, &folder, Source::Folder));
-    for commit in commits {
-        builds.push(build(
-            plan,
-            &join(&folder, commit),
-            Source::Text([commit, &b"\n"[..]].concat()),
-        ));
-    }
 }
 
 /// Lists the read-only folders that steps happen in, so that their modes can be put back.

@@ -5,15 +5,15 @@
 
 use std::path::Path;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::select::Selection;
 use crate::compare::{Difference, position};
-use crate::git::objects::is_repository;
+use crate::git::frozen_group;
 use crate::guest_file::{Data, GuestFile};
 use crate::isolation::Remainder;
 use crate::{ConflictReason, Hold, Overlay, Result, upkeep};
-use vfs::bytes_path::{below, split};
+use vfs::bytes_path::{as_bytes, as_path, below, join, names, split};
 use vfs::store::Context;
 use vfs::store::contents::Contents;
 use vfs::store::record::{Attributes, Identity, Number, Own, ROOT};
@@ -32,11 +32,13 @@ struct Rebase<'a> {
     to_copy: FxHashMap<Number, Data>,
 }
 
-/// Writes the remaining overlay to the new folder `store`, and returns its journal's checksum.
+/// Writes the remaining overlay to the new folder `store`, and returns its journal's checksum. It
+/// has the `kept` repositories whole, each with a new note if one is given.
 pub fn write(
     overlay: &Overlay,
     differences: &[Difference],
     selection: &Selection,
+    kept: &[(Vec<u8>, Option<Vec<u8>>)],
     store: &Path,
 ) -> Result<u32> {
     let mut snapshot = Snapshot::default();
@@ -45,10 +47,16 @@ pub fn write(
     let (folders, adopted, to_copy) = Default::default();
     let mut rebase =
         Rebase { overlay, differences, selection, snapshot, folders, adopted, to_copy };
+    let grafted = rebase.keep_repositories(kept);
+    let is_grafted =
+        |path: &[u8]| as_path(path).ancestors().any(|at| grafted.contains(as_bytes(at)));
     // The last path that the guest has no folder at. Removals below it need no entry.
     let mut gone: Option<&[u8]> = None;
     let is_left = |at: &usize| selection.leaves(*at) && !overlay.isolates(&differences[*at].path);
     for difference in (0..differences.len()).filter(is_left).map(|at| &differences[at]) {
+        if !grafted.is_empty() && is_grafted(&difference.path) {
+            continue;
+        }
         rebase.keep_base(difference);
         if gone.is_none_or(|gone| below(&difference.path, gone).is_none()) {
             rebase.keep_entry(difference);
@@ -91,6 +99,44 @@ impl<'a> Rebase<'a> {
             self.set_entry(folder, name, SavedEntry { node, covers: true });
         }
         Ok(())
+    }
+
+    /// Carries over refs, indexes and objects as the guest sees them, so that they still agree with
+    /// each other. Returns the tops of the trees that it took.
+    fn keep_repositories(&mut self, kept: &'a [(Vec<u8>, Option<Vec<u8>>)]) -> FxHashSet<Vec<u8>> {
+        let (old, members) = (&self.overlay.snapshot, frozen_group().members);
+        self.snapshot.frozen = old.frozen.clone();
+        for (folder, _) in old.frozen.groups().filter(|(_, names)| **names == members) {
+            if !kept.iter().any(|(git_dir, _)| git_dir == folder) {
+                self.snapshot.frozen.thaw(folder);
+            }
+        }
+        let mut grafted = FxHashSet::default();
+        for (git_dir, note) in kept {
+            let note = note.as_deref().or(old.notes.get(&git_dir[..]).map(|note| &**note));
+            self.snapshot.notes.extend(note.map(|note| (git_dir[..].into(), note.into())));
+            let in_place = self.overlay.folder_at(git_dir).filter(|folder| folder.is_at(git_dir));
+            let Some(saved) = in_place
+                .filter(|_| !self.overlay.isolates(git_dir))
+                .and_then(|folder| old.nodes.get(&folder.node?))
+            else {
+                continue;
+            };
+            let folder = self.folder(git_dir);
+            let is_whole =
+                |name: &[u8]| members.contains(name) || matches!(name, b"objects" | b"lfs");
+            for (name, &entry) in saved.entries.iter().filter(|(name, _)| is_whole(name)) {
+                self.set_entry(folder, name, entry);
+                self.copy_nodes(entry.node.into_iter().collect());
+                grafted.insert(join(git_dir, name));
+            }
+            let is_kept = |path: &[u8]| {
+                below(path, git_dir).is_some_and(|rest| names(rest).next().is_none_or(is_whole))
+            };
+            let bases = old.bases.iter().filter(|(path, _)| is_kept(path));
+            self.snapshot.bases.extend(bases.map(|(path, &base)| (path.clone(), base)));
+        }
+        grafted
     }
 
     fn keep_base(&mut self, difference: &Difference) {
@@ -144,10 +190,7 @@ impl<'a> Rebase<'a> {
             self.snapshot.nodes.insert(number, node);
             self.folders.insert(path, number);
             if let (above, name @ [_, ..]) = split(path) {
-                // A repository's time tells whether the guest's deletions of objects are safe.
-                let earlier = self.overlay.snapshot.bases.get(path).filter(|_| is_repository(path));
                 let base = Base { identity: Identity::of(&stat).as_base(), saved: None };
-                let base = earlier.copied().unwrap_or(base);
                 self.snapshot.bases.insert(path.into(), base);
                 self.set_entry(
                     self.folders[above],
@@ -232,7 +275,11 @@ impl<'a> Rebase<'a> {
     /// Carries over, as it is, a tree that is too deep to have been compared.
     fn graft(&mut self, node: &mut SavedNode, saved: Option<&SavedNode>) {
         node.entries = saved.map(|saved| saved.entries.clone()).unwrap_or_default();
-        let mut pending: Vec<Number> = node.entries.values().filter_map(|each| each.node).collect();
+        self.copy_nodes(node.entries.values().filter_map(|each| each.node).collect());
+    }
+
+    /// Copies these nodes, and all below them.
+    fn copy_nodes(&mut self, mut pending: Vec<Number>) {
         while let Some(number) = pending.pop() {
             let saved = &self.overlay.snapshot.nodes[&number];
             pending.extend(saved.entries.values().filter_map(|entry| entry.node));

@@ -1,19 +1,17 @@
 //! Deciding which differences a commit takes, and settling conflicts. Nothing is written.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::CommitOptions;
 use crate::compare::{Comparison, Difference, descendants, position};
-use crate::git::{objects, refs};
-use crate::guard::Inspector;
+use crate::git::found::Repositories;
+use crate::git::land::{Landing, Verdict};
 use crate::guest_file::Data;
+use crate::request::Request;
 use crate::{Change, ChangeKind, Conflict, ConflictReason, Error, Hold, Overlay, Result, moved};
-use vfs::bytes_path::{as_bytes, as_path, below, join, names, split};
+use vfs::bytes_path::{as_bytes, as_path, split};
 use vfs::store::record::MAX_MERGE_SIZE;
-use vfs::{Kind, Time, view};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fate {
@@ -24,14 +22,17 @@ enum Fate {
     Taken,
     /// The host keeps its own file, and the overlay forgets the change.
     Dropped,
+    /// Likewise, but what the change means has reached the host.
+    Crossed,
+    /// What it means has reached the host, and it stays in the overlay too.
+    Copied,
 }
 
 pub struct Selection {
     fates: Vec<Fate>,
     /// The text to write where both sides' edits were merged.
     pub merged: FxHashMap<usize, Vec<u8>>,
-    /// For each git folder, the user's commits that need a ref to outlive a forced commit.
-    pub rescued: BTreeMap<Vec<u8>, BTreeSet<Vec<u8>>>,
+    pub conflicts: Vec<Conflict>,
 }
 
 impl Selection {
@@ -39,63 +40,84 @@ impl Selection {
         self.fates[difference] == Fate::Taken
     }
 
+    /// Whether the host gets it, as a file or by its meaning.
+    pub fn applies(&self, difference: usize) -> bool {
+        matches!(self.fates[difference], Fate::Taken | Fate::Crossed | Fate::Copied)
+    }
+
     pub fn leaves(&self, difference: usize) -> bool {
-        matches!(self.fates[difference], Fate::Held | Fate::Left)
+        matches!(self.fates[difference], Fate::Held | Fate::Left | Fate::Copied)
     }
 }
 
-struct Selector<'a> {
+pub struct Selector<'a> {
     overlay: &'a Overlay,
     differences: &'a [Difference],
     changes: &'a [Change],
     /// For each half of a rename, the other half.
     partners: FxHashMap<usize, usize>,
     selection: Selection,
+    /// The named paths that lie at or above a change.
+    matched: FxHashSet<&'a Path>,
 }
 
-pub fn select(
-    overlay: &Overlay,
-    comparison: &Comparison,
-    changes: &[Change],
-    options: &CommitOptions,
-) -> Result<Selection> {
-    let differences = &comparison.differences;
-    let renames = changes.iter().filter_map(|each| Some((each.difference, each.renamed_from?)));
-    let mut selector = Selector {
-        overlay,
-        differences,
-        changes,
-        partners: renames.flat_map(|(to, from)| [(to, from), (from, to)]).collect(),
-        selection: Selection {
-            fates: vec![Fate::Held; differences.len()],
-            merged: FxHashMap::default(),
-            rescued: BTreeMap::new(),
-        },
-    };
-    selector.take_asked(options)?;
-    selector.take_needed();
-    selector.leave_impossible();
-    let carried = moved::carried(differences, |index| selector.selection.takes(index));
-    let mut conflicts = selector.settle_conflicts(&carried, options.force);
-    conflicts.extend(selector.spare_objects(&carried, options.force));
-    // The overlay that remains cannot hold these, so they stop a commit of any part.
-    let lost = comparison.lost.iter().filter(|_| !options.force);
-    conflicts.extend(
-        lost.map(|path| Conflict {
+impl<'a> Selector<'a> {
+    /// Starts from what the user asked for.
+    pub fn new(
+        overlay: &'a Overlay,
+        differences: &'a [Difference],
+        changes: &'a [Change],
+        request: &Request<'a>,
+    ) -> Self {
+        let renames = changes.iter().filter_map(|each| Some((each.difference, each.renamed_from?)));
+        let partners = renames.flat_map(|(to, from)| [(to, from), (from, to)]).collect();
+        let (merged, conflicts, matched) = Default::default();
+        let selection = Selection { fates: vec![Fate::Held; differences.len()], merged, conflicts };
+        let mut selector = Selector { overlay, differences, changes, partners, selection, matched };
+        selector.take_asked(request);
+        selector
+    }
+
+    pub fn is_asked(&self, difference: usize) -> bool {
+        self.selection.takes(difference)
+    }
+
+    /// Adds what git's part has decided, and settles the rest.
+    pub fn finish(
+        mut self,
+        comparison: &Comparison,
+        repositories: &Repositories,
+        landing: &Landing,
+        request: &Request,
+    ) -> Result<Selection> {
+        let force = request.options.force;
+        // A named path may lie only in a commit, or be a repository in which only a ref is gone.
+        let in_git = landing.released.iter().map(|path| &**path).chain(landing.git_dirs());
+        let in_git: Vec<&Path> =
+            in_git.flat_map(|path| request.names(path)).map(|(_, given)| given).collect();
+        let is_matched = |path: &Path| self.matched.contains(path) || in_git.contains(&path);
+        if let Some(unmatched) = request.options.paths.iter().find(|path| !is_matched(path)) {
+            return Err(Error::NoSuchChange(unmatched.clone()));
+        }
+        self.take_verdicts(repositories, landing);
+        self.take_needed();
+        self.leave_impossible();
+        let carried = moved::carried(self.differences, |index| self.selection.takes(index));
+        let mut conflicts = self.settle_conflicts(&carried, force);
+        conflicts.extend_from_slice(&landing.conflicts);
+        // The overlay that remains cannot hold these, so they stop a commit of any part.
+        let lost = comparison.lost.iter().filter(|path| !force && !repositories.contains(path));
+        let removed = |path: &[u8]| Conflict {
             path: as_path(path).to_owned(),
             reason: ConflictReason::Removed,
-        }),
-    );
-    if !conflicts.is_empty() {
+        };
+        conflicts.extend(lost.map(|path| removed(path)));
         conflicts.sort_by(|one, other| one.path.cmp(&other.path));
-        conflicts.dedup();
-        return Err(Error::Conflicts(conflicts));
+        conflicts.dedup_by(|one, other| one.path == other.path);
+        self.leave_impossible();
+        Ok(Selection { conflicts, ..self.selection })
     }
-    selector.leave_impossible();
-    Ok(selector.selection)
-}
 
-impl Selector<'_> {
     fn fate(&self, index: usize) -> Fate {
         self.selection.fates[index]
     }
@@ -108,29 +130,17 @@ impl Selector<'_> {
         }
     }
 
-    fn take_asked(&mut self, options: &CommitOptions) -> Result<()> {
-        let inspector = Inspector::new(self.overlay, &options.guard);
-        // A path is taken as it stands too: the host may have a symlink where the guest has not.
-        let spellings = |path: &Path| {
-            let resolved = path.parent().zip(path.file_name());
-            let resolved = resolved.map(|(parent, name)| view::resolve(parent).join(name));
-            [path.components().collect(), resolved.unwrap_or_else(|| view::resolve(path))]
-        };
-        let named: FxHashMap<_, _> = (options.paths.iter())
-            .flat_map(|path| spellings(path).map(|spelling| (spelling, path)))
-            .collect();
-        let mut matched = FxHashSet::default();
-        let mut git_dirs = FxHashSet::default();
-
+    fn take_asked(&mut self, request: &Request<'a>) {
+        let (options, inspector) = (request.options, &request.inspector);
         for change in self.changes {
             let from = match &change.kind {
                 ChangeKind::Renamed { from } => Some(from.as_path()),
                 _ => None,
             };
-            let paths = from.into_iter().chain([&*change.path]).filter(|_| !named.is_empty());
-            let names: Vec<&Path> =
-                paths.flat_map(Path::ancestors).filter(|at| named.contains_key(*at)).collect();
-            matched.extend(names.iter().map(|name| named[*name]));
+            let paths = from.into_iter().chain([&*change.path]);
+            let (names, given): (Vec<&Path>, Vec<&Path>) =
+                paths.flat_map(|path| request.names(path)).unzip();
+            self.matched.extend(given);
             // Naming the project, or `.git`, is not naming the hook in it.
             let releases = |name: &&Path| {
                 *name == change.path
@@ -142,27 +152,42 @@ impl Selector<'_> {
             let is_held = change.hold.is_some_and(|hold| {
                 !hold.can_be_released() || !(options.all || names.iter().any(releases))
             });
-            let fate = match (is_held, named.is_empty() || !names.is_empty()) {
+            let fate = match (is_held, options.paths.is_empty() || !names.is_empty()) {
                 (true, _) => Fate::Held,
                 (false, true) => Fate::Taken,
                 (false, false) => Fate::Left,
             };
             // `--all` with paths releases only what they name.
             let fate = if fate == Fate::Left && change.hold.is_some() { Fate::Held } else { fate };
-            git_dirs.extend(change.git_dir.as_ref().filter(|_| fate == Fate::Taken));
             self.decide(change.difference, fate);
         }
-        for change in self.changes {
-            if change.git_dir.as_ref().is_some_and(|git_dir| git_dirs.contains(git_dir))
-                && (change.hold.is_none() || change.hold == Some(Hold::OutsideProject))
+    }
+
+    fn take_verdicts(&mut self, repositories: &Repositories, landing: &Landing) {
+        for (path, verdict) in &landing.verdicts {
+            let Some(index) = position(self.differences, path) else { continue };
+            self.selection.fates[index] = match verdict {
+                Verdict::Taken if self.differences[index].barred.is_none() => Fate::Taken,
+                Verdict::Crossed => Fate::Crossed,
+                Verdict::Copied => Fate::Copied,
+                Verdict::Dropped => Fate::Dropped,
+                Verdict::Taken | Verdict::Stays => Fate::Held,
+            };
+        }
+        for git_dir in &landing.created {
+            let above = position(self.differences, split(git_dir).0);
+            if let Some(above) =
+                above.filter(|&at| self.is_mere_folder(at) && repositories.owner(at).is_none())
             {
-                self.decide(change.difference, Fate::Taken);
+                self.decide(above, Fate::Taken);
             }
         }
-        match options.paths.iter().find(|path| !matched.contains(path)) {
-            Some(unmatched) => Err(Error::NoSuchChange(unmatched.clone())),
-            None => Ok(()),
-        }
+    }
+
+    /// An empty folder runs nothing, so it goes with what needs it, even if it is held.
+    fn is_mere_folder(&self, index: usize) -> bool {
+        let difference = &self.differences[index];
+        difference.adds_folder() && difference.barred.is_none() && !difference.private
     }
 
     /// The difference that makes the folder in which the one at `index` puts a file.
@@ -182,13 +207,12 @@ impl Selector<'_> {
             let below = is_replaced.then(|| descendants(self.differences, index));
             let above = self.new_folder_above(index);
             for needed in below.into_iter().flatten().chain(above) {
-                // An empty folder runs nothing, so it goes with a file that was released.
-                let difference = &self.differences[needed];
-                let is_mere_folder =
-                    Some(needed) == above && difference.barred.is_none() && !difference.private;
-                if self.fate(needed) == Fate::Left
-                    || (self.fate(needed) == Fate::Held && is_mere_folder)
-                {
+                let is_free = match self.fate(needed) {
+                    Fate::Left | Fate::Dropped | Fate::Crossed => true,
+                    Fate::Held => Some(needed) == above && self.is_mere_folder(needed),
+                    Fate::Taken | Fate::Copied => false,
+                };
+                if is_free {
                     self.decide(needed, Fate::Taken);
                     pending.extend([needed].iter().chain(self.partners.get(&needed)));
                 }
@@ -212,7 +236,7 @@ impl Selector<'_> {
                 let below = || descendants(self.differences, index).map(|below| self.fate(below));
                 if below().any(|fate| matches!(fate, Fate::Held | Fate::Left)) {
                     refuse(self, index, Fate::Held);
-                } else if below().any(|fate| fate == Fate::Dropped) {
+                } else if below().any(|fate| fate != Fate::Taken) {
                     refuse(self, index, Fate::Dropped);
                 }
             }
@@ -231,76 +255,17 @@ impl Selector<'_> {
 
     fn settle_conflicts(&mut self, carried: &FxHashSet<usize>, force: bool) -> Vec<Conflict> {
         let mut conflicts = Vec::new();
-        let mut forced_git_dirs = BTreeSet::new();
         for change in self.changes {
             for index in change.renamed_from.into_iter().chain([change.difference]) {
                 let difference = &self.differences[index];
                 let stands = self.selection.takes(index) && !carried.contains(&index);
                 let Some(reason) = difference.conflict.filter(|_| stands) else { continue };
-                let git = change.git_dir.as_deref().map(as_bytes);
-                let is_settled = match git
-                    .and_then(|git| Some((git, below(&difference.path, git)?)))
-                {
-                    Some((_, relative)) if refs::is_scratch(relative) => true,
-                    Some((_, relative)) if refs::is_object(relative) => {
-                        self.selection.fates[index] =
-                            if difference.old.is_some() { Fate::Dropped } else { Fate::Taken };
-                        true
-                    }
-                    // Refs in this binary format cannot be rescued, so they are never forced.
-                    Some((_, relative)) if names(relative).any(|name| name == b"reftable") => false,
-                    Some((_, b"config")) if self.merge(index, change.difference) => true,
-                    Some((git, _)) => {
-                        forced_git_dirs.extend(force.then_some(git));
-                        force
-                    }
-                    None => self.merge(index, change.difference) || force,
-                };
-                if !is_settled {
+                if !self.merge(index, change.difference) && !force {
                     conflicts.push(Conflict { path: as_path(&difference.path).to_owned(), reason });
                 }
             }
         }
-        forced_git_dirs.into_iter().for_each(|git_dir| self.rescue_commits(git_dir));
         conflicts
-    }
-
-    /// Deletes no object of a repository that the user has worked in since the guest first did.
-    /// The removal of such a repository is a conflict.
-    fn spare_objects(&mut self, carried: &FxHashSet<usize>, force: bool) -> Vec<Conflict> {
-        let mut deletions: BTreeMap<&[u8], Vec<usize>> = BTreeMap::new();
-        for (index, difference) in self.differences.iter().enumerate() {
-            if difference.new.is_none()
-                && self.selection.takes(index)
-                && !carried.contains(&index)
-                && let Some(repository) = objects::repository_storing(&difference.path)
-            {
-                deletions.entry(repository).or_default().push(index);
-            }
-        }
-        let mut conflicts = Vec::new();
-        for (repository, deleted) in deletions {
-            // One without a base went with a folder above it, and is judged as any moved file.
-            let base = self.overlay.snapshot.bases.get(repository);
-            let is_used = |time: Time| objects::is_used_since(repository, time, |_, _| false);
-            if !base.is_some_and(|base| is_used(base.identity.ctime)) {
-                continue;
-            }
-            if !self.is_removed(repository) {
-                deleted.into_iter().for_each(|index| self.selection.fates[index] = Fate::Dropped);
-            } else if force {
-                self.rescue_commits(repository);
-            } else {
-                let path = as_path(repository).to_owned();
-                conflicts.push(Conflict { path, reason: ConflictReason::Changed });
-            }
-        }
-        conflicts
-    }
-
-    fn is_removed(&self, git_dir: &[u8]) -> bool {
-        let head = position(self.differences, &join(git_dir, b"HEAD"));
-        head.is_some_and(|head| self.differences[head].new.is_none())
     }
 
     /// Merges the host's edits at `edited` into the new text at `target`, if that is clean.
@@ -313,29 +278,11 @@ impl Selector<'_> {
             (host.conflict == Some(ConflictReason::Changed) && !host.lacks_base).then_some(())?;
             let base = text(&Data::Stored(overlay.base(&host.path)?.saved?))?;
             let guests = text(self.differences[target].new.as_ref()?.data.as_ref()?)?;
-            diffy::merge_bytes(&base, &text(&Data::Host(host.path.clone().into()))?, &guests).ok()
+            let hosts = text(&Data::Host(host.path.clone().into()))?;
+            let merge = similar::TextMerge::from_lines(&base[..], &hosts[..], &guests[..]);
+            let mut merged = Vec::new();
+            (!merge.is_conflicted() && merge.to_writer(&mut merged).is_ok()).then_some(merged)
         })();
         merged.map(|text| self.selection.merged.insert(target, text)).is_some()
-    }
-
-    /// Makes sure that forcing a git folder loses no commit of the user's: no object is deleted,
-    /// and whatever an overwritten ref or reflog named gets a ref of its own.
-    fn rescue_commits(&mut self, git_dir: &[u8]) {
-        let is_removed = self.is_removed(git_dir);
-        for (index, difference) in self.differences.iter().enumerate() {
-            let relative = below(&difference.path, git_dir).filter(|_| self.selection.takes(index));
-            let Some(relative) = relative else { continue };
-            let holds_objects = names(relative).any(|name| name == b"objects");
-            let holds_refs = names(relative).next_back() == Some(b"refs");
-            if is_removed || (difference.new.is_none() && (holds_objects || holds_refs)) {
-                self.selection.fates[index] = Fate::Dropped;
-            } else if difference.conflict.is_some()
-                && difference.old_kind() != Some(Kind::Directory)
-            {
-                let (repository, relative) = refs::repository_of(&difference.path, git_dir);
-                let tips = refs::host_tips(self.overlay, repository, relative);
-                self.selection.rescued.entry(repository.to_vec()).or_default().extend(tips);
-            }
-        }
     }
 }

@@ -72,12 +72,13 @@ impl<'a> Stager<'a> {
             None => host::open(above, host::FOLDER_HANDLE).context("create", path)?,
         };
         if !self.link(build) {
-            let source = match &build.source {
-                Source::Guest { file: GuestFile { data: Some(data), .. }, .. } => {
-                    Some(self.overlay.open_with_stat(data)?)
-                }
-                _ => None,
-            };
+            let source = build
+                .source
+                .file
+                .data
+                .as_ref()
+                .map(|data| self.overlay.open_with_stat(data))
+                .transpose()?;
             self.create(build, &folder, source).context("create", path)?;
         }
         let made = host::stat_at(&folder, name).context("create", path)?;
@@ -87,7 +88,7 @@ impl<'a> Stager<'a> {
 
     /// Makes the file as a hard link if it is one. Where links are refused, a copy will do.
     fn link(&mut self, build: &'a Build) -> bool {
-        let Source::Guest { file, is_moved, merged: None, .. } = &build.source else {
+        let Source { file, is_moved, merged: None, .. } = &build.source else {
             return false;
         };
         let mut existing = file.origin_path().filter(|_| *is_moved);
@@ -109,18 +110,7 @@ impl<'a> Stager<'a> {
         let create = || host::open_at(folder, name, files::CREATE).map(File::from);
         let write =
             |mut file: &File, text| file.write_all(text).map_err(|error| host::errno(&error));
-        let (file, replaces, merged) = match &build.source {
-            Source::Guest { file, replaces, merged, .. } => (*file, *replaces, *merged),
-            Source::Folder => {
-                return nix::sys::stat::mkdirat(folder, name, Mode::from_bits_truncate(0o777));
-            }
-            Source::Text(text) => {
-                let made = create()?;
-                write(&made, text)?;
-                nix::sys::stat::fchmod(&made, Mode::from_bits_truncate(0o644))?;
-                return nix::unistd::fsync(made);
-            }
-        };
+        let Source { file, replaces, merged, .. } = build.source;
         let stat = Stat { mode: file.stat.mode & !SETID_BITS, ..file.stat };
         match (file.kind(), source) {
             (Kind::Directory, _) => nix::sys::stat::mkdirat(folder, name, Mode::S_IRWXU),
@@ -172,12 +162,11 @@ impl<'a> Stager<'a> {
 
     fn finish_folder(&self, build: &Build) -> vfs::Result<()> {
         let made = File::from(host::open(&build.staged_at, host::FOLDER_READ)?);
-        if let Source::Guest { file, .. } = build.source {
-            files::set_owner(&made, b"", (file.stat.uid, file.stat.gid))?;
-            self.set_xattrs(file, &made)?;
-            nix::sys::stat::fchmod(&made, Mode::from_bits_truncate(file.stat.mode))?;
-            host::copy_times(&made, &file.stat)?;
-        }
+        let file = build.source.file;
+        files::set_owner(&made, b"", (file.stat.uid, file.stat.gid))?;
+        self.set_xattrs(file, &made)?;
+        nix::sys::stat::fchmod(&made, Mode::from_bits_truncate(file.stat.mode))?;
+        host::copy_times(&made, &file.stat)?;
         if self.sync_each { nix::unistd::fsync(made) } else { Ok(()) }
     }
 }

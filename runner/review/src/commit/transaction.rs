@@ -15,7 +15,8 @@ use super::replaced::{Replaced, refuse};
 use super::swap::Swap;
 use super::{Meter, Progress, Recovery};
 use crate::files::{self, Copier, exists, remove_tree};
-use crate::git::objects;
+use crate::git::install::Installer;
+use crate::git::usage;
 use crate::moving::{is_refused, rename_folder};
 use crate::{Result, upkeep};
 use vfs::bytes_path::{as_bytes, as_path, below, split};
@@ -68,6 +69,7 @@ impl Transaction {
         placed: Placed,
         replaced: Replaced,
         remaining_journal: u32,
+        installer: &mut Installer,
         meter: &mut Meter,
     ) -> Result<()> {
         self.log.note_staged(placed, replaced, remaining_journal)?;
@@ -89,6 +91,7 @@ impl Transaction {
             copier.copy(old, &[kept, &b".part"[..]].concat(), kept)?;
         }
         // Now, while a failure can still be rolled back.
+        installer.place()?;
         self.set_folders(|folder| &folder.after)?;
         self.sync()?;
         // Last of all: a program that had opened a file writes to the one that was taken out.
@@ -152,8 +155,8 @@ impl Transaction {
         rename_folder(as_bytes(from), as_bytes(&self.log.store_in_transit(name)), as_bytes(to))
     }
 
-    /// The steps that an undo leaves standing: git objects added to a repository that has been
-    /// used since, where a tag, a push or a stash may have come to need them.
+    /// The steps that an undo leaves standing: objects that version 1 of the log added as files to a
+    /// repository that has been used since, where a tag, a push or a stash may have come to need them.
     fn needed_objects(&self) -> FxHashSet<usize> {
         let time = self.log.plan.made_after().unwrap_or_default();
         let is_placed = |path: &[u8], found: &_| {
@@ -161,9 +164,9 @@ impl Transaction {
         };
         let mut is_used = FxHashMap::default();
         let needed = self.steps().filter(|(_, step)| !step.has_old).filter(|(_, step)| {
-            objects::repository_storing(&step.path).is_some_and(|repository| {
+            usage::repository_storing(&step.path).is_some_and(|repository| {
                 *(is_used.entry(repository))
-                    .or_insert_with(|| objects::is_used_since(repository, time, is_placed))
+                    .or_insert_with(|| usage::is_used_since(repository, time, is_placed))
             })
         });
         needed.map(|(index, _)| index).collect()
@@ -245,8 +248,14 @@ impl Transaction {
         Ok(())
     }
 
-    /// Takes back a finished commit, and puts the overlay at `store`.
-    pub fn revert(&mut self, store: &Path, meter: &mut Meter) -> Result<()> {
+    /// Whether the commit is on the host, or is certain to be.
+    pub fn stands(&self) -> bool {
+        self.log.phase.stands()
+    }
+
+    /// Begins to take back a finished commit, and to put the overlay at `store`. When this returns,
+    /// [`Self::roll_back`] is all that is left.
+    pub fn revert(&mut self, store: &Path, installer: &mut Installer) -> Result<()> {
         self.log.note_restore_to(store)?;
         if as_bytes(store) != self.log.plan.store {
             upkeep::unshare(&self.log.store_before())?;
@@ -266,8 +275,8 @@ impl Transaction {
             files::unlocked(split(&kept).0, restore).context("move back", as_path(&each.to))?;
         }
         self.fetch_old_files()?;
-        self.enter(Phase::Reverting)?;
-        self.roll_back(meter)
+        installer.place()?;
+        self.enter(Phase::Reverting)
     }
 
     /// Brings each old file from the undo folder to beside its place.
@@ -287,7 +296,7 @@ impl Transaction {
         Ok(())
     }
 
-    fn roll_back(&mut self, meter: &mut Meter) -> Result<()> {
+    pub fn roll_back(&mut self, meter: &mut Meter) -> Result<()> {
         self.unlock_folders()?;
         if matches!(self.log.phase, Phase::Swapping | Phase::Reverting) {
             self.fetch_old_files()?;

@@ -1,92 +1,189 @@
-//! What review knows about git. It reads git's files as data and never runs git.
+//! Git crosses as git: a repository's changes reach the host by their meaning, as in a fetch.
+//!
+//! | Step | Module |
+//! |---|---|
+//! | Tell git's files from the rest | [`layout`], [`found`] |
+//! | Read the guest's repository, in one sandbox | [`export`], [`inspect`] |
+//! | Check its objects, in a second one over the host's | [`import`], [`screen`] |
+//! | Decide what the host's repository becomes | [`refs`], [`checkouts`], [`settings`], [`branch`] |
+//! | Have git make it so in that sandbox | [`apply`] |
+//! | Put git's new files in place under its locks | [`install`] |
+//!
+//! [`land`] and [`undo`] take these steps. No git runs outside a sandbox.
 
-mod config;
-pub mod index;
-pub mod objects;
-pub mod refs;
+mod apply;
+mod branch;
+mod checkouts;
+mod crossing;
+mod export;
+mod follow;
+pub mod found;
+mod host;
+mod import;
+pub mod inspect;
+pub mod install;
+pub mod land;
+mod layout;
+mod refs;
+pub mod sandbox;
+mod scratch;
+mod screen;
+mod settings;
+mod state;
+mod tree;
+mod trees;
+pub mod undo;
+pub mod usage;
+mod writer;
 
-use std::path::Path;
+use std::io;
+use std::path::{Path, PathBuf};
 
-use super::guest_file::Data;
-use super::{Change, Hold, Overlay};
-use vfs::Kind;
-use vfs::bytes_path::{as_bytes, as_path, is_git_index, join, names, split};
-use vfs::store::record::MAX_GIT_INDEX_SIZE;
+use nix::errno::Errno;
+use vfs::bytes_path::as_path;
+use vfs::store::frozen::{Group, Names};
 
-const LARGEST_CONFIG: u64 = 1 << 20;
+pub use self::checkouts::note_switch;
+use crate::Error;
 
-impl Overlay {
-    pub(super) fn read_index(&self, data: &Data) -> Option<Vec<u8>> {
-        self.read_data(data, MAX_GIT_INDEX_SIZE).ok().flatten()
-    }
-
-    fn guest_has(&self, folder: &[u8], name: &str) -> bool {
-        self.guest_file_at(&join(folder, name.as_bytes())).is_ok_and(|file| file.is_some())
-    }
-
-    /// Git takes a folder by what it holds, under any name: a `.git` file can point at it. One
-    /// that `commondir` points at needs no HEAD.
-    fn is_git_dir(&self, folder: &[u8]) -> bool {
-        split(folder).1.eq_ignore_ascii_case(b".git")
-            || (self.guest_has(folder, "objects") && self.guest_has(folder, "refs"))
-            || (self.guest_has(folder, "HEAD") && self.guest_has(folder, "commondir"))
+/// The files of a repository that must agree with each other, for the sentry to freeze together.
+pub fn frozen_group() -> Group {
+    let others = ["sharedindex.*", "worktrees", "config.worktree", "MERGE_*", "BISECT_*"];
+    let operations = layout::OPERATIONS.map(|(file, _)| file);
+    Group {
+        markers: ["HEAD", "objects", "refs"].map(String::from).into(),
+        members: Names::of(&[&layout::STATE[..], &others, &operations].concat()),
+        locks: Names::of(&["*.lock"]),
     }
 }
 
-/// Why a file other than a folder is held back on git's account.
-pub fn hold(overlay: &Overlay, change: &Change) -> Option<Hold> {
-    let (folder, name) = split(as_bytes(&change.path));
-    let is_file = change.new.as_ref().is_some_and(|new| new.kind == Kind::File);
-    let is = |name: &[u8], known: &str| name.eq_ignore_ascii_case(known.as_bytes());
-    let (above, folder_name) = split(folder);
+/// Something that a commit did, or could not do, in a repository.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Remark {
+    /// The repository's git folder.
+    pub git_dir: PathBuf,
+    /// What it means for the user.
+    pub kind: RemarkKind,
+    /// A sentence. It may hold names that the guest chose, unescaped.
+    pub text: String,
+}
 
-    // `git init` makes the samples, and git never runs them.
-    if is(folder_name, "hooks") && !name.ends_with(b".sample") && overlay.is_git_dir(above)
-        || is(name, "hooks") && overlay.is_git_dir(folder)
-    {
-        return Some(Hold::GitHook);
+/// The kinds of [`Remark`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum RemarkKind {
+    /// Work reached the host.
+    Landed,
+    /// Something is worth knowing.
+    Notice,
+    /// Something that never crosses stays in the overlay.
+    Left,
+    /// Work stays in the overlay until the user acts.
+    Blocked,
+}
+
+impl RemarkKind {
+    /// A stable name, for JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            RemarkKind::Landed => "landed",
+            RemarkKind::Notice => "notice",
+            RemarkKind::Left => "left",
+            RemarkKind::Blocked => "blocked",
+        }
     }
-    let read = |data: &Data| overlay.read_data(data, LARGEST_CONFIG).ok().flatten();
-    let new = || change.new_data.as_ref().filter(|_| is_file).and_then(read);
-    let is_risky = if is(name, "config") || is(name, "config.worktree") {
-        // What a renamed file said elsewhere was not in force here.
-        let old = change.old_data.as_ref().filter(|_| change.renamed_from.is_none());
-        overlay.is_git_dir(folder)
-            && new().is_none_or(|new| {
-                config::adds_risk(&old.and_then(read).unwrap_or_default(), &new, folder)
-            })
-    } else if is(name, "commondir") {
-        // It says where the settings and hooks are. `git worktree add` writes this value.
-        overlay.guest_has(folder, "HEAD")
-            && (new().is_none_or(|new| new.trim_ascii() != b"../..")
-                || !overlay.is_git_dir(split(above).0))
-    } else if is(name, ".git") {
-        new().is_none_or(|new| !points_into_git_dir(folder, &new))
-    } else {
-        false
-    };
-    is_risky.then_some(Hold::GitCommandSetting)
 }
 
-/// Whether a `.git` file is one that `git worktree` or `git submodule` would write.
-fn points_into_git_dir(folder: &[u8], text: &[u8]) -> bool {
-    let Some(target) = text.strip_prefix(b"gitdir:") else { return false };
-    let target = as_path(folder).join(as_path(target.trim_ascii()));
-    let mut inside = names(as_bytes(&target)).skip_while(|&name| name != b".git").skip(1);
-    matches!(inside.next(), Some(b"worktrees" | b"modules")) && inside.all(|name| name != b"..")
+impl Remark {
+    fn new(git_dir: &[u8], kind: RemarkKind, text: impl Into<String>) -> Remark {
+        Remark { git_dir: as_path(git_dir).to_owned(), kind, text: text.into() }
+    }
 }
 
-/// Whether a new index tracks a hidden file, which the next run would then show.
-pub fn exposes_hidden_file(overlay: &Overlay, change: &Change) -> bool {
-    let path = as_bytes(&change.path);
-    let Some(data) = change.new_data.as_ref().filter(|_| is_git_index(path)) else { return false };
-    let top = change.path.ancestors().find(|above| above.ends_with(".git")).and_then(Path::parent);
-    let top = top.filter(|top| top.starts_with(&overlay.view.project));
-    let top = as_bytes(top.unwrap_or(&overlay.view.project));
-    let tracked = |data| overlay.read_index(data).map_or(Vec::new(), |all| index::env_files(&all));
-    let old = change.old_data.as_ref().map_or(Vec::new(), tracked);
-    tracked(data).into_iter().filter(|name| !old.contains(name)).any(|name| {
-        let file = join(top, &name);
-        overlay.lower.view.scope_of(&file).is_hidden() && as_path(&file).symlink_metadata().is_ok()
-    })
+#[derive(Debug)]
+pub enum Failure {
+    /// This repository cannot cross, for this reason. The files still can.
+    Refused(String),
+    /// The host is short of something, so the whole commit stops.
+    Fatal(Error),
+}
+
+type Outcome<T> = Result<T, Failure>;
+
+impl From<Error> for Failure {
+    /// A guest can cause most errors, as with a name that is too long, and must not block the files.
+    fn from(error: Error) -> Failure {
+        use libc::{EDQUOT, EIO, EMFILE, ENFILE, ENOMEM, ENOSPC};
+        let Error::Io { source, .. } = &error else { return Failure::Fatal(error) };
+        match source.raw_os_error() {
+            Some(ENOSPC | EDQUOT | EIO | ENOMEM | EMFILE | ENFILE) => Failure::Fatal(error),
+            _ => Failure::Refused(error.to_string()),
+        }
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(source: io::Error) -> Failure {
+        Error::Io { action: "prepare git's part in", path: std::env::temp_dir(), source }.into()
+    }
+}
+
+impl From<Errno> for Failure {
+    fn from(errno: Errno) -> Failure {
+        io::Error::from(errno).into()
+    }
+}
+
+impl Failure {
+    fn no_sentry() -> Failure {
+        Failure::Refused("there is no sentry to run git in".to_owned())
+    }
+
+    /// For where a refusal stops everything too.
+    fn into_error(self, action: &'static str, git_dir: &[u8]) -> Error {
+        match self {
+            Failure::Fatal(error) => error,
+            Failure::Refused(reason) => Error::Io {
+                action,
+                path: as_path(git_dir).into(),
+                source: io::Error::other(reason),
+            },
+        }
+    }
+}
+
+/// Parts the two kinds of failure.
+fn unless_fatal<T>(outcome: Outcome<T>) -> crate::Result<Result<T, String>> {
+    match outcome {
+        Ok(value) => Ok(Ok(value)),
+        Err(Failure::Refused(reason)) => Ok(Err(reason)),
+        Err(Failure::Fatal(error)) => Err(error),
+    }
+}
+
+/// The git folder of a linked worktree, or for the empty name the main one's.
+fn worktree_dir(git_dir: &Path, name: &[u8]) -> PathBuf {
+    if name.is_empty() { git_dir.to_owned() } else { git_dir.join("worktrees").join(as_path(name)) }
+}
+
+/// A path as git reads it in a list of lines.
+fn quote(path: &[u8]) -> String {
+    let escaped: String = path.iter().map(|byte| format!("\\{byte:03o}")).collect();
+    format!("\"{escaped}\"")
+}
+
+/// "a, b, c and 5 more".
+fn some_of(items: impl IntoIterator<Item = impl std::fmt::Display>) -> String {
+    let mut items = items.into_iter();
+    let named: Vec<String> = items.by_ref().take(4).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => named.join(", "),
+        more => format!("{} and {more} more", named.join(", ")),
+    }
+}
+
+/// "1 commit", "2 commits".
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -1,61 +1,284 @@
-//! Keeping the user's commits reachable when a forced commit overwrites git's refs.
+//! Deciding what becomes of branches, tags, notes, remote-tracking refs and stashes.
 
-use std::collections::BTreeSet;
+use bstr::{BString, ByteSlice};
 
-use super::objects::is_repository;
-use crate::Overlay;
-use vfs::bytes_path::{as_path, below, join, split};
+use super::crossing::Crossing;
+use super::import::range;
+use super::state::{self, Id, Stash, Target, assign, text};
+use super::trees::Replay;
+use super::{Outcome, RemarkKind, count, some_of};
 
-const LARGEST_LIST: u64 = 64 << 20;
+/// Where commits get a ref that would otherwise have none.
+const KEPT: &str = "refs/usrun/kept/";
 
-/// Files that git rewrites for each command, so that either side's will do.
-pub fn is_scratch(relative: &[u8]) -> bool {
-    matches!(relative, b"COMMIT_EDITMSG" | b"FETCH_HEAD" | b"ORIG_HEAD" | b"AUTO_MERGE" | b"gc.pid")
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum RefKind {
+    Branch,
+    Tag,
+    Notes,
+    Remote,
 }
 
-/// Whether the file is named after its content, so that two versions mean the same.
-pub fn is_object(relative: &[u8]) -> bool {
-    below(relative, b"objects").is_some_and(|rest| below(rest, b"info").is_none())
+fn kind_of(name: &[u8]) -> Option<RefKind> {
+    match name.strip_prefix(b"refs/")?.split_once_str("/")?.0 {
+        b"heads" => Some(RefKind::Branch),
+        b"tags" => Some(RefKind::Tag),
+        b"notes" => Some(RefKind::Notes),
+        b"remotes" => Some(RefKind::Remote),
+        _ => None,
+    }
 }
 
-/// The repository on the host that a file in `git_dir` belongs to, which may be a submodule's,
-/// and the file's path in it.
-pub fn repository_of<'a>(path: &'a [u8], git_dir: &'a [u8]) -> (&'a [u8], &'a [u8]) {
-    let above = std::iter::successors(Some(split(path).0), |at| Some(split(at).0));
-    let found = above.take_while(|at| at.len() > git_dir.len()).find(|at| is_repository(at));
-    let repository = found.unwrap_or(git_dir);
-    (repository, below(path, repository).unwrap_or_default())
+/// "branch main", "tag v1".
+pub fn title(name: &[u8]) -> String {
+    match (name.strip_prefix(b"refs/heads/"), name.strip_prefix(b"refs/tags/")) {
+        (Some(branch), _) => format!("branch {}", text(branch)),
+        (_, Some(tag)) => format!("tag {}", text(tag)),
+        _ => text(name),
+    }
 }
 
-/// The objects that the host's version of `relative`, in `git_dir`, keeps reachable and the
-/// guest's does not name.
-pub fn host_tips(overlay: &Overlay, git_dir: &[u8], relative: &[u8]) -> BTreeSet<Vec<u8>> {
-    let on_host = |relative| overlay.read_host_file(&join(git_dir, relative), LARGEST_LIST);
-    let is_ref = relative.ends_with(b"HEAD") || relative.windows(5).any(|part| part == b"refs/");
-    let text = match on_host(relative) {
-        Some(text) if is_ref || relative.ends_with(b"packed-refs") => text,
-        // The host has packed the ref, and the guest's loose one will shadow it.
-        None if is_ref => {
-            (on_host(b"packed-refs").unwrap_or_default().split(|&byte| byte == b'\n'))
-                .find(|line| line.strip_suffix(relative).is_some_and(|rest| rest.ends_with(b" ")))
-                .map(Vec::from)
-                .unwrap_or_default()
+/// What becomes of a branch that the guest has moved.
+pub enum Joined {
+    /// The host's has it all.
+    Same,
+    Moved(Id, Option<Replay>),
+    Conflict,
+}
+
+impl<'a> Crossing<'a> {
+    pub fn plan_refs(&mut self) -> Outcome<()> {
+        let changed = state::differing(&self.base.refs, &self.guest.refs);
+        let changed: Vec<BString> = changed
+            .filter(|&it| self.guest.refs.get(it) != self.host.refs.get(it))
+            .cloned()
+            .collect();
+        let ids = changed.iter().map(|name| self.guest.refs.get(name).and_then(Target::id));
+        let types =
+            self.repository.resolve(ids.map(|id| id.cloned().unwrap_or(self.format.null())))?;
+        let mut unfit = Vec::new();
+        for (name, object) in changed.iter().zip(types) {
+            let is_commit = object.as_ref().is_some_and(|(_, kind)| kind == "commit");
+            let is_symbolic = self.host.refs.get(name).and_then(Target::name).is_some();
+            let kind = kind_of(name).filter(|&kind| match self.guest.refs.get(name) {
+                None => !self.export.is_incomplete,
+                Some(Target::Ref(to)) => kind == RefKind::Remote && kind_of(to) == Some(kind),
+                Some(_) => !is_symbolic && (is_commit || kind == RefKind::Tag && object.is_some()),
+            });
+            match kind {
+                Some(RefKind::Remote) => self.plan_remote(name)?,
+                Some(kind) => self.plan_ref(name, kind)?,
+                None if self.guest.refs.contains_key(name) => {
+                    self.leave(name);
+                    unfit.push(name);
+                }
+                None => {}
+            }
         }
-        _ => return BTreeSet::new(),
-    };
-    let path = join(git_dir, relative);
-    let guests = overlay.read_file(as_path(&path), LARGEST_LIST).ok().flatten();
-    &object_names(&text) - &object_names(&guests.unwrap_or_default())
+        if !unfit.is_empty() {
+            self.remark(RemarkKind::Left, format!("these refs stay behind: {}", some_of(unfit)));
+        }
+        self.settle_name_clashes(&changed);
+        Ok(())
+    }
+
+    /// Leaves the guest's change of a ref for a later commit.
+    fn leave(&mut self, name: &BString) {
+        assign(&mut self.plan.note.refs, name, self.base.refs.get(name));
+    }
+
+    /// These can be fetched again, so they never conflict and are never waited for.
+    fn plan_remote(&mut self, name: &BString) -> Outcome<()> {
+        let [base, guest, host] = [&self.base, self.guest, &self.host].map(|it| it.refs.get(name));
+        let id = guest.and_then(Target::id);
+        let is_held = !self.is_new() && id.is_some_and(|id| self.screen.held_in(id).is_some());
+        let is_newer = match host.and_then(Target::id).zip(id) {
+            Some((hosts, guests)) if host != base => self.repository.is_ancestor(hosts, guests)?,
+            _ => host == base,
+        };
+        if is_newer && !is_held {
+            assign(&mut self.next.refs, name, guest);
+        }
+        Ok(())
+    }
+
+    fn plan_ref(&mut self, name: &BString, kind: RefKind) -> Outcome<()> {
+        let [base, guest, host] = [&self.base, self.guest, &self.host]
+            .map(|it| it.refs.get(name).and_then(Target::id).cloned());
+        let title = title(name);
+        if guest.as_ref().is_some_and(|id| self.waits(&title, id)) {
+            self.leave(name);
+            return Ok(());
+        } else if let Some(reason) = self.busy.get(name) {
+            self.remark(RemarkKind::Blocked, format!("{title} stays behind, as {reason}"));
+            self.leave(name);
+            return Ok(());
+        }
+        let joined = match (&guest, &host) {
+            (Some(guest), None) => Joined::Moved(guest.clone(), None),
+            (Some(guest), Some(_)) if host == base => Joined::Moved(guest.clone(), None),
+            (Some(guest), Some(host)) if kind != RefKind::Tag => {
+                self.join(base.as_ref(), host, guest)?
+            }
+            _ => Joined::Conflict,
+        };
+        let (next, replay) = match joined {
+            Joined::Same => return Ok(()),
+            Joined::Moved(next, replay) => (Some(next), replay),
+            Joined::Conflict if host == base || self.is_forced() => (guest, None),
+            Joined::Conflict => {
+                self.conflict(name);
+                return Ok(());
+            }
+        };
+        assign(&mut self.next.refs, name, next.clone().map(Target::Object).as_ref());
+        self.displaced.extend(host.clone().map(|id| (name.clone(), id)));
+        let what = match (replay, next, host) {
+            (Some(replay), ..) => replayed(&replay),
+            (None, None, _) => "deleted".to_owned(),
+            (None, Some(_), None) => "created".to_owned(),
+            (None, Some(next), Some(_)) => format!("moved to {next:.7}"),
+        };
+        if !self.is_new() {
+            self.remark(RemarkKind::Landed, format!("{title}: {what}"));
+        }
+        Ok(())
+    }
+
+    /// Whether what leads to `object` must wait for the user to name a path. It says so.
+    pub fn waits(&mut self, title: &str, object: &Id) -> bool {
+        let Some(held) = self.screen.held_in(object) else { return false };
+        let held = self.describe(held);
+        if self.is_new() {
+            self.remark(RemarkKind::Notice, format!("worth a look: {title} changes {held}"));
+        } else {
+            self.remark(
+                RemarkKind::Blocked,
+                format!("{title} waits until you name what it changes: {held}"),
+            );
+        }
+        !self.is_new()
+    }
+
+    /// Joins two tips that have both moved from `base`.
+    pub fn join(&self, base: Option<&Id>, host: &Id, guest: &Id) -> Outcome<Joined> {
+        let repository = &self.repository;
+        let has_grown = |tip| base.map_or(Ok(true), |base| repository.is_ancestor(base, tip));
+        Ok(if repository.is_ancestor(guest, host)? {
+            // The guest may have taken back commits that the user has built on since.
+            let is_rewound = base.map_or(Ok(false), |base| repository.is_ancestor(base, host))?
+                && !has_grown(guest)?;
+            if is_rewound { Joined::Conflict } else { Joined::Same }
+        } else if repository.is_ancestor(host, guest)? && has_grown(host)? {
+            Joined::Moved(guest.clone(), None)
+        } else {
+            match repository.replay(base, host, guest)? {
+                Ok((tip, _)) if tip == *host => Joined::Same,
+                Ok((tip, replay)) => Joined::Moved(tip, Some(replay)),
+                Err(_) => Joined::Conflict,
+            }
+        })
+    }
+
+    /// The ref of the host's next state that is a folder of `name`, or lies in it.
+    pub fn clash(&self, name: &BString) -> Option<BString> {
+        let folders = name.find_iter("/").map(|end| BString::from(&name[..end]));
+        let prefix = BString::from([name, &b"/"[..]].concat());
+        let inside = self.next.refs.range(prefix.clone()..).next().map(|(other, _)| other.clone());
+        let inside = inside.filter(|other| other.starts_with(&prefix));
+        folders.filter(|folder| self.next.refs.contains_key(folder)).chain(inside).next()
+    }
+
+    /// No repository can have both `a` and `a/b`.
+    fn settle_name_clashes(&mut self, changed: &[BString]) {
+        for name in
+            changed.iter().filter(|&name| !self.host.refs.contains_key(name)).collect::<Vec<_>>()
+        {
+            while let Some(other) = self.clash(name).filter(|_| self.next.refs.contains_key(name)) {
+                if self.is_forced() && !self.busy.contains_key(&other) {
+                    let id = self.next.refs.remove(&other).as_ref().and_then(Target::id).cloned();
+                    self.displaced.extend(id.map(|id| (other, id)));
+                    continue;
+                } else if kind_of(name) != Some(RefKind::Remote) {
+                    self.conflict(name);
+                }
+                self.next.refs.remove(name);
+            }
+        }
+    }
+
+    pub fn new_stashes(&self) -> impl Iterator<Item = &'a Stash> {
+        let is_in = |stashes: &[Stash], id: &Id| stashes.iter().any(|stash| stash.id == *id);
+        (self.guest.stashes.iter()).filter(move |it| {
+            !is_in(&self.base.stashes, &it.id) && !is_in(&self.host.stashes, &it.id)
+        })
+    }
+
+    pub fn plan_stashes(&mut self) -> Outcome<()> {
+        let new: Vec<&Stash> = self.new_stashes().collect();
+        let parents = self.repository.resolve(new.iter().map(|stash| format!("{}^2", stash.id)))?;
+        for (stash, index) in new.into_iter().zip(parents) {
+            let title = format!("stash \"{}\"", stash.message);
+            if index.is_none() {
+                self.remark(RemarkKind::Left, format!("{title} is no stash, and stays behind"));
+            } else if !self.waits(&title, &stash.id) {
+                self.next.stashes.push(stash.clone());
+                self.remark(RemarkKind::Landed, format!("{title}: added"));
+                continue;
+            }
+            self.plan.note.stashes.retain(|other| other != stash);
+        }
+        let is_dropped =
+            |it: &&Stash| self.base.stashes.contains(it) && !self.guest.stashes.contains(it);
+        if let dropped @ 1.. = self.host.stashes.iter().filter(is_dropped).count() {
+            let text = format!("the guest dropped {dropped} of your stashes, which you still have");
+            self.remark(RemarkKind::Notice, text);
+        }
+        Ok(())
+    }
+
+    /// Gives `id` a ref that is named after `what`, and returns that.
+    pub fn keep(&mut self, what: &[u8], id: &Id) -> BString {
+        let what = what.strip_prefix(b"refs/").unwrap_or(what);
+        let name = BString::from(
+            [KEPT.as_bytes(), &id.as_bytes()[..12], b"-", &what.replace("/", "-")].concat(),
+        );
+        self.next.refs.insert(name.clone(), Target::Object(id.clone()));
+        name
+    }
+
+    /// Makes sure that no commit of the user's is left without a ref.
+    pub fn keep_displaced(&mut self) -> Outcome<()> {
+        for (name, id) in std::mem::take(&mut self.displaced) {
+            // After `--force` the user is told where the commits are, even if another ref has them.
+            let is_lasting = |other: &BString| match self.is_forced() {
+                true => *other == name,
+                false => kind_of(other).is_some(),
+            };
+            let tips = self
+                .next
+                .refs
+                .iter()
+                .filter(|(name, _)| is_lasting(name))
+                .filter_map(|it| it.1.id());
+            let heads =
+                self.next.checkouts.values().filter(|_| !self.is_forced() || name == "HEAD");
+            let tips = tips.chain(heads.flat_map(|checkout| &checkout.commit));
+            let lost = self.repository.command(&["rev-list", "--max-count=1", "--stdin"]);
+            if !lost.input(range([&id], tips), "\n").output()?.is_empty() {
+                let kept = self.keep(&name, &id);
+                let text =
+                    format!("the commits that {} no longer has are kept as {kept}", title(&name));
+                self.remark(RemarkKind::Notice, text);
+            }
+        }
+        Ok(())
+    }
 }
 
-/// The names that start the lines of a ref, a list of packed refs or a reflog.
-fn object_names(text: &[u8]) -> BTreeSet<Vec<u8>> {
-    let is_name = |word: &&[u8]| {
-        matches!(word.len(), 40 | 64)
-            && word.iter().all(u8::is_ascii_hexdigit)
-            && word.iter().any(|&digit| digit != b'0')
-    };
-    let lines = text.split(|&byte| byte == b'\n');
-    let words = lines.flat_map(|line| line.split(u8::is_ascii_whitespace).take(2));
-    words.filter(is_name).map(Vec::from).collect()
+pub fn replayed(replay: &Replay) -> String {
+    match replay {
+        Replay::Commits(number) => format!("{} replayed on yours", count(*number, "commit")),
+        Replay::Merge => "merged with yours".to_owned(),
+    }
 }

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use self::names::is_one_of;
 use self::search_path::SearchPath;
 use self::survey::Survey;
-use super::{Change, ChangeKind, Overlay, Version, git};
+use super::{Change, ChangeKind, Overlay, Version};
 use vfs::Kind;
 use vfs::bytes_path::{as_bytes, as_path, below, names, split};
 
@@ -134,7 +134,7 @@ pub(super) struct Inspector<'a> {
     is_users_project: bool,
     /// Made when it is first needed.
     survey: RefCell<Option<Survey>>,
-    last_git_dir: Option<Arc<Path>>,
+    last_git_dir: RefCell<Option<Arc<Path>>>,
 }
 
 impl<'a> Inspector<'a> {
@@ -150,11 +150,11 @@ impl<'a> Inspector<'a> {
             home: std::env::home_dir().and_then(|home| home.canonicalize().ok()),
             is_users_project: guard.is_users_project,
             survey: RefCell::default(),
-            last_git_dir: None,
+            last_git_dir: RefCell::default(),
         }
     }
 
-    pub fn judge(&mut self, change: &mut Change) {
+    pub fn judge(&self, change: &mut Change) {
         let from = match &change.kind {
             ChangeKind::Renamed { from } => Some(from.as_path()),
             _ => None,
@@ -171,7 +171,6 @@ impl<'a> Inspector<'a> {
         let replaces_top = self.project.contains(&change.path)
             && change.new.as_ref().is_some_and(|new| new.kind != Kind::Directory);
         change.hold = (change.hold)
-            .or_else(|| git::exposes_hidden_file(self.overlay, change).then_some(Hold::Hidden))
             .or((crosses || replaces_top).then_some(Hold::OutsideProject))
             .or_else(|| self.hold(change))
             .or_else(|| self.hold_by_path(as_bytes(from?)).filter(|&hold| hold == Hold::Policy));
@@ -183,8 +182,8 @@ impl<'a> Inspector<'a> {
         self.project.iter().find_map(|top| below(path, as_bytes(top)))
     }
 
-    fn git_dir(&mut self, path: &[u8]) -> Option<Arc<Path>> {
-        if let Some(last) = &self.last_git_dir
+    fn git_dir(&self, path: &[u8]) -> Option<Arc<Path>> {
+        if let Some(last) = &*self.last_git_dir.borrow()
             && below(path, as_bytes(last)).is_some()
         {
             return Some(Arc::clone(last));
@@ -195,8 +194,7 @@ impl<'a> Inspector<'a> {
             None if !names(path).any(|name| name == b".git") => return None,
             None => as_path(path).ancestors().filter(|above| above.ends_with(".git")).last()?,
         };
-        self.last_git_dir = Some(found.into());
-        self.last_git_dir.clone()
+        Some(Arc::clone(self.last_git_dir.borrow_mut().insert(found.into())))
     }
 
     fn hold(&self, change: &Change) -> Option<Hold> {
@@ -205,7 +203,7 @@ impl<'a> Inspector<'a> {
             // Taking a hook or a setting away runs nothing, but a policy may be a restriction.
             None => self.hold_by_path(path).filter(|&hold| hold == Hold::Policy),
             Some(Shape::Folder) => self.hold_of_folder(path),
-            Some(shape) => self.hold_as(path, shape).or_else(|| git::hold(self.overlay, change)),
+            Some(shape) => self.hold_as(path, shape),
         }
         .or_else(|| {
             (change.old.is_none() && self.overlay.lower.hides(path)).then_some(Hold::HiddenPath)

@@ -29,7 +29,7 @@ struct Builder<'a> {
 }
 
 impl Overlay {
-    /// Adds the isolated trees to `rest`, whose numbers continue this overlay's. The changes at
+    /// Adds the isolated trees to `rest`, which has their frozen files and whose numbers continue this overlay's. The changes at
     /// the `committed` paths no longer count as changes there.
     pub(crate) fn keep_isolated<'p>(
         &self,
@@ -39,7 +39,6 @@ impl Overlay {
         if !self.snapshot.frozen.has_trees() {
             return Ok(Remainder::default());
         }
-        rest.frozen.clone_from(&self.snapshot.frozen);
         rest.committed.clone_from(&self.snapshot.committed);
         let mut builder = Builder { overlay: self, rest, to_copy: Vec::new() };
         committed.filter(|path| self.isolates(path)).try_for_each(|path| builder.commit(path))?;

@@ -30,7 +30,7 @@ fn commit_gives_the_native_result_and_undo_the_start() {
         let (scratch, expected) = run(&setup, &calls);
         let start = Picture::of_host(&scratch.project);
         if compact {
-            review::compact(&scratch.store, &scratch.view()).unwrap();
+            review::compact(&scratch.store, &scratch.view(), None).unwrap();
         }
         let status = scratch.status();
         assert_eq!(scratch.commit().unwrap().remaining.len(), 0);

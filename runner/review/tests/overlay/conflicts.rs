@@ -164,7 +164,7 @@ fn undo_spares_an_overlay_that_has_been_used_since() {
     assert!(matches!(scratch.undo("part"), Err(Error::StoreInUse(_))));
 
     let other = scratch.top.join("other");
-    review::undo(&scratch.undo_folder("part"), &other, &mut |_| {}).unwrap();
+    review::undo(&scratch.undo_folder("part"), &other, None, &mut |_| {}).unwrap();
     scratch.guest().write("left", "second");
     let restored = Guest::new(&other, vfs::View::new(&scratch.project));
     assert_eq!(["taken", "left"].map(|path| restored.read(path).unwrap()), ["first", "first"]);

@@ -54,7 +54,7 @@ impl Victim {
         Guest::new(&self.store(), View::new(&self.project))
     }
 
-    fn commit(&self) -> Result<review::Committed, review::Error> {
+    fn commit(&self) -> Result<review::Report, review::Error> {
         let view = View::new(&self.project);
         review::commit(
             &self.store(),
@@ -278,7 +278,8 @@ fn cut_everywhere(test: &str, is_undo: bool, user: User, layouts: &[Layout]) {
                     .assert_is(if stands { &after } else { &before }, &what);
                 Picture::of_guest(&victim.guest()).assert_is(&seen, &what);
                 if stands {
-                    review::undo(&victim.undo_folder(), &victim.store(), &mut |_| {}).expect(&what);
+                    review::undo(&victim.undo_folder(), &victim.store(), None, &mut |_| {})
+                        .expect(&what);
                     Picture::of_host(&scratch.project).assert_is(&before, &what);
                 }
                 ends[usize::from(stands)] += 1;
@@ -299,7 +300,7 @@ fn a_commit_that_is_cut_off_ends_wholly_before_or_after() {
 
 #[test]
 fn an_undo_that_is_cut_off_ends_wholly_before_or_after() {
-    Victim::if_child(|it| review::undo(&it.undo_folder(), &it.store(), &mut |_| {}).is_ok());
+    Victim::if_child(|it| review::undo(&it.undo_folder(), &it.store(), None, &mut |_| {}).is_ok());
     cut_on_plain_filesystems("an_undo_that_is_cut_off_ends_wholly_before_or_after", true);
 }
 
@@ -311,7 +312,7 @@ fn a_commit_on_overlayfs_ends_wholly_before_or_after() {
 
 #[test]
 fn an_undo_on_overlayfs_ends_wholly_before_or_after() {
-    Victim::if_child(|it| review::undo(&it.undo_folder(), &it.store(), &mut |_| {}).is_ok());
+    Victim::if_child(|it| review::undo(&it.undo_folder(), &it.store(), None, &mut |_| {}).is_ok());
     cut_on_overlayfs("an_undo_on_overlayfs_ends_wholly_before_or_after", true);
 }
 

@@ -27,7 +27,7 @@ fn assert_refused(scratch: &Scratch, journal: &[u8], what: &str) {
     assert!(matches!(loaded, Some(StoreError::JournalDamaged { .. })), "{what}: {loaded:?}");
     let outcomes = [
         Overlay::open(&scratch.store, &view).err(),
-        review::compact(&scratch.store, &view).err(),
+        review::compact(&scratch.store, &view, None).err(),
         scratch.commit().err(),
     ];
     for error in outcomes {

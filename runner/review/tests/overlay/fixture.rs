@@ -238,6 +238,7 @@ impl Scratch {
 
     pub fn commit_with(&self, name: &str, options: &CommitOptions) -> Outcome<Committed> {
         review::commit(&self.store, &self.view(), &self.undo_folder(name), options, &mut |_| {})
+            .map(|report| report.committed)
     }
 
     pub fn commit(&self) -> Outcome<Committed> {
@@ -245,7 +246,7 @@ impl Scratch {
     }
 
     pub fn undo(&self, name: &str) -> Outcome<Vec<PathBuf>> {
-        review::undo(&self.undo_folder(name), &self.store, &mut |_| {})
+        review::undo(&self.undo_folder(name), &self.store, None, &mut |_| {})
     }
 
     pub fn changes(&self) -> Vec<Change> {

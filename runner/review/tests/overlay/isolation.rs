@@ -61,7 +61,7 @@ fn commits_in_parts_and_in_rounds_give_the_native_result() {
         let mut expected = Picture::of_host(&native.project);
         for (round, (calls, pick)) in rounds.iter().enumerate() {
             expected = run(&native, &scratch, calls);
-            review::compact(&scratch.store, &scratch.view()).unwrap();
+            review::compact(&scratch.store, &scratch.view(), None).unwrap();
             let changes = scratch.changes();
             let pick = pick.filter(|_| !changes.is_empty());
             let options = pick.map(|pick| only(&pick.get(&changes).path)).unwrap_or_default();

@@ -8,7 +8,6 @@ mod damage;
 mod fixture;
 mod formats;
 mod frozen;
-mod git;
 mod guard;
 mod hiding;
 mod isolation;

@@ -28,6 +28,7 @@ fn prepared() -> Scratch {
 fn commit(scratch: &Scratch, progress: &mut dyn FnMut(Progress)) -> Outcome<Committed> {
     let (undo, options) = (scratch.undo_folder("last"), CommitOptions::default());
     review::commit(&scratch.store, &scratch.view(), &undo, &options, progress)
+        .map(|report| report.committed)
 }
 
 /// Ways to save a file, which fail where its folder is gone.
@@ -83,7 +84,7 @@ fn a_file_saved_during_an_undo_keeps_the_edit() {
         scratch
     };
     save_everywhere(committed, |scratch, progress| {
-        review::undo(&scratch.undo_folder("last"), &scratch.store, progress).unwrap();
+        review::undo(&scratch.undo_folder("last"), &scratch.store, None, progress).unwrap();
         assert_eq!(scratch.read("z").unwrap(), "old\n");
     });
 }

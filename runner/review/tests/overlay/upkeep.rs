@@ -38,7 +38,7 @@ fn compaction_keeps_the_tree_and_lets_go_of_what_is_unchanged() {
     let before = Picture::of_guest(&guest);
     drop(guest);
     let size = review::size(&scratch.store).unwrap();
-    review::compact(&scratch.store, &scratch.view()).unwrap();
+    review::compact(&scratch.store, &scratch.view(), None).unwrap();
     assert!(review::size(&scratch.store).unwrap() < size / 10);
     Picture::of_guest(&scratch.guest()).assert_is(&before, "the compacted overlay");
 

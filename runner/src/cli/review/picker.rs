@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
-use usrun::changes::{LineKind, Style};
+use usrun::changes::{GitCommit, LineKind, Style};
 use usrun::text::{count, escape_content};
 use usrun::{Change, Changes};
 
@@ -16,7 +16,7 @@ const MOST_LINES: usize = 20_000;
 const LONGEST_LINE: usize = 2000;
 const SIDEWAYS_STEP: u16 = 16;
 
-/// A line of the list: one change, or a fold.
+/// A line of the list: one change, a fold, or one of the guest's commits.
 pub(super) struct Item<'a> {
     pub(super) letter: &'static str,
     pub(super) title: String,
@@ -28,6 +28,8 @@ pub(super) struct Item<'a> {
 enum Content<'a> {
     One(&'a Change),
     Fold(Group<'a>),
+    /// It is picked along with the fold that is this many lines above it.
+    Commit(&'a GitCommit, usize),
 }
 
 impl<'a> Item<'a> {
@@ -35,6 +37,7 @@ impl<'a> Item<'a> {
         match &self.content {
             Content::One(change) => std::slice::from_ref(change),
             Content::Fold(group) => &group.changes,
+            Content::Commit(..) => &[],
         }
     }
 
@@ -73,17 +76,26 @@ impl<'a> Picker<'a> {
             is_picked: false,
             content: Content::One(entry.change),
         });
-        let folded = describe::groups(changes, &entries).into_iter().map(|group| {
+        let folded = describe::groups(changes, &entries).into_iter().flat_map(|group| {
             let marked =
                 group.changes.iter().filter_map(|change| describe::warning(change)).count();
             let warning = (marked > 0).then(|| format!("{} marked", count(marked, "file")));
-            Item {
+            let commits = describe::git_commits(changes, &group).into_iter().zip(1..);
+            let commits = commits.map(|(commit, distance)| Item {
+                letter: "+",
+                title: format!("  {}", describe::git_commit(commit)),
+                warning: None,
+                is_picked: false,
+                content: Content::Commit(commit, distance),
+            });
+            let fold = Item {
                 letter: "+",
                 title: group.title.clone(),
                 warning,
                 is_picked: false,
                 content: Content::Fold(group),
-            }
+            };
+            std::iter::once(fold).chain(commits)
         });
         let mut items: Vec<Item> = single.chain(folded).collect();
         items.iter_mut().for_each(|item| item.is_picked = item.is_picked_by_default());
@@ -134,7 +146,8 @@ impl<'a> Picker<'a> {
                 self.left = self.left.saturating_sub(SIDEWAYS_STEP)
             }
             KeyCode::Char(' ') => {
-                let item = &mut self.items[self.current];
+                let index = self.deciding(self.current);
+                let item = &mut self.items[index];
                 let is_barred =
                     |change: &&Change| change.hold.is_some_and(|hold| !hold.can_be_released());
                 item.is_picked = !item.is_picked && !item.changes().iter().all(is_barred);
@@ -147,7 +160,18 @@ impl<'a> Picker<'a> {
             }
             _ => {}
         }
+        for index in 0..self.items.len() {
+            self.items[index].is_picked = self.items[self.deciding(index)].is_picked;
+        }
         ControlFlow::Continue(())
+    }
+
+    /// The item whose pick stands for the one at `index`.
+    fn deciding(&self, index: usize) -> usize {
+        match self.items[index].content {
+            Content::Commit(_, distance) => index - distance,
+            _ => index,
+        }
     }
 
     pub(super) fn picked_changes(&self) -> usize {
@@ -178,21 +202,20 @@ impl<'a> Picker<'a> {
             Content::One(change) => {
                 let outcome = self.changes.diff(change, Style::Reading, &mut |kind, line| {
                     if detail.len() <= MOST_LINES {
-                        let text = escape_content(&line[..line.len().min(LONGEST_LINE)])
-                            .replace('\t', "    ");
-                        let cut = if line.len() > LONGEST_LINE { " [cut]" } else { "" };
-                        detail.push((kind, format!("{}{text}{cut}", kind.prefix())));
+                        detail.push((kind, format!("{}{}", kind.prefix(), inert(line))));
                     }
                     Ok(())
                 });
                 detail.extend(outcome.err().map(|error| (LineKind::Removed, error.to_string())));
             }
+            Content::Commit(commit, _) => match self.changes.show_commit(commit) {
+                Ok(text) => {
+                    let lines = text.split(|&byte| byte == b'\n').take(MOST_LINES + 1);
+                    detail.extend(lines.map(|line| (kind_of(line), inert(line))));
+                }
+                Err(error) => detail.push((LineKind::Removed, inert(error.to_string().as_bytes()))),
+            },
             Content::Fold(group) => {
-                detail.extend(
-                    describe::git_commits(self.changes, group)
-                        .into_iter()
-                        .map(|line| (LineKind::Header, line)),
-                );
                 let mut members = group.changes.clone();
                 members.sort_by_key(|change| change.mark.is_none());
                 detail.extend(members.into_iter().take(MOST_LINES + 1).map(|change| {
@@ -212,5 +235,21 @@ impl<'a> Picker<'a> {
             detail.push((LineKind::Header, "[cut; `usrun diff` shows the rest]".to_owned()));
         }
         self.detail = detail;
+    }
+}
+
+fn inert(line: &[u8]) -> String {
+    let text = escape_content(&line[..line.len().min(LONGEST_LINE)]).replace('\t', "    ");
+    if line.len() > LONGEST_LINE { text + " [cut]" } else { text }
+}
+
+/// What a line of `git show` is. Those of the message are indented.
+fn kind_of(line: &[u8]) -> LineKind {
+    match line.first() {
+        Some(b'+') => LineKind::Added,
+        Some(b'-') => LineKind::Removed,
+        Some(b'@') => LineKind::Hunk,
+        Some(b' ') | None => LineKind::Context,
+        Some(_) => LineKind::Header,
     }
 }

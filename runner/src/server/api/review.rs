@@ -11,7 +11,7 @@ use axum::response::Response;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use usrun::changes::renamed_from;
-use usrun::{Change, ChangeKind};
+use usrun::{Change, ChangeKind, Remark, Report};
 
 use super::Shared;
 use super::extract::{Object, TheSandbox};
@@ -57,11 +57,22 @@ pub(super) struct Commit {
     force: bool,
 }
 
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 pub(super) struct Committed {
     applied: Vec<ChangeInfo>,
     /// What was held back.
     remaining: Vec<ChangeInfo>,
+    /// What happened in the project's git repositories.
+    git_remarks: Vec<GitRemark>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct GitRemark {
+    /// The repository's git folder, from the project's top.
+    git_dir: String,
+    /// `landed`, `notice`, `left` or `blocked`. With the last two, work stays in the sandbox.
+    kind: &'static str,
+    text: String,
 }
 
 fn describe(project: &Path, changes: &[Change]) -> Vec<ChangeInfo> {
@@ -112,11 +123,17 @@ pub(super) async fn commit(
     Object(Commit { held, force }): Object<Commit>,
 ) -> Outcome<Json<Committed>> {
     let project = tenant.project_path(&slot);
-    let committed = Arc::clone(&tenant).commit(slot, held, force).await?;
-    Ok(Json(committed.map_or_else(Committed::default, |committed| Committed {
+    let Report { committed, remarks, .. } = Arc::clone(&tenant).commit(slot, held, force).await?;
+    let top = format!("{}/", project.display());
+    let remark = |remark: Remark| {
+        let git_dir = remark.git_dir.strip_prefix(&project).ok()?.to_string_lossy().into_owned();
+        Some(GitRemark { git_dir, kind: remark.kind.name(), text: remark.text.replace(&top, "") })
+    };
+    Ok(Json(Committed {
         applied: describe(&project, &committed.applied),
         remaining: describe(&project, &committed.remaining),
-    })))
+        git_remarks: remarks.into_iter().filter_map(remark).collect(),
+    }))
 }
 
 pub(super) async fn discard(

@@ -9,7 +9,7 @@ use std::time::{Instant, SystemTime};
 
 use tokio::sync::OwnedSemaphorePermit;
 use usrun::spec::Key;
-use usrun::{Changes, Command, CommitOptions, Committed, Error, Overlay};
+use usrun::{Changes, Command, CommitOptions, Error, Overlay, Report};
 
 use super::record::Record;
 use super::slot::{CountedProcess, Running, Slot, SlotGuard};
@@ -212,26 +212,24 @@ impl Tenant {
         slot: Arc<Slot>,
         held: bool,
         force: bool,
-    ) -> Outcome<Option<Committed>> {
+    ) -> Outcome<Report> {
         uncancellable(async move {
             let _guard = self.lock_and_stop(&slot).await?;
-            let Some(overlay) = self.overlay(&slot)? else { return Ok(None) };
+            let Some(overlay) = self.overlay(&slot)? else { return Ok(Report::default()) };
             // No other commit may change the project between the check and this one.
             let _projects = self.projects.mutex.lock().await;
             let state = self.state.clone();
             let committed = blocking(move || {
                 let overlay = overlay.lock()?;
                 let mut options = CommitOptions::default();
-                options.force = force;
                 let changes = overlay.changes()?;
                 projects::check_committable(overlay.project(), changes.all())?;
-                if held && changes.touch_project() {
-                    (options.all, options.paths) = (true, vec![overlay.project().to_owned()]);
-                }
-                let committed = overlay.commit(&options, |_| {})?;
+                (options.all, options.force) = (held && changes.touch_project(), force);
+                options.paths.extend(options.all.then(|| overlay.project().to_owned()));
+                let committed = overlay.commit_with_report(&options, |_| {})?;
                 // No route undoes a commit, and the replaced files would count as storage.
                 _ = state.forget_commits_before(SystemTime::now());
-                Ok(Some(committed))
+                Ok(committed)
             });
             committed.await.inspect(|_| self.is_storage_stale.store(true, Relaxed))
         })

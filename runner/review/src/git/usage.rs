@@ -1,23 +1,17 @@
-//! Telling when git's objects must stay, because the user may have come to need them.
-//!
-//! Objects are not read. Any file of a repository outside its object store may name one, so the
-//! store loses nothing once such a file has been written.
+//! Telling from file times whether the user has worked in a repository.
 
 use crate::files;
 use vfs::bytes_path::{as_path, below, join, split};
 use vfs::host::{self, FOLDER_READ};
 use vfs::{Kind, Stat, Time};
 
-pub fn is_repository(folder: &[u8]) -> bool {
-    ["objects", "refs"].iter().all(|part| as_path(folder).join(part).is_dir())
-}
-
-/// The repository on the host, bare or a submodule's too, in whose object store `path` lies.
+/// The repository on the host in whose object store `path` lies.
 pub fn repository_storing(path: &[u8]) -> Option<&[u8]> {
+    let is_repository = |at| ["objects", "refs"].iter().all(|it| as_path(at).join(it).is_dir());
     let ancestors = std::iter::successors(Some(path), |&at| (at != b"/").then(|| split(at).0));
     ancestors.map(split).find_map(|(above, name)| {
         let is_stored = match name {
-            b"objects" => below(path, above).is_some_and(super::refs::is_object),
+            b"objects" => below(path, &join(above, b"objects/info")).is_none(),
             name => name == b"lfs",
         };
         (is_stored && is_repository(above)).then_some(above)
