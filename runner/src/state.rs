@@ -4,6 +4,7 @@
 //! overlays/NAME/lock           held by whoever runs or changes the overlay
 //! overlays/NAME/overlay.json   its project and last command; without it the folder is debris
 //! overlays/NAME/run            the view that its latest run was given
+//! overlays/NAME/spec.json      the settings that it was made with
 //! overlays/NAME/store/         the changes, in vfs's format
 //! commits/                     what `undo` needs
 //! repositories/HASH            what git last said of a repository's `.env` files

@@ -26,7 +26,9 @@ fn swap_store(host: &Host, from: &str, to: &str) {
 
 /// Leaves the overlay as releases did that kept the view only in the journal.
 fn forget_view(host: &Host, name: &str) {
-    std::fs::remove_file(host.state.join("overlays").join(name).join("run")).unwrap();
+    for record in ["run", "spec.json"] {
+        std::fs::remove_file(host.state.join("overlays").join(name).join(record)).unwrap();
+    }
 }
 
 fn the_journal_does_not_name_the_project(host: &Host) {

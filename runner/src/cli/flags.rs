@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use usrun::policy::Place;
 use usrun::spec::{Afterwards, Assignment, Key, Pattern, Traced};
+use usrun::text::count;
 use usrun::{Error, Policy, Result, Setting, Spec, State};
 
 use super::args::{
@@ -27,7 +28,28 @@ pub(super) fn load(state: &State, options: RunOptions) -> Result<(Policy, Vec<Os
     flags.add_limits(limits);
     flags.add_messages(messages);
     let program = command.first().map(OsString::as_os_str);
-    Ok((Policy::load(state, &Place::here()?, &files, flags.0, program)?, command))
+    let mut policy = Policy::load(state, &Place::here()?, &files, flags.0, program)?;
+    add_kept_restrictions(state, &mut policy)?;
+    Ok((policy, command))
+}
+
+/// Adds what a resumed overlay keeps. The sandbox would apply it anyway, but this way
+/// `policy show` lists it and the run can mention it.
+fn add_kept_restrictions(state: &State, policy: &mut Policy) -> Result<()> {
+    let Some(Ok(overlay)) = policy.spec.name().map(|name| state.overlay(name)) else {
+        return Ok(());
+    };
+    let mut kept = overlay.restrictions()?;
+    kept.retain(|setting| !policy.spec.contains(setting));
+    if !kept.entries().is_empty() {
+        policy.notices.push(format!(
+            "overlay {name} keeps {} from its earlier runs; see `usrun policy show --name {name}`",
+            count(kept.entries().len(), "restriction"),
+            name = overlay.name()
+        ));
+    }
+    policy.spec.narrow(&kept);
+    Ok(())
 }
 
 /// The name in an `--env` setting, and its value if it has one.

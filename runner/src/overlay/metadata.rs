@@ -11,6 +11,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::run::{self, Run};
+use super::spec;
 use crate::error::{Context, Error, Result};
 
 pub(super) const FILE_NAME: &str = "overlay.json";
@@ -35,6 +36,9 @@ pub(crate) struct Metadata {
     /// It has a file of its own, which is read and written with this one.
     #[serde(skip)]
     pub(crate) run: Option<Arc<Run>>,
+    /// Likewise the text of `spec.json`. Review does not parse it, so damage there loses no work.
+    #[serde(skip)]
+    pub(super) spec: Option<Arc<[u8]>>,
 }
 
 impl Metadata {
@@ -50,6 +54,7 @@ impl Metadata {
             last_used: now,
             persisted: Vec::new(),
             run: None,
+            spec: None,
         }
     }
 
@@ -60,6 +65,15 @@ impl Metadata {
 
     pub(super) fn with_run(self, run: impl Into<Option<Run>>) -> Metadata {
         Metadata { run: run.into().map(Arc::new), ..self }
+    }
+
+    /// Adds the settings that are recorded in `folder`, if any are.
+    pub(super) fn with_spec_in(self, folder: &Path) -> Result<Metadata> {
+        let path = folder.join(spec::FILE_NAME);
+        match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(self),
+            text => Ok(Metadata { spec: Some(text.at("read", &path)?.into()), ..self }),
+        }
     }
 
     pub(crate) fn read(folder: &Path) -> Result<Option<Metadata>> {
@@ -80,7 +94,7 @@ impl Metadata {
             Versioned { version } if version > VERSION => Err(Error::NewerFormat { path, version }),
             _ => {
                 let metadata: Metadata = serde_json::from_slice(&text).map_err(damaged)?;
-                Ok(Some(metadata.with_run(Run::read(folder)?)))
+                metadata.with_run(Run::read(folder)?).with_spec_in(folder).map(Some)
             }
         }
     }
@@ -93,10 +107,13 @@ impl Metadata {
         }
     }
 
-    /// Replaces each file in one step. Neither is synced, which would slow every start.
+    /// Replaces each file in one step. None is synced, which would slow every start.
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {
         if let Some(run) = &self.run {
             replace(&folder.join(run::FILE_NAME), &run.to_bytes())?;
+        }
+        if let Some(text) = &self.spec {
+            replace(&folder.join(spec::FILE_NAME), text)?;
         }
         let path = folder.join(FILE_NAME);
         replace(&path, &serde_json::to_vec(self).at("write", &path)?)
@@ -104,7 +121,7 @@ impl Metadata {
 
     /// Makes the files in `folder` outlast a power cut.
     pub(super) fn sync(folder: &Path) -> std::io::Result<()> {
-        let paths = [folder.join(run::FILE_NAME), folder.join(FILE_NAME), folder.to_owned()];
+        let paths = [run::FILE_NAME, spec::FILE_NAME, FILE_NAME, "."].map(|name| folder.join(name));
         paths.iter().try_for_each(|path| File::open(path)?.sync_all())
     }
 }

@@ -5,6 +5,7 @@ mod metadata;
 mod name;
 mod rebuild;
 mod run;
+mod spec;
 
 use std::ffi::OsStr;
 use std::io::ErrorKind;
@@ -215,6 +216,7 @@ impl LockedOverlay {
         metadata.command.clone_from(&self.metadata.command);
         metadata.run.clone_from(&self.metadata.run);
         metadata.branch.clone_from(&self.metadata.branch);
+        metadata.spec.clone_from(&self.metadata.spec);
         claim.fill(&self.state, metadata)
     }
 

@@ -8,23 +8,22 @@ use vfs::View;
 
 use super::{Metadata, Overlay, Run, STORE_NAME};
 use crate::error::Result;
-use crate::policy::{Place, Policy};
+use crate::policy::Place;
 use crate::sandbox::Builder;
 use crate::spec::{Key, Spec};
-use crate::state;
 
 /// The metadata of the overlay in `folder`, whose `overlay.json` is damaged.
 pub(super) fn metadata(folder: &Path) -> Result<Option<Metadata>> {
     if let Some(run) = Run::read(folder)? {
         let metadata = Metadata::new(&run.view.project, run.view.image());
-        return Ok(Some(metadata.with_run(run)));
+        return metadata.with_run(run).with_spec_in(folder).map(Some);
     }
     // The user confirms the journal's claim by working in that project.
     let claimed = review::claimed_view(&folder.join(STORE_NAME)).ok().flatten();
     let here = Place::here().ok().map(|place| place.project);
-    Ok(here
-        .filter(|here| claimed.is_some_and(|view| view.project == *here))
-        .map(|project| Metadata::new(&project, None)))
+    here.filter(|here| claimed.is_some_and(|view| view.project == *here))
+        .map(|project| Metadata::new(&project, None).with_spec_in(folder))
+        .transpose()
 }
 
 /// The view that a run of the overlay would get today.
@@ -35,9 +34,9 @@ pub(super) fn view(overlay: &Overlay) -> Result<View> {
     if overlay.is_anonymous() == Some(true) {
         builder = builder.anonymous();
     } else {
-        let project = overlay.project().to_owned();
-        let place = Place { folder: project.clone(), project, home: state::home() };
-        let mut policy = todays_policy(overlay, &place);
+        let place = overlay.place();
+        let mut policy = todays_policy(overlay);
+        policy.narrow(&overlay.restrictions().unwrap_or_default());
         let paths = policy.shown().chain(policy.persisted());
         shown.extend(paths.map(|path| vfs::view::resolve(&place.absolute(path))));
         policy.retain(|setting| setting.key() == Key::Hide);
@@ -56,10 +55,11 @@ pub(super) fn view(overlay: &Overlay) -> Result<View> {
 }
 
 /// A faulty policy stops new runs, but must not keep the user from earlier work.
-fn todays_policy(overlay: &Overlay, place: &Place) -> Spec {
-    Policy::load(&overlay.state, place, &[], Spec::default(), overlay.command().next())
+fn todays_policy(overlay: &Overlay) -> Spec {
+    overlay
+        .todays_policy()
         .inspect_err(|error| tracing::debug!(%error, "reviewing without today's policy"))
-        .map_or_else(|_| Spec::default(), |policy| policy.spec)
+        .unwrap_or_default()
 }
 
 /// What the audit logs say the user has shown in this project. A fork has no log of its own.

@@ -85,7 +85,8 @@ impl Builder {
         self
     }
 
-    /// Creates or resumes the overlay of this name.
+    /// Creates or resumes the overlay of this name. A resumed one keeps its
+    /// [restrictions](Overlay::restrictions).
     pub fn name(self, name: impl Into<String>) -> Self {
         self.with(Setting::Name(name.into()))
     }
@@ -234,6 +235,11 @@ impl Builder {
         let place = self.place()?;
         self.merge_overrides(&place)?;
         let state = self.state.take().map_or_else(State::from_env, Ok)?;
+        let resumed = self.spec.name().map_or(Ok(None), |name| Overlay::read(&state, name))?;
+        // A service applies its own policy at each start, and may have loosened it.
+        if let Some(resumed) = resumed.as_ref().filter(|_| !self.is_anonymous) {
+            self.spec.narrow(&resumed.restrictions()?);
+        }
         self.check_named_paths(&state, &place)?;
         let (cgroup, limits) = self.spec.limits().divide()?;
         let (strace, trace) = self.strace.take().unzip();
@@ -244,7 +250,7 @@ impl Builder {
         let mut link = Link::launch(program, Observers { trace, uplink: Arc::clone(&uplink) })?;
 
         policy::note_in_use(&state, &self.policy_files)?;
-        self.settle_rootfs(&state, &place)?;
+        self.settle_rootfs(resumed.as_ref(), &place)?;
         let mut environment = self.environment();
         if let Some(vault) = &uplink.vault {
             vault.disguise(&mut environment.variables);
@@ -290,14 +296,18 @@ impl Builder {
             strace: strace.unwrap_or_default(),
             limits,
         };
-        let ready =
-            link.configure(config, Some(&overlay.lock)).await.and_then(|(has_landlock, init)| {
-                if self.spec.is_on(Key::RequireLandlock) && !has_landlock {
-                    return Err(Error::BadOption(NO_LANDLOCK.to_owned()));
-                }
-                cgroup.iter().try_for_each(|cgroup| cgroup.admit(init))?;
-                Ok((has_landlock, Arc::new(Recorder::start(&state, first_line, inspector, copy)?)))
-            });
+        let ready = link.configure(config, Some(&overlay.lock)).await;
+        let ready = ready.and_then(|(has_landlock, init)| {
+            if self.spec.is_on(Key::RequireLandlock) && !has_landlock {
+                return Err(Error::BadOption(NO_LANDLOCK.to_owned()));
+            }
+            cgroup.iter().try_for_each(|cgroup| cgroup.admit(init))?;
+            // Not earlier: a requirement that this host fails must not stay with the overlay.
+            if !(self.is_anonymous && is_resumed) {
+                overlay.record_spec(&self.spec)?;
+            }
+            Ok((has_landlock, Arc::new(Recorder::start(&state, first_line, inspector, copy)?)))
+        });
         match ready {
             Ok((has_landlock, recorder)) => {
                 link.control.recorder.get_or_init(|| Arc::clone(&recorder));

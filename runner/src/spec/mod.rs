@@ -27,6 +27,7 @@ mod value;
 pub(crate) use self::print::FILE_VERSION;
 pub use self::setting::{Key, Setting};
 pub(crate) use self::setting::{Row, Shape};
+pub(crate) use self::stored::newer_version;
 pub use self::value::{Afterwards, Assignment, HostEntry, NetRule, Pattern, Publication, Traced};
 pub(crate) use self::value::{Syntax, Value};
 use crate::limits::Limits;

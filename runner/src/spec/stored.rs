@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use serde::de::Error as _;
+use serde::de::{Error as _, IgnoredAny};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Assignment, Entry, Key, Setting, Spec};
@@ -28,11 +28,21 @@ struct StoredEntry {
     origin: String,
 }
 
+/// The version of a [`Spec`] in JSON, if only a newer usrun can read it.
+pub(crate) fn newer_version(json: &[u8]) -> Option<u32> {
+    let stored: Stored<IgnoredAny> = serde_json::from_slice(json).ok()?;
+    (stored.version > VERSION).then_some(stored.version)
+}
+
 impl StoredEntry {
     fn new(Entry { setting, origin }: &Entry) -> StoredEntry {
         let (value, folder) = match setting {
             Setting::SetEnv(assignment) => (assignment.name.clone(), None),
             Setting::Hide(pattern) => (pattern.text.clone(), Some(Bytes::new(&pattern.folder))),
+            // A pasted URL may hold a password.
+            Setting::AllowNet(rule) | Setting::DenyNet(rule) if rule.to_string().contains('@') => {
+                (rule.parsed.to_string().into(), None)
+            }
             _ => (setting.text(), None),
         };
         StoredEntry {

@@ -26,9 +26,8 @@ const PORTABLE_VARIABLES: [&str; 5] = ["CI", "COLORTERM", "NO_COLOR", "TERM", "T
 
 impl Builder {
     /// Makes `rootfs` absolute, or takes it from the overlay that is resumed.
-    pub(super) fn settle_rootfs(&mut self, state: &State, place: &Place) -> Result<()> {
-        let resumed = self.spec.name().map_or(Ok(None), |name| Overlay::read(state, name))?;
-        let remembered = resumed.as_ref().and_then(Overlay::rootfs);
+    pub(super) fn settle_rootfs(&mut self, resumed: Option<&Overlay>, place: &Place) -> Result<()> {
+        let remembered = resumed.and_then(Overlay::rootfs);
         let named = self.spec.rootfs().map(PathBuf::as_path);
         if let Some(image) = named.or(remembered).map(|path| place.absolute(path)) {
             if image.is_file() {
