@@ -1,6 +1,6 @@
 //! Policy files: their layers, their faults, and a guest's attempts on them.
 
-use crate::harness::{Execute, FileServer, Host};
+use crate::harness::{Execute, FileServer, Host, User};
 
 scenarios!(
     layers_stack_and_show_their_origins,
@@ -9,6 +9,7 @@ scenarios!(
     a_guest_cannot_loosen_a_later_run,
     faults_stop_the_run_and_name_their_line,
     a_policy_can_require_landlock,
+    a_stray_space_in_a_hidden_path_is_pointed_out,
 );
 
 /// The result of `policy show --json`, as lines of `key value origin`.
@@ -114,4 +115,30 @@ fn a_policy_can_require_landlock(host: &Host) {
         |options| host.sandboxed_command(options, "true").env("USRUN_WITHOUT", "landlock").run();
     run(&[]).ok();
     run(&["--policy", "strict.toml"]).exits(125).says("requires Landlock");
+}
+
+fn a_stray_space_in_a_hidden_path_is_pointed_out(host: &Host) {
+    host.write("Doe, J", "");
+    host.write("p.toml", "files.hide = [\n' *.pem',\n'a, b',\n'Doe, J',\n'my notes',\n]");
+    let output = host.sandboxed(&["--policy", "p.toml"], "test ! -e 'Doe, J'").exits(0);
+    let output = output.says("p.toml:2: files.hide").says("p.toml:3: files.hide");
+    assert_eq!(output.stderr.matches("files.hide").count(), 2);
+}
+
+#[test]
+fn the_manual_lists_each_key_once() {
+    let host = Host::new(User::Invoking);
+    host.write(host.home.join(".config/usrun/profiles/own.toml"), "profile.zzz = 1");
+    let fault = host.usrun(&["policy", "show", "--profile", "own"]).exits(125).stderr;
+    let of_profiles = fault.split_once("expected one of ").unwrap().1.trim_end().split(", ");
+    let mut keys: Vec<String> = usrun::spec::Key::ALL.iter().map(|key| key.full_name()).collect();
+    keys.extend(of_profiles.map(|name| format!("profile.{name}")));
+    keys.extend(["version", "extends"].map(String::from));
+
+    let tables = include_str!("../../docs/policy.md").split("\n| Key |").skip(1);
+    let rows = tables.flat_map(|table| table.lines().skip(2).take_while(|row| !row.is_empty()));
+    let mut listed: Vec<&str> = rows.map(|row| row.split('`').nth(1).unwrap()).collect();
+    keys.sort_unstable();
+    listed.sort_unstable();
+    assert_eq!(listed, keys);
 }

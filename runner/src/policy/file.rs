@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::Place;
 use super::field::{Document, Field};
+use super::{Place, syntax};
 use crate::error::{Context, Error, Result};
 use crate::spec::{FILE_VERSION, Shape};
 use crate::text::display;
@@ -75,36 +75,15 @@ fn read_bounded(path: &Path) -> Result<Vec<u8>> {
 
 /// One file's own settings. The error names every fault, a line each.
 pub(super) fn parse(bytes: &[u8], name: &str, is_profile: bool) -> Result<Document> {
-    let text = decode(bytes).map_err(|line| {
-        Error::BadOption(format!("{name}:{line}: this is not UTF-8; save the file as UTF-8"))
-    })?;
+    let text = syntax::to_text(bytes, name)?;
     let mut parser =
         Parser { text: &text, name, is_profile, document: Document::default(), faults: Vec::new() };
-    match DeTable::parse(&text) {
-        Ok(table) => parser.top_level(table.get_ref()),
-        Err(error) => parser.syntax_fault(&error),
-    }
+    parser.top_level(&syntax::parse(&text, name)?);
     parser.faults.sort();
     let faults: Vec<String> = (parser.faults.iter())
         .map(|(line, fault)| format!("{name}:{line}: {}", display(fault)))
         .collect();
     if faults.is_empty() { Ok(parser.document) } else { Err(Error::BadOption(faults.join("\n"))) }
-}
-
-/// The text as editors save it, with plain line ends; or the line where it stops being text.
-fn decode(bytes: &[u8]) -> Result<String, usize> {
-    let line_at = |end: usize| 1 + bytes[..end].iter().filter(|&&byte| byte == b'\n').count();
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks();
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok().filter(|_| rest.is_empty()).ok_or(1_usize)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes)?,
-        _ => str::from_utf8(bytes).map_err(|error| line_at(error.valid_up_to()))?.to_owned(),
-    };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 struct Parser<'a> {
@@ -117,24 +96,11 @@ struct Parser<'a> {
 
 impl Parser<'_> {
     fn line(&self, span: &Range<usize>) -> usize {
-        1 + self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count()
+        syntax::line_at(self.text.as_bytes(), span.start)
     }
 
     fn fault(&mut self, span: Range<usize>, message: String) {
         self.faults.push((self.line(&span), message));
-    }
-
-    fn syntax_fault(&mut self, error: &toml::de::Error) {
-        let span = error.span().unwrap_or_default();
-        let line = self.text.lines().nth(self.line(&span) - 1).unwrap_or_default();
-        let hint = if line.contains(['“', '”', '‘', '’']) {
-            "; replace the curly quotes with straight ones"
-        } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
-            "; replace the no-break space with a plain one"
-        } else {
-            ""
-        };
-        self.fault(span, format!("not valid TOML: {}{hint}", error.message()));
     }
 
     fn keys(&self) -> impl Iterator<Item = Field> + use<> {

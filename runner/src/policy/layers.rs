@@ -80,6 +80,7 @@ impl Policy {
             stated.extend(policy.read(place, path)?);
         }
         check_symlinks(place, &stated)?;
+        policy.notices.extend(stray_spaces(place, &stated));
         stated.extend(overrides.written_in(place.depth()));
 
         let program = program.and_then(|program| Path::new(program).file_name()?.to_str());
@@ -223,4 +224,22 @@ fn check_symlinks(place: &Place, spec: &Spec) -> Result<()> {
         ))),
         None => Ok(()),
     }
+}
+
+/// A file's name may have a space anywhere, but one at the edge of a hidden path or after a comma
+/// is more likely a slip, which would leave the intended file visible.
+fn stray_spaces(place: &Place, spec: &Spec) -> impl Iterator<Item = String> {
+    spec.entries().iter().filter_map(|entry| {
+        let Setting::Hide(pattern) = &entry.setting else { return None };
+        let text = pattern.text.to_str()?;
+        let is_suspect = text.trim() != text || text.contains(", ");
+        (is_suspect && place.absolute_pattern(pattern).symlink_metadata().is_err()).then(|| {
+            format!(
+                "{}: files.hide takes \"{}\" as one name, spaces included, and there is no such \
+                 file; remove the spaces, or quote each name by itself",
+                entry.origin,
+                display(text)
+            )
+        })
+    })
 }

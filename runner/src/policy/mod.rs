@@ -23,6 +23,7 @@ mod place;
 mod profile;
 mod registry;
 mod store;
+mod syntax;
 #[cfg(test)]
 mod tests;
 
@@ -34,6 +35,7 @@ pub use self::place::Place;
 use self::profile::Profile;
 use self::store::Scope;
 pub(crate) use self::store::{files_in_use, note_in_use};
+pub use self::syntax::toml_text;
 use crate::audit::Log;
 use crate::error::{Error, Result};
 use crate::spec::{NetRule, Setting, Spec};

@@ -4,8 +4,9 @@ mod policy;
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
-use std::num::NonZero;
+use std::num::{IntErrorKind, NonZero, ParseIntError};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::time::Duration;
 
 use serde::de::Error as _;
@@ -29,10 +30,10 @@ const REQUESTS: usize = 256;
 #[serde(deny_unknown_fields)]
 struct File {
     #[serde(rename = "version")]
-    _version: u32,
+    _version: Number<u32>,
     state: PathBuf,
     drain: Option<Time>,
-    first_uid: Option<NonZero<u32>>,
+    first_uid: Option<Number<NonZero<u32>>>,
     #[serde(default)]
     metrics_token_sha256: Vec<Digest>,
     tls: Option<Tls>,
@@ -59,10 +60,10 @@ struct TenantSection {
     templates: BTreeMap<String, PathBuf>,
     idle: Option<Time>,
     keep: Option<Time>,
-    max_sandboxes: Option<u16>,
-    max_running: Option<u16>,
-    max_commands: Option<u16>,
-    max_requests: Option<u16>,
+    max_sandboxes: Option<Number<u16>>,
+    max_running: Option<Number<u16>>,
+    max_commands: Option<Number<u16>>,
+    max_requests: Option<Number<u16>>,
     max_storage: Option<Size>,
 }
 
@@ -70,22 +71,48 @@ struct TenantSection {
 struct Time(Duration);
 #[derive(Clone, Copy)]
 struct Size(u64);
+#[derive(Clone, Copy)]
+struct Number<T>(T);
 
 /// The SHA-256 of a token. The server stores no token.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Digest(pub(super) [u8; 32]);
 
+/// A value as text, so that `50` and `"50"` are the same, as they are in a policy file.
+fn scalar<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    match toml::Value::deserialize(from)? {
+        toml::Value::String(text) => Ok(text),
+        toml::Value::Integer(number) => Ok(number.to_string()),
+        other => Err(D::Error::custom(format!(
+            "expected a whole number or a string, not this {}",
+            other.type_str()
+        ))),
+    }
+}
+
+impl<'de, T: FromStr<Err = ParseIntError>> Deserialize<'de> for Number<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Number<T>, D::Error> {
+        scalar(from)?.trim().parse().map(Number).map_err(|error: ParseIntError| {
+            D::Error::custom(match error.kind() {
+                IntErrorKind::PosOverflow => "this number is too large",
+                IntErrorKind::Zero => "this number cannot be 0",
+                _ => "expected a whole number, such as 50",
+            })
+        })
+    }
+}
+
 impl<'de> Deserialize<'de> for Time {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Time, D::Error> {
         const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
-        let time = usrun::text::parse_duration(&String::deserialize(from)?);
+        let time = usrun::text::parse_duration(&scalar(from)?);
         time.map(|time| Time(time.min(CENTURY))).map_err(D::Error::custom)
     }
 }
 
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Size, D::Error> {
-        usrun::text::parse_size(&String::deserialize(from)?).map(Size).map_err(D::Error::custom)
+        usrun::text::parse_size(&scalar(from)?).map(Size).map_err(D::Error::custom)
     }
 }
 
@@ -148,7 +175,7 @@ impl Config {
         Ok(Config {
             drain: file.drain(),
             state: file.state,
-            first_uid: file.first_uid.map_or(FIRST_UID, NonZero::get),
+            first_uid: file.first_uid.map_or(FIRST_UID, |uid| uid.0.get()),
             metrics_tokens: file.metrics_token_sha256,
             tls,
             tenants,
@@ -159,10 +186,11 @@ impl Config {
 fn parse(path: &Path) -> Result<File> {
     #[derive(Deserialize)]
     struct Versioned {
-        version: u32,
+        version: Number<u32>,
     }
-    let text = std::fs::read_to_string(path).at("read the server's configuration", path)?;
-    // The library's own message quotes the line, where a token may have been pasted by mistake.
+    let bytes = std::fs::read(path).at("read the server's configuration", path)?;
+    let text = usrun::policy::toml_text(&bytes, &display(path))?;
+    // The toml crate's own message quotes the line, where a token may have been pasted by mistake.
     let faulty = |error: toml::de::Error| {
         let start = error.span().unwrap_or_default().start;
         let line = 1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count();
@@ -173,7 +201,7 @@ fn parse(path: &Path) -> Result<File> {
         Error::BadOption(format!("{}:{line}: {problem}", display(path)))
     };
     match toml::from_str(&text).map_err(faulty)? {
-        Versioned { version } if version > VERSION => {
+        Versioned { version: Number(version) } if version > VERSION => {
             Err(Error::NewerFormat { path: path.into(), version })
         }
         _ => toml::from_str(&text).map_err(faulty),
@@ -216,8 +244,8 @@ impl File {
             };
             of(shared).iter().chain(of(own)).map(locate).collect::<Result<BTreeMap<_, _>>>()
         };
-        let most = |of: fn(&TenantSection) -> Option<u16>, usual| {
-            of(own).or(of(shared)).map_or(usual, usize::from)
+        let most = |of: fn(&TenantSection) -> Option<Number<u16>>, usual| {
+            of(own).or(of(shared)).map_or(usual, |number| usize::from(number.0))
         };
         let policy = own.policy.as_ref().or(shared.policy.as_ref()).map(|path| base.join(path));
         let OperatorPolicy { spec, env, worker_env: variables } =
@@ -252,3 +280,47 @@ impl File {
 /// What makes a name of a tenant, a sandbox or a project.
 pub(super) const NAME_RULE: &str =
     "use up to 64 letters, digits, '.', '_' and '-', starting with a letter or digit";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: &str =
+        "version = 1\nstate = 'state'\n[defaults]\nidle = '10m'\nmax_running = 20\n";
+
+    fn read(bytes: &[u8]) -> Result<File, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        parse(file.path()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn the_file_reads_as_people_save_and_type_it() {
+        let utf16 = format!("\u{feff}{SAMPLE}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let texts = [
+            SAMPLE.replace('\n', "\r"),
+            SAMPLE.replace('\n', "\r\n"),
+            SAMPLE.replace("= 1", "= '1'").replace("20", "'20'"),
+            SAMPLE.replace("'10m'", "600"),
+        ];
+        for bytes in texts.map(String::into_bytes).into_iter().chain([utf16]) {
+            let defaults = read(&bytes).unwrap().defaults;
+            assert_eq!(defaults.idle.unwrap().0, Duration::from_secs(600));
+            assert_eq!(defaults.max_running.unwrap().0, 20);
+        }
+    }
+
+    #[test]
+    fn a_fault_names_its_line_and_cause() {
+        for (text, expected) in [
+            (format!("```toml\n{SAMPLE}```\n"), [":1: ", "code fence"]),
+            (SAMPLE.replace("idle ", "idle\u{a0}"), [":4: ", "no-break space"]),
+            (SAMPLE.replace("'10m'", "“10m”"), [":4: ", "curly quotes"]),
+            (SAMPLE.replace("20", "''"), [":5: ", "a whole number"]),
+            (SAMPLE.replace("20", "70000"), [":5: ", "too large"]),
+        ] {
+            let error = read(text.as_bytes()).err().unwrap();
+            assert!(expected.iter().all(|part| error.contains(part)), "{error}");
+        }
+    }
+}
