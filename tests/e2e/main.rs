@@ -33,6 +33,7 @@ mod programs;
 mod readme;
 mod records;
 mod reference;
+mod released_types;
 mod resuming;
 mod review;
 mod rootfs;
