@@ -51,7 +51,9 @@ fn copy_store(snapshot: &Snapshot, contents: &Contents, new_store: &Path) -> Res
 /// edits to those show when the overlay is resumed.
 pub fn compact(store: &Path, view: &vfs::View, launcher: Option<Arc<dyn Launcher>>) -> Result<()> {
     let mut overlay = Overlay::open(store, view)?.with_launcher(launcher);
-    let released = overlay.thaw_repositories()? | release_unchanged(&mut overlay)?;
+    let released = overlay.thaw_repositories()?
+        | overlay.freeze_packed_refs()?
+        | release_unchanged(&mut overlay)?;
     let (shorter, length) = (overlay.snapshot.to_journal(), overlay.snapshot.length);
     if released || length.saturating_sub(shorter.len() as u64) >= WORTH_COMPACTING.max(length / 2) {
         journal::replace(store, &shorter)?;

@@ -83,6 +83,9 @@ fn a_refreshed_index_is_no_change_and_follows_the_host_again(host: &Host) {
     let before = host.user("cksum .git/index");
     host.land("t").exits(0);
     assert_eq!(host.user("cksum .git/index"), before);
+
+    host.agent("t", "save b; git reset -q --hard HEAD~");
+    assert_eq!(host.agent("t", "git log -1 --format=%s HEAD@{1}"), "b\n");
 }
 
 fn a_true_conflict_changes_nothing(host: &Host) {

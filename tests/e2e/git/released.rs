@@ -30,44 +30,35 @@ fn store(host: &Host, work: &str) {
 }
 
 fn an_overlay_shows_resumes_commits_and_is_undone(host: &Host) {
-    for start in ["", "git gc -q"] {
-        for guest in ["", "git gc -q"] {
-            for user in ["", "save mine", "save mine; git branch own; git gc -q"] {
-                let (host, what) =
-                    (&Host::new(host.user), format!("{start:?}, {guest:?}, {user:?}"));
-                host.init();
-                host.user(&format!("git branch old; {start}"));
-                store(
-                    host,
-                    &format!(
-                        "save a; git tag v1; git branch -qD old; echo b >b; git add b; {guest}"
-                    ),
-                );
-                host.user(user);
-                host.usrun(&["status", "t"]).exits(0).says("new commit");
-                assert_eq!(
-                    host.agent("t", "git commit -qm b; git log --format=%s | xargs"),
-                    "b a first\n",
-                    "{what}"
-                );
-                let before = host.describe();
-                host.land("t").exits(0);
-                let expected = if user.is_empty() { "b a first" } else { "b a mine first" };
-                assert_eq!(
-                    (host.log("main"), host.status()),
-                    (expected.into(), String::new()),
-                    "{what}"
-                );
-                assert_eq!(
-                    (host.log("v1"), host.user("git branch --list own").is_empty()),
-                    ("a first".into(), !user.contains("own")),
-                    "{what}"
-                );
-                host.usrun(&["undo"]).exits(0);
-                assert_eq!(host.describe(), before, "{what}");
+    for packers in [["", ""], ["git gc -q", ""], ["", "git gc -q"], ["git gc -q", "git gc -q"]] {
+        for user in ["", "save mine", "save mine; git branch own; git gc -q"] {
+            for is_resumed in [false, true] {
+                println!("{packers:?}, {user:?}, resumed: {is_resumed}");
+                open_overlay(&Host::new(host.user), packers, user, is_resumed);
             }
         }
     }
+}
+
+/// `start` runs on the host before the guest, and `guest` after its work.
+fn open_overlay(host: &Host, [start, guest]: [&str; 2], user: &str, is_resumed: bool) {
+    host.init();
+    host.user(&format!("git branch old; {start}"));
+    store(host, &format!("save a; git tag v1; git branch -qD old; echo b >b; git add b; {guest}"));
+    host.user(user);
+    host.usrun(&["status", "t"]).exits(0).says("new commit");
+    if is_resumed {
+        assert_eq!(host.agent("t", "git commit -qm b; git log --format=%s | xargs"), "b a first\n");
+    }
+    let before = host.describe();
+    host.land("t").exits(0);
+    let (guests, status) = if is_resumed { ("b a", "") } else { ("a", "A  b\n") };
+    let users = if user.is_empty() { "first" } else { "mine first" };
+    assert_eq!((host.log("main"), host.status()), (format!("{guests} {users}"), status.into()));
+    assert_eq!(host.log("v1"), "a first");
+    assert_eq!(host.user("git branch --list own").contains("own"), user.contains("own"));
+    host.usrun(&["undo"]).exits(0);
+    assert_eq!(host.describe(), before);
 }
 
 fn a_commit_is_undone(host: &Host) {

@@ -13,6 +13,7 @@ use vfs::store::record::Identity;
 
 use super::found::{Found, Part, Standing};
 use super::layout::{OPERATIONS, in_worktree, is_state};
+use super::resume::is_later_ref;
 use super::sandbox::{Git, Repository};
 use super::scratch::{self, LARGEST_LIST, Scratch};
 use super::state::{self, Format, Id, Index, Settings, State, Target};
@@ -138,6 +139,13 @@ impl<'a> Source<'a> {
         {
             guests.remove(packed);
             hosts.remove(packed);
+        }
+        if let Some(time) = self.overlay.packed_unfrozen_at(self.git_dir) {
+            let is_later = |path: &Vec<u8>, data: &mut Data| {
+                guests.get(path) == Some(data) && is_later_ref(self.git_dir, path, time)
+            };
+            let later: Vec<_> = hosts.extract_if(.., is_later).collect();
+            later.iter().for_each(|(path, _)| _ = guests.remove(path));
         }
         let paths: BTreeSet<&Vec<u8>> = hosts.keys().chain(guests.keys()).collect();
         let first_version = |path: &Vec<u8>| {

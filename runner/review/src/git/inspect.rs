@@ -4,14 +4,14 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
-use vfs::bytes_path::{as_bytes, as_path, below, join, names};
+use vfs::bytes_path::{as_bytes, as_path, below};
 
 use super::export::{Export, Source};
 use super::found::{Found, Part, Repositories, Standing};
 use super::sandbox::{Git, Launcher, fields};
 use super::scratch::Scratch;
 use super::state::{self, Target, text};
-use super::{Failure, Outcome, frozen_group, settings, unless_fatal};
+use super::{Failure, Outcome, settings, unless_fatal};
 use crate::compare::Difference;
 use crate::{ChangeSet, Hold, Overlay, Result};
 
@@ -211,68 +211,5 @@ impl Overlay {
                 .output()
         };
         show().map_err(|failure| failure.into_error("show a commit of", git_dir))
-    }
-
-    /// Makes each repository in which the guest has changed nothing follow the host's again, and
-    /// returns whether there was one.
-    pub(crate) fn thaw_repositories(&mut self) -> Result<bool> {
-        let members = frozen_group().members;
-        let frozen = self.snapshot.frozen.groups().filter(|(_, names)| **names == members);
-        let mut candidates: Vec<Vec<u8>> = frozen.map(|(folder, _)| folder.to_vec()).collect();
-        // An earlier release froze nothing, and its guests refreshed the index all the same.
-        let dot_git = join(as_bytes(&self.view.project), b".git");
-        candidates.extend(self.folder_at(&dot_git).and_then(|it| it.node).map(|_| dot_git));
-        if candidates.is_empty() {
-            return Ok(false);
-        }
-        let differences = self.compare(Some(&candidates))?.differences;
-        let repositories = Repositories::of(self, &differences, false);
-        let reader = Reader::new(self, &differences, &repositories);
-        let mut idle = Vec::new();
-        for found in repositories.all.iter().filter(|found| found.standing == Standing::Shared) {
-            let first_name = |index: usize| {
-                below(&differences[index].path, &found.git_dir).and_then(|rest| names(rest).next())
-            };
-            let is_state = |part| matches!(part, Part::Data | Part::Config | Part::Operation);
-            let inside = (0..differences.len()).filter(|&index| first_name(index).is_some());
-            let kept: Vec<Box<[u8]>> = inside
-                .filter(|&at| {
-                    repositories.owner(at).is_none_or(|(owner, part)| {
-                        owner.git_dir != found.git_dir || !is_state(part)
-                    })
-                })
-                .filter_map(|index| first_name(index).map(Box::from))
-                .collect();
-            let is_idle = |export: Export| {
-                !export.has_news() && export.base.settings == export.guest.settings
-            };
-            if !found.is_isolated(self)
-                && found.may_have_news(self, &differences)
-                && !kept.iter().any(|name| members.contains(name) || **name == *b"objects")
-                && reader.read(found).is_ok_and(is_idle)
-                && let Some(folder) = found.folder.as_ref().filter(|it| it.is_at(&found.git_dir))
-            {
-                idle.push((found.git_dir.clone(), folder.node, kept));
-            }
-        }
-        drop(reader);
-        let snapshot = &mut self.snapshot;
-        for (git_dir, node, kept) in &idle {
-            // A submodule is thawed by itself.
-            let stays = |name: &[u8]| name == b"modules" || kept.iter().any(|it| **it == *name);
-            if let Some(node) = node.and_then(|number| snapshot.nodes.get_mut(&number)) {
-                node.entries.retain(|name, _| stays(name));
-            }
-            let is_gone = |path: &[u8]| {
-                below(path, git_dir)
-                    .and_then(|rest| names(rest).next())
-                    .is_some_and(|it| !stays(it))
-            };
-            snapshot.bases.retain(|path, _| !is_gone(path));
-            snapshot.frozen.thaw(git_dir);
-            snapshot.notes.remove(&git_dir[..]);
-        }
-        snapshot.drop_unreachable();
-        Ok(!idle.is_empty())
     }
 }

@@ -25,6 +25,7 @@ pub mod install;
 pub mod land;
 mod layout;
 mod refs;
+mod resume;
 pub mod sandbox;
 mod scratch;
 mod screen;
