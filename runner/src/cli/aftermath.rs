@@ -79,7 +79,10 @@ fn summary(changes: &Changes) -> Option<String> {
     for group in describe::groups(changes, &entries) {
         let number = group.changes.len();
         parts.push(match (group.fold, describe::git_commits(changes, &group).len()) {
-            (Fold::Git(_), commits @ 1..) => count(commits, "git commit"),
+            (Fold::Git(folder), commits @ 1..) => match describe::path(changes, folder) {
+                name if name == ".git" => count(commits, "git commit"),
+                name => format!("{} in {name}", count(commits, "git commit")),
+            },
             (Fold::Git(folder), _) => format!("{number} in {}", describe::path(changes, folder)),
             (Fold::Ignored(_), _) => format!("{number} ignored by git"),
             (Fold::Outside, _) => format!("{number} outside the project"),

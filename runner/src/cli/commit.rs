@@ -92,8 +92,12 @@ pub(super) fn apply(
 fn report(committed: &Committed, remarks: &[Remark], overlay: &Overlay, held: usize) {
     let number = |changes: &[Change]| changes.iter().filter(|change| !change.implied).count();
     let (name, project) = (overlay.name(), overlay.project());
-    match number(&committed.applied) {
-        0 if remarks.iter().any(|remark| remark.kind == RemarkKind::Landed) => {
+    let is_file =
+        |change: &&Change| !change.implied && (change.git_dir.is_none() || change.hold.is_some());
+    match committed.applied.iter().filter(is_file).count() {
+        0 if number(&committed.applied) > 0
+            || remarks.iter().any(|it| it.kind == RemarkKind::Landed) =>
+        {
             say!("committed in git; `usrun undo` reverts that")
         }
         0 => say!("nothing to commit"),

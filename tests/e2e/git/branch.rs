@@ -6,6 +6,7 @@ use crate::harness::Host;
 scenarios!(
     it_takes_all_and_touches_nothing_of_the_users,
     what_is_ignored_or_held_keeps_the_overlay,
+    a_version_that_is_only_staged_keeps_it_too,
     an_unfit_name_or_project_loses_nothing,
 );
 
@@ -65,4 +66,14 @@ fn an_unfit_name_or_project_loses_nothing(host: &Host) {
     }
     host.usrun(&["commit", "t", "--branch", "x"]).exits(0);
     assert_eq!(host.user("git show x:a; ls"), "a\nfile\n");
+}
+
+fn a_version_that_is_only_staged_keeps_it_too(host: &Host) {
+    host.init();
+    host.agent("t", "echo staged >file; git add file; echo later >file");
+    host.usrun(&["commit", "t", "--branch", "b"]).exits(0);
+    assert_eq!(
+        (host.user("git show b:file"), host.agent("t", "git show :file")),
+        ("later\n".into(), "staged\n".into())
+    );
 }

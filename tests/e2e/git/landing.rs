@@ -130,7 +130,7 @@ fn the_guests_checkout_crosses_unless_the_user_has_moved(host: &Host) {
     host.agent("two", "git switch -qc two; save deep/b; echo loose >c");
     host.land("one").exits(0).says("branch one is checked out");
     host.usrun(&["status", "two"]).says("you have changed from branch main to branch one");
-    host.land("two").exits(0).says("the guest's commits are on branch two");
+    host.land("two").exits(0).says("the guest worked on branch two");
     assert_eq!((host.log("one"), host.log("two")), ("a first".into(), "deep/b first".into()));
     assert_eq!(host.user("git status -sb; ls | xargs"), "## one\n?? c\na c file\n");
 

@@ -6,6 +6,7 @@ mod formats;
 mod guard;
 mod landing;
 mod made;
+mod merging;
 mod model;
 mod released;
 mod review;

@@ -199,7 +199,7 @@ pub fn commit(
         let transaction = begun.insert(Transaction::new(UndoLog::create(undo, plan)?));
         let applied = (|| {
             let (differences, rest) = (&comparison.differences, transaction.log.remaining_store());
-            let journal = rebase::write(&overlay, differences, selection, &landing.kept, &rest)?;
+            let journal = rebase::write(&overlay, differences, selection, landing, &rest)?;
             git::undo::write_record(undo, &landing.crossed)?;
             transaction.unlock_folders()?;
             let placed = stage::stage(&overlay, builds, transaction.log.plan.is_small, &mut meter)?;

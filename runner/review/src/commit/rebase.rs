@@ -10,12 +10,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::select::Selection;
 use crate::compare::{Difference, position};
 use crate::git::frozen_group;
+use crate::git::land::Landing;
 use crate::guest_file::{Data, GuestFile};
 use crate::isolation::Remainder;
 use crate::{ConflictReason, Hold, Overlay, Result, upkeep};
 use vfs::bytes_path::{as_bytes, as_path, below, join, names, split};
 use vfs::store::Context;
 use vfs::store::contents::Contents;
+use vfs::store::frozen::FrozenFile;
 use vfs::store::record::{Attributes, Identity, Number, Own, ROOT};
 use vfs::store::snapshot::{Base, SavedEntry, SavedNode, Snapshot};
 use vfs::{FileId, Kind, Stat};
@@ -32,13 +34,12 @@ struct Rebase<'a> {
     to_copy: FxHashMap<Number, Data>,
 }
 
-/// Writes the remaining overlay to the new folder `store`, and returns its journal's checksum. It
-/// has the `kept` repositories whole, each with a new note if one is given.
+/// Writes the remaining overlay to the new folder `store`, and returns its journal's checksum.
 pub fn write(
     overlay: &Overlay,
     differences: &[Difference],
     selection: &Selection,
-    kept: &[(Vec<u8>, Option<Vec<u8>>)],
+    landing: &Landing,
     store: &Path,
 ) -> Result<u32> {
     let mut snapshot = Snapshot::default();
@@ -47,13 +48,16 @@ pub fn write(
     let (folders, adopted, to_copy) = Default::default();
     let mut rebase =
         Rebase { overlay, differences, selection, snapshot, folders, adopted, to_copy };
-    let grafted = rebase.keep_repositories(kept);
+    let grafted = rebase.keep_repositories(&landing.kept);
     let is_grafted =
         |path: &[u8]| as_path(path).ancestors().any(|at| grafted.contains(as_bytes(at)));
     // The last path that the guest has no folder at. Removals below it need no entry.
     let mut gone: Option<&[u8]> = None;
-    let is_left = |at: &usize| selection.leaves(*at) && !overlay.isolates(&differences[*at].path);
-    for difference in (0..differences.len()).filter(is_left).map(|at| &differences[at]) {
+    let left = differences.iter().enumerate().filter_map(|(index, difference)| {
+        let covered = position(&landing.covered, &difference.path).map(|at| &landing.covered[at]);
+        covered.or(selection.leaves(index).then_some(difference))
+    });
+    for difference in left.filter(|difference| !overlay.isolates(&difference.path)) {
         if !grafted.is_empty() && is_grafted(&difference.path) {
             continue;
         }
@@ -64,6 +68,7 @@ pub fn write(
         }
     }
     rebase.keep_isolated()?;
+    landing.covered.iter().for_each(|difference| rebase.start_from_checkout(&difference.path));
 
     let contents = upkeep::create_store(store)?;
     for number in rebase.snapshot.content_in_use() {
@@ -137,6 +142,35 @@ impl<'a> Rebase<'a> {
             self.snapshot.bases.extend(bases.map(|(path, &base)| (path.clone(), base)));
         }
         grafted
+    }
+
+    /// Git checks a file out at `path`, so that is what the guest's version must differ from.
+    fn start_from_checkout(&mut self, path: &[u8]) {
+        let new = position(self.differences, path).and_then(|at| self.differences[at].new.as_ref());
+        let start = new.map(|file| {
+            let content = file.data.clone().map(|data| {
+                let number = self.new_number();
+                self.to_copy.insert(number, data);
+                number
+            });
+            FrozenFile { content, target: file.target.clone(), ..FrozenFile::of(file.stat) }
+        });
+        if self.overlay.isolates(path) {
+            self.snapshot.committed.insert(path.into(), start);
+        } else if let Some(FrozenFile { stat, content, .. }) = start {
+            self.snapshot
+                .bases
+                .insert(path.into(), Base { identity: Identity::of(&stat), saved: content });
+            let (above, name) = split(path);
+            let folder =
+                self.folders.get(above).and_then(|number| self.snapshot.nodes.get_mut(number));
+            folder
+                .and_then(|folder| folder.entries.get_mut(name))
+                .into_iter()
+                .for_each(|entry| entry.covers = true);
+        } else {
+            self.snapshot.bases.remove(path);
+        }
     }
 
     fn keep_base(&mut self, difference: &Difference) {

@@ -102,8 +102,9 @@ impl<'a> Selector<'a> {
         self.take_verdicts(repositories, landing);
         self.take_needed();
         self.leave_impossible();
-        let carried = moved::carried(self.differences, |index| self.selection.takes(index));
-        let mut conflicts = self.settle_conflicts(&carried, force);
+        let mut settled = moved::carried(self.differences, |index| self.selection.takes(index));
+        settled.extend(landing.ahead.iter().filter_map(|path| position(self.differences, path)));
+        let mut conflicts = self.settle_conflicts(&settled, force);
         conflicts.extend_from_slice(&landing.conflicts);
         // The overlay that remains cannot hold these, so they stop a commit of any part.
         let lost = comparison.lost.iter().filter(|path| !force && !repositories.contains(path));
@@ -253,12 +254,12 @@ impl<'a> Selector<'a> {
         }
     }
 
-    fn settle_conflicts(&mut self, carried: &FxHashSet<usize>, force: bool) -> Vec<Conflict> {
+    fn settle_conflicts(&mut self, settled: &FxHashSet<usize>, force: bool) -> Vec<Conflict> {
         let mut conflicts = Vec::new();
         for change in self.changes {
             for index in change.renamed_from.into_iter().chain([change.difference]) {
                 let difference = &self.differences[index];
-                let stands = self.selection.takes(index) && !carried.contains(&index);
+                let stands = self.selection.takes(index) && !settled.contains(&index);
                 let Some(reason) = difference.conflict.filter(|_| stands) else { continue };
                 if !self.merge(index, change.difference) && !force {
                     conflicts.push(Conflict { path: as_path(&difference.path).to_owned(), reason });

@@ -73,8 +73,14 @@ impl Crossing<'_> {
             || state::differing(&base.checkouts, &all.checkouts).any(|name| name != worktree)
             || self.new_stashes().next().is_some()
             || !self.export.operations.is_empty();
-        self.plan.is_partial |= has_others;
-        self.plan.is_config_held = super::settings::any_held(self.export, false);
+        // A version that is only staged is in neither commit.
+        let staged = self.repository.diff(&guest.tree, &guest.index.tree)?;
+        let replaced = self.repository.diff(&guest.index.tree, &tree)?;
+        let is_only_staged = |(path, [_, entry]): (&BString, &[Option<_>; 2])| {
+            entry.is_some() && replaced.contains_key(path)
+        };
+        self.plan.is_partial |= has_others || staged.iter().any(is_only_staged);
+        self.plan.is_config_held = self.export.base.settings != self.guest.settings;
         Ok(())
     }
 

@@ -70,9 +70,9 @@ impl Crossing<'_> {
         if !self.found.stray_worktrees.is_empty() {
             let names = some_of(&self.found.stray_worktrees);
             let text = format!(
-                "no commit reaches the folders of these worktrees, so only their branches cross: {names}"
+                "these worktrees lie outside the project, so only their branches cross: {names}"
             );
-            self.remark(RemarkKind::Notice, text);
+            self.remark(RemarkKind::Left, text);
         }
         Ok(())
     }
@@ -218,6 +218,11 @@ impl Crossing<'_> {
         let is_half_done = self.is_half_done(name, guest, Some(host));
         if is_half_done || *guest != base && self.is_waiting(name, guest) {
             self.leave_checkout(name);
+            if is_half_done {
+                self.withhold_tracked(name, &base, guest)?;
+            } else if !is_same_place(guest, host) {
+                self.withhold(name, &base.tree, &guest.tree)?;
+            }
             return self.follow(name, host);
         }
         let operation_files = self.found.operation_files(self.context.differences, name);
@@ -226,6 +231,7 @@ impl Crossing<'_> {
             self.plan.finished.extend(operation_files.into_iter().filter(is_removal));
         }
         if *guest == base {
+            self.take_merged(name, [&base, guest, host], &host.index.tree)?;
             return self.follow(name, host);
         }
         let Some((head, commit)) = self.next_head(name, &base, guest, host)? else {
@@ -240,8 +246,18 @@ impl Crossing<'_> {
             let is_busy = self.hosts_operation(name).is_some() || !host.index.unmerged.is_empty();
             if is_busy && !self.is_forced() {
                 self.conflict(as_bytes(&worktree_dir("".as_ref(), name).join("index")));
+            } else if let Some(operation) = self.hosts_operation(name) {
+                let text = format!(
+                    "your {operation}{} is still open, over the guest's work",
+                    self.location(name)
+                );
+                self.remark(RemarkKind::Notice, text);
             }
+            self.find_edits_ahead(name, &base, &guest)?;
             let merged = self.merge_indexes(&base, &guest, host, &next.tree)?;
+            if let Ok(tree) = &merged {
+                self.take_merged(name, [&base, &guest, host], tree)?;
+            }
             next.index = Index::of(self.settle_index(name, merged, host, &next.tree)?);
         }
         if !is_same_place(&next, host) {
@@ -275,7 +291,7 @@ impl Crossing<'_> {
                 {
                     self.join(Some(base), host, guest)?
                 }
-                _ => Joined::Conflict,
+                _ => Joined::Conflict(Vec::new()),
             };
             return Ok(match joined {
                 Joined::Same => Some((host.head.clone(), host.commit.clone())),
@@ -285,7 +301,7 @@ impl Crossing<'_> {
                     text.into_iter().for_each(|text| self.remark(RemarkKind::Landed, text));
                     Some((Target::Object(tip.clone()), Some(tip)))
                 }
-                Joined::Conflict => None,
+                Joined::Conflict(_) => None,
             });
         };
         let commit = self.next.refs.get(branch).and_then(Target::id).cloned();
@@ -377,14 +393,20 @@ impl Crossing<'_> {
             Target::Ref(branch) => title(branch),
             Target::Object(commit) => self.keep(b"HEAD", commit).to_string(),
         };
-        let committed = self.committed_files(name, &host.tree, &guest.tree)?;
         let text = format!(
-            "the guest's commits are on {holder}, and {} stays checked out{}",
+            "the guest worked on {holder}, and {} stays checked out{}",
             place(host),
             self.location(name)
         );
         self.remark(RemarkKind::Notice, text);
-        self.plan.committed_elsewhere.extend(committed);
+        let edited = some_of(self.leave_committed(name, [base, guest, host])?);
+        if !edited.is_empty() {
+            let text = format!(
+                "these uncommitted edits build on {holder}; check that out and commit again: {edited}"
+            );
+            self.remark(RemarkKind::Left, text);
+            self.leave_checkout(name);
+        }
 
         let inherited = self.repository.diff(&base.tree, &base.index.tree)?;
         let staged = self.repository.diff(&guest.tree, &guest.index.tree)?;

@@ -45,6 +45,14 @@ pub struct Plan {
     pub base_checkouts: BTreeMap<BString, Checkout>,
     /// Differences in work trees whose content is safe on a branch that is not checked out.
     pub committed_elsewhere: Vec<usize>,
+    /// Those that belong to work that stays behind.
+    pub withheld: Vec<usize>,
+    /// Those that git's merge has settled.
+    pub superseded: Vec<usize>,
+    /// Those that are no conflict, as the host's file is what the guest had committed there.
+    pub ahead: Vec<usize>,
+    /// The submodules' commits that the guest's commits and indexes name.
+    pub gitlinks: BTreeSet<Id>,
     /// Removals of the files of an operation that the guest finished for the user.
     pub finished: Vec<usize>,
     /// The files that git has checked out in the writer.
@@ -82,6 +90,8 @@ pub struct Crossing<'a> {
     pub displaced: Vec<(BString, Id)>,
     /// The guest's new shallow boundaries.
     pub boundaries: BTreeSet<Id>,
+    /// The commits of this repository that those crossed before it name as a submodule's.
+    pub linked: BTreeSet<Id>,
     pub plan: Plan,
 }
 
@@ -92,6 +102,7 @@ impl<'a> Crossing<'a> {
         export: &'a Export<'a>,
         scratch: &'a Scratch,
         writer: &'a Writer,
+        gitlinks: &BTreeSet<Id>,
     ) -> Outcome<Crossing<'a>> {
         let is_new = found.standing == Standing::New;
         let at = if is_new { scratch.path() } else { as_path(&found.git_dir).to_owned() };
@@ -149,6 +160,8 @@ impl<'a> Crossing<'a> {
             base_checkouts: base.checkouts.clone(),
             ..Plan::default()
         };
+        let linked = export.repository.resolve(gitlinks)?.into_iter().flatten();
+        let linked = linked.filter(|(_, kind)| kind == "commit").map(|(id, _)| id).collect();
         let (guest, next) = (&export.guest, host.clone());
         let (screen, displaced, boundaries) = Default::default();
         Ok(Crossing {
@@ -167,6 +180,7 @@ impl<'a> Crossing<'a> {
             screen,
             displaced,
             boundaries,
+            linked,
             plan,
         })
     }
@@ -183,6 +197,7 @@ impl<'a> Crossing<'a> {
             self.plan_stashes()?;
             self.plan_checkouts()?;
             self.keep_displaced()?;
+            self.keep_linked()?;
             self.plan_settings()?;
         }
         if self.plan.conflicts.is_empty() && !self.context.is_rehearsal {

@@ -44,8 +44,8 @@ pub struct Export<'a> {
     pub has_promisor_pack: bool,
     /// For each worktree with a half-done operation, the operation.
     pub operations: BTreeMap<BString, &'static str>,
-    /// The guest has written a file of such an operation.
-    has_begun_operation: bool,
+    /// The guest has begun such an operation, or made a worktree that cannot cross.
+    has_leftovers: bool,
 }
 
 pub fn to_note(state: &State) -> Vec<u8> {
@@ -65,7 +65,7 @@ pub fn operation(has: impl Fn(&str) -> bool) -> Option<&'static str> {
     OPERATIONS.iter().find(|(file, _)| has(file)).map(|&(_, name)| name)
 }
 
-pub fn shallow_list(text: &[u8]) -> BTreeSet<Id> {
+pub fn id_list(text: &[u8]) -> BTreeSet<Id> {
     text.lines().filter_map(|line| state::id(line).ok()).collect()
 }
 
@@ -177,7 +177,7 @@ impl<'a> Source<'a> {
         let format = Format::of(&guest.settings);
         let text = |data: &Data| overlay.read_data(data, LARGEST_LIST);
         let shallow = files.get(&b"shallow"[..]).map(text).transpose()?.flatten();
-        let shallow = shallow_list(&shallow.unwrap_or_default());
+        let shallow = id_list(&shallow.unwrap_or_default());
 
         let folder = self.stand_in(scratch, &files, format, &shallow)?;
         let has_promisor_pack = self.link_objects(&folder)?;
@@ -218,11 +218,12 @@ impl<'a> Source<'a> {
             };
             Some((name.clone(), operation(has)?))
         };
-        let operations = self.worktrees.iter().filter_map(half_done).collect();
+        let operations: BTreeMap<_, _> = self.worktrees.iter().filter_map(half_done).collect();
         let is_written = |&(index, part): &(usize, Part)| {
             part == Part::Operation && self.differences[index].new.is_some()
         };
-        let has_begun_operation = self.found.members.iter().any(is_written);
+        let has_leftovers = !operations.is_empty() && self.found.members.iter().any(is_written)
+            || !self.found.stray_worktrees.is_empty();
         Ok(Export {
             repository,
             format,
@@ -232,7 +233,7 @@ impl<'a> Source<'a> {
             shallow,
             has_promisor_pack,
             operations,
-            has_begun_operation,
+            has_leftovers,
         })
     }
 
@@ -250,7 +251,7 @@ impl<'a> Source<'a> {
         let settings = format!("{version}\nobjectformat = {}\n{storage}", format.hash());
         scratch::write(&folder.join("config"), settings)?;
         // With the host's boundaries too, since a pack leaves out all that the host's refs reach.
-        let hosts = shallow_list(&scratch::read_list(&as_path(self.git_dir).join("shallow")));
+        let hosts = id_list(&scratch::read_list(&as_path(self.git_dir).join("shallow")));
         let boundaries: String = shallow.union(&hosts).map(|id| format!("{id}\n")).collect();
         if !boundaries.is_empty() {
             scratch::write(&folder.join("shallow"), boundaries)?;
@@ -325,15 +326,20 @@ impl Export<'_> {
     /// Whether the guest has changed anything but settings.
     pub fn has_news(&self) -> bool {
         let (base, guest) = (&self.base, &self.guest);
-        self.has_begun_operation && !self.operations.is_empty()
+        self.has_leftovers
             || (&base.refs, &base.stashes, &base.checkouts)
                 != (&guest.refs, &guest.stashes, &guest.checkouts)
     }
 
-    /// Packs what the two states' differences need and the commits `known` to the host do not
+    /// Packs what the two states' differences and the `linked` commits need, and the commits `known` to the host do not
     /// reach. Returns the pack and the objects that it starts from.
-    pub fn pack(&self, known: &BTreeSet<Id>, scratch: &Scratch) -> Outcome<(File, BTreeSet<Id>)> {
-        let mut wanted = BTreeSet::new();
+    pub fn pack(
+        &self,
+        linked: &BTreeSet<Id>,
+        known: &BTreeSet<Id>,
+        scratch: &Scratch,
+    ) -> Outcome<(File, BTreeSet<Id>)> {
+        let mut wanted: BTreeSet<&Id> = linked.iter().collect();
         for side in [&self.base, &self.guest] {
             let changed = state::differing(&self.base.refs, &self.guest.refs);
             wanted.extend(changed.filter_map(|name| side.refs.get(name).and_then(Target::id)));

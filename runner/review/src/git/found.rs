@@ -6,6 +6,7 @@ use std::path::Path;
 use bstr::BString;
 use vfs::Kind;
 use vfs::bytes_path::{as_bytes, as_path, below, join, names, split};
+use vfs::store::snapshot::Base;
 
 pub use super::layout::Part;
 use super::layout::{self, Layout, in_worktree, is_dot_git, is_on_host, is_state, pointer_target};
@@ -50,6 +51,8 @@ pub struct Found {
     pub stray_worktrees: Vec<BString>,
     /// The difference of a `.git` file that names it, as a submodule's does.
     pub pointer: Option<usize>,
+    /// The same where the host has the repository, as when the guest has moved a submodule.
+    pub moved_pointer: Option<usize>,
     /// Whether it is the project's own repository.
     pub is_projects: bool,
 }
@@ -101,6 +104,7 @@ impl Repositories {
                 }
                 repository.pointer = targets.remove(&repository.git_dir);
             }
+            repository.moved_pointer = targets.get(&repository.git_dir).copied();
             sound.extend(repository.pointers());
             let number = found.all.len();
             found.parts.extend(repository.members.iter().map(|&(at, part)| (at, (number, part))));
@@ -171,6 +175,13 @@ pub fn project_git_dir(project: &Path) -> Option<Vec<u8>> {
     is_own.then(|| as_bytes(&folder).to_vec())
 }
 
+/// Whether the worktree with this record still exists for the guest.
+fn has_folder(overlay: &Overlay, record: &Folder) -> bool {
+    let data = overlay.item_below(record, b"gitdir").and_then(Item::data);
+    let text = data.and_then(|data| overlay.read_data(&data, LONGEST_POINTER).ok()?);
+    text.is_some_and(|text| !text.starts_with(b"/") || overlay.item_at(text.trim_ascii()).is_some())
+}
+
 impl Found {
     fn new(overlay: &Overlay, git_dir: Vec<u8>, members: Vec<(usize, Part)>) -> Found {
         let folder = overlay.folder_at(&git_dir).filter(|folder| {
@@ -193,6 +204,7 @@ impl Found {
             worktrees,
             stray_worktrees,
             pointer: None,
+            moved_pointer: None,
             is_projects: false,
         }
     }
@@ -214,6 +226,36 @@ impl Found {
         };
         self.members.iter().any(is_telling)
             || overlay.snapshot.frozen.covers(&self.git_dir, b"HEAD") && !self.is_isolated(overlay)
+    }
+
+    /// Whether the guest has changed a file that the user changed after the guest's index was frozen.
+    /// Its git may then have taken the user's commit for an edit, and reset it.
+    pub fn may_have_reverted(&self, overlay: &Overlay) -> bool {
+        let is_stale = |name: &[u8]| {
+            let own_dir = worktree_dir(as_path(&self.git_dir), name);
+            let frozen = overlay.snapshot.frozen.get(as_bytes(&own_dir), b"index")?.stat;
+            let now = files::stat(as_bytes(&own_dir.join("index"))).ok()??;
+            let mut bases = overlay
+                .snapshot
+                .bases
+                .iter()
+                .filter(|(path, _)| below(path, &self.git_dir).is_none());
+            let is_later = |base: &Base| {
+                Kind::of_mode(base.identity.mode) != Some(Kind::Directory)
+                    && base.identity.ctime >= frozen.mtime
+            };
+            (now.ctime != frozen.ctime && bases.any(|(_, base)| is_later(base))).then_some(())
+        };
+        let mut names = self.worktrees.keys().map(|name| &name[..]).chain([&b""[..]]);
+        !self.is_isolated(overlay) && names.any(|name| is_stale(name).is_some())
+    }
+
+    /// Whether it is a submodule's with new objects, which a gitlink alone may name.
+    pub fn may_be_linked(&self, differences: &[Difference]) -> bool {
+        let objects = join(&self.git_dir, b"objects");
+        let is_object =
+            |&(index, _): &(usize, Part)| below(&differences[index].path, &objects).is_some();
+        names(&self.git_dir).any(|name| name == b"modules") && self.members.iter().any(is_object)
     }
 
     /// Whether the guest has a frozen copy of all of it.
@@ -252,7 +294,7 @@ impl Found {
             } else if let Some(index) = targets.remove(as_bytes(&own_dir)).filter(|_| has_room) {
                 let top = split(&differences[index].path).0.to_vec();
                 self.worktrees.insert(name.to_vec().into(), Worktree { top, pointer: Some(index) });
-            } else if record.origin.is_none() {
+            } else if record.origin.is_none() && has_folder(overlay, &record) {
                 self.stray_worktrees.push(name.to_vec().into());
             }
         }

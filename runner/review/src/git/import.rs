@@ -1,20 +1,17 @@
 //! Checking the guest's objects, and packing those that the host's new state needs.
 
 use std::collections::BTreeSet;
-use std::io::Read;
 
 use bstr::ByteSlice;
-use ring::digest::{Context as Digest, SHA256};
-use vfs::bytes_path::{as_path, below, join, names};
+use vfs::bytes_path::{as_path, join};
 
+use super::Outcome;
 use super::crossing::Crossing;
-use super::export::shallow_list;
+use super::export::id_list;
 use super::install::{Content, Edit};
 use super::sandbox::{Command, Repository};
 use super::scratch::{self, read_list};
 use super::state::{self, Id, Target};
-use super::{Outcome, RemarkKind, count};
-use crate::guest_file::Data;
 
 /// Old tools wrote these, and many histories have them. They are let into a new repository, as a
 /// clone would, and never into one of the user's.
@@ -22,9 +19,6 @@ const OLD_FAULTS: &str = "badDate=ignore,badEmail=ignore,badName=ignore,badTimez
     missingAuthor=ignore,missingEmail=ignore,missingNameBeforeEmail=ignore,\
     missingSpaceBeforeDate=ignore,missingSpaceBeforeEmail=ignore,missingTaggerEntry=ignore,\
     badTagName=ignore,badFilemode=ignore,zeroPaddedDate=ignore,zeroPaddedFilemode=ignore";
-
-/// Hashing an LFS object reads its holes, so one with more of them is refused.
-const MOST_HOLES: u64 = 256 << 20;
 
 fn allowing_promises(command: Command, is_partial_clone: bool) -> Command {
     match is_partial_clone {
@@ -70,7 +64,7 @@ impl Crossing<'_> {
         }
 
         let known = self.known();
-        let (pack, tips) = self.export.pack(&known, self.scratch)?;
+        let (pack, tips) = self.export.pack(&self.linked, &known, self.scratch)?;
         let check = match (self.is_partial_clone(), self.is_new()) {
             (true, _) => "--fsck-objects".to_owned(),
             (false, true) => format!("--strict={OLD_FAULTS}"),
@@ -92,7 +86,7 @@ impl Crossing<'_> {
     }
 
     fn hosts_boundaries(&self) -> BTreeSet<Id> {
-        shallow_list(&read_list(&as_path(&self.found.git_dir).join("shallow")))
+        id_list(&read_list(&as_path(&self.found.git_dir).join("shallow")))
     }
 
     /// Has git put in the repository one pack of all that the next state needs and it lacks.
@@ -123,7 +117,7 @@ impl Crossing<'_> {
             let reached =
                 self.repository.command(&["rev-list", "--stdin"]).input(&range, "\n").output()?;
             let needed: BTreeSet<Id> =
-                shallow_list(&reached).intersection(&self.boundaries).cloned().collect();
+                id_list(&reached).intersection(&self.boundaries).cloned().collect();
             if !needed.is_empty() {
                 self.write_file(
                     "shallow",
@@ -137,47 +131,6 @@ impl Crossing<'_> {
     pub fn write_file(&mut self, relative: impl AsRef<[u8]>, text: Vec<u8>) {
         let path = join(&self.found.git_dir, relative.as_ref());
         self.plan.edits.push(Edit { path, content: Some(Content::Text(text)) });
-    }
-
-    /// Adds the guest's new LFS objects whose names are their hashes.
-    pub fn add_lfs_objects(&mut self) -> Outcome<()> {
-        let (overlay, store) = (self.context.overlay, join(&self.found.git_dir, b"lfs/objects"));
-        let mut damaged = 0;
-        for &(index, _) in &self.found.members {
-            let difference = &self.context.differences[index];
-            let (Some(relative), None) = (below(&difference.path, &store), &difference.old) else {
-                continue;
-            };
-            let Some(data) = difference.new.as_ref().and_then(|file| file.data.as_ref()) else {
-                continue;
-            };
-            let expected =
-                self.hash(data)?.map(|hash| format!("{}/{}/{hash}", &hash[..2], &hash[2..4]));
-            if expected.is_some_and(|expected| expected.as_bytes() == relative) {
-                let content = Some(Content::File(overlay.path_of(data), 0o644));
-                self.plan.edits.push(Edit { path: difference.path.to_vec(), content });
-            } else if names(relative).count() == 3 {
-                damaged += 1;
-            }
-        }
-        if damaged > 0 {
-            let objects = count(damaged, "LFS object");
-            self.remark(RemarkKind::Left, format!("{objects} with a wrong hash stayed behind"));
-        }
-        Ok(())
-    }
-
-    fn hash(&self, data: &Data) -> Outcome<Option<String>> {
-        let (mut file, stat) = self.context.overlay.open_with_stat(data)?;
-        if crate::hole_bytes(&file, stat.size) > MOST_HOLES {
-            return Ok(None);
-        }
-        std::io::Seek::rewind(&mut file)?;
-        let (mut digest, mut buffer) = (Digest::new(&SHA256), vec![0; 1 << 16]);
-        while let length @ 1.. = file.read(&mut buffer)? {
-            digest.update(&buffer[..length]);
-        }
-        Ok(Some(digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()))
     }
 }
 

@@ -153,9 +153,10 @@ impl Overlay {
                 all.newly_tracked.extend(tracked);
                 has_news = export.has_news();
                 has_settings = export.base.settings != export.guest.settings;
-                is_risky = settings::any_held(&export, found.standing == Standing::New);
+                is_risky = settings::any_held(&export, found, differences);
             }
-            all.may_conflict |= (has_news || has_settings) && found.standing == Standing::Shared;
+            all.may_conflict |= (has_news || has_settings || found.may_have_reverted(self))
+                && found.standing == Standing::Shared;
             for &(index, part) in &found.members {
                 is_held[index] = part == Part::Config && is_risky;
                 is_void[index] = match part {

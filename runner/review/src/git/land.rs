@@ -48,6 +48,10 @@ pub struct Landing {
     pub kept: Vec<(Vec<u8>, Option<Vec<u8>>)>,
     /// Differences that bring work trees along with their branches.
     pub followed: Vec<Difference>,
+    /// The guest's own differences at those paths, where the overlay must keep them.
+    pub covered: Vec<Difference>,
+    /// Paths that are no conflict, although the host has changed them.
+    pub ahead: BTreeSet<Box<[u8]>>,
     /// The new repositories, which need the folders above them.
     pub created: Vec<Vec<u8>>,
     pub installations: Vec<Installation>,
@@ -73,10 +77,14 @@ pub fn prepare(
     let reader = Reader::new(context.overlay, context.differences, repositories);
     let mut landing = Landing::default();
     let is_branch = context.request.options.branch.is_some();
-    let mut candidates = Vec::new();
+    let (mut candidates, mut others) = (Vec::new(), Vec::new());
     for found in &repositories.all {
         if is_branch && !(found.is_projects && found.standing == Standing::Shared) {
             landing.keep(context, found);
+            if found.members.iter().any(|&(index, _)| (context.is_asked)(index)) {
+                let text = "--branch takes only the project's own repository";
+                others.push(Remark::new(&found.git_dir, RemarkKind::Notice, text));
+            }
         } else if !found.can_cross() {
             landing.refuse_unfit(context, found);
         } else {
@@ -108,6 +116,7 @@ pub fn prepare(
             }
         }
     }
+    landing.remarks.append(&mut others);
     let switch = note_switch(&context.overlay.view.project, context.request.options);
     landing.remarks.extend(switch.filter(|it| !is_branch && !landing.remarks.contains(it)));
     landing.installations = installer.map(Installer::take_prepared).unwrap_or_default();
@@ -155,12 +164,16 @@ fn cross(
         Ok(started) => started,
         Err(reason) => return refuse_all(reason),
     };
-    let mut plans = Vec::new();
+    let (mut plans, mut gitlinks) = (Vec::new(), BTreeSet::new());
     for (Candidate { found, export, is_tentative }, versions) in candidates.iter().zip(versions) {
         let run = |versions| {
-            Ok((Crossing::open(context, found, export, scratch, &writer)?.run()?, versions))
+            Ok((
+                Crossing::open(context, found, export, scratch, &writer, &gitlinks)?.run()?,
+                versions,
+            ))
         };
         let outcome = unless_fatal(versions.and_then(run))?;
+        gitlinks.extend(outcome.iter().flat_map(|(plan, _)| plan.gitlinks.iter().cloned()));
         plans.push(
             outcome
                 .map(|it| Some(it).filter(|(plan, _)| !is_tentative || !plan.released.is_empty())),
@@ -346,9 +359,11 @@ impl Landing {
             self.keep(context, found);
             return Ok(None);
         }
+        let must_look =
+            is_branch || found.may_have_reverted(overlay) || found.may_be_linked(differences);
         match unless_fatal(reader.read(found))? {
             Err(reason) if is_asked => self.refuse(context, found, &reason),
-            Ok(it) if !is_branch && !it.has_news() && it.base.settings == it.guest.settings => {
+            Ok(it) if !must_look && !it.has_news() && it.base.settings == it.guest.settings => {
                 self.forget(context, found)
             }
             Ok(export) if is_asked || request.names_held_path() => {
@@ -431,6 +446,9 @@ impl Landing {
         // A guest that is resumed needs the files of the commit that it has checked out.
         let verdict = if has_rest { Verdict::Stays } else { Verdict::Dropped };
         self.decide(context, plan.committed_elsewhere.iter().copied(), verdict);
+        self.ahead.extend(plan.ahead.iter().map(|&index| differences[index].path.clone()));
+        self.decide(context, plan.superseded.iter().copied(), Verdict::Crossed);
+        self.decide(context, plan.withheld.iter().copied(), Verdict::Stays);
         if has_rest || self.must_stay_whole(context, found) {
             if has_rest && !plan.committed_elsewhere.is_empty() {
                 plan.note.checkouts = std::mem::take(&mut plan.base_checkouts);
@@ -474,7 +492,9 @@ impl Landing {
         let mut followed = std::mem::take(&mut self.followed);
         followed.retain(|it| !(it.removes_folder() && needed.contains(&it.path)));
         let paths: BTreeSet<&[u8]> = followed.iter().map(|it| &*it.path).collect();
-        differences.retain(|it| !paths.contains(&*it.path));
+        self.covered = differences.extract_if(.., |it| paths.contains(&*it.path)).collect();
+        self.covered
+            .retain(|it| self.verdicts.get(&it.path) == Some(&Verdict::Stays) && !it.adds_folder());
         self.verdicts.extend(followed.iter().map(|it| (it.path.clone(), Verdict::Taken)));
         differences.extend(followed);
         differences.sort_by(|one, other| vfs::bytes_path::tree_order(&one.path, &other.path));

@@ -24,6 +24,7 @@ pub mod inspect;
 pub mod install;
 pub mod land;
 mod layout;
+mod lfs;
 mod refs;
 mod resume;
 pub mod sandbox;
@@ -35,6 +36,7 @@ mod tree;
 mod trees;
 pub mod undo;
 pub mod usage;
+mod work_tree;
 mod writer;
 
 use std::io;

@@ -3,6 +3,7 @@
 use bstr::{BString, ByteSlice};
 
 use super::crossing::Crossing;
+use super::export::id_list;
 use super::import::range;
 use super::state::{self, Id, Stash, Target, assign, text};
 use super::trees::Replay;
@@ -43,7 +44,8 @@ pub enum Joined {
     /// The host's has it all.
     Same,
     Moved(Id, Option<Replay>),
-    Conflict,
+    /// With the files that do not merge, if it is about files.
+    Conflict(Vec<BString>),
 }
 
 impl<'a> Crossing<'a> {
@@ -120,19 +122,31 @@ impl<'a> Crossing<'a> {
             (Some(guest), Some(host)) if kind != RefKind::Tag => {
                 self.join(base.as_ref(), host, guest)?
             }
-            _ => Joined::Conflict,
+            _ => Joined::Conflict(Vec::new()),
         };
+        let original = guest.clone();
         let (next, replay) = match joined {
             Joined::Same => return Ok(()),
             Joined::Moved(next, replay) => (Some(next), replay),
-            Joined::Conflict if host == base || self.is_forced() => (guest, None),
-            Joined::Conflict => {
+            Joined::Conflict(_) if host == base || self.is_forced() => (guest, None),
+            Joined::Conflict(paths) => {
                 self.conflict(name);
+                let is_on = |it: &&BString| {
+                    self.host.checkouts.get(*it).is_some_and(|it| it.head.name() == Some(name))
+                };
+                if let Some(worktree) = self.tops.keys().find(is_on).cloned() {
+                    self.refuse_unwritten(&worktree, &paths);
+                }
                 return Ok(());
             }
         };
         assign(&mut self.next.refs, name, next.clone().map(Target::Object).as_ref());
         self.displaced.extend(host.clone().map(|id| (name.clone(), id)));
+        if let Some((Replay::Commits(_), (original, host))) =
+            replay.as_ref().zip(original.zip(host.as_ref()))
+        {
+            self.note_refs_left(name, &original, host)?;
+        }
         let what = match (replay, next, host) {
             (Some(replay), ..) => replayed(&replay),
             (None, None, _) => "deleted".to_owned(),
@@ -141,6 +155,33 @@ impl<'a> Crossing<'a> {
         };
         if !self.is_new() {
             self.remark(RemarkKind::Landed, format!("{title}: {what}"));
+        }
+        Ok(())
+    }
+
+    /// Names the guest's other refs that lie on commits of `name` which have been copied onto `host`.
+    fn note_refs_left(&mut self, name: &BString, original: &Id, host: &Id) -> Outcome<()> {
+        let others: Vec<(&BString, &Id)> = state::differing(&self.base.refs, &self.guest.refs)
+            .filter_map(|other| Some((other, self.guest.refs.get(other)?.id()?)))
+            .filter(|(other, _)| *other != name)
+            .collect();
+        if others.is_empty() {
+            return Ok(());
+        }
+        let copied =
+            text(&self.repository.command(&["rev-list", original, "--not", host]).output()?);
+        let commits =
+            self.repository.resolve(others.iter().map(|(_, id)| format!("{id}^{{commit}}")))?;
+        let left = others
+            .iter()
+            .zip(commits)
+            .filter(|(_, it)| it.as_ref().is_some_and(|it| copied.contains(&it.0)));
+        let left = some_of(left.map(|((other, _), _)| title(other)));
+        if !left.is_empty() {
+            self.remark(
+                RemarkKind::Notice,
+                format!("these stay on the commits from before the replay: {left}"),
+            );
         }
         Ok(())
     }
@@ -168,14 +209,17 @@ impl<'a> Crossing<'a> {
             // The guest may have taken back commits that the user has built on since.
             let is_rewound = base.map_or(Ok(false), |base| repository.is_ancestor(base, host))?
                 && !has_grown(guest)?;
-            if is_rewound { Joined::Conflict } else { Joined::Same }
+            if is_rewound { Joined::Conflict(Vec::new()) } else { Joined::Same }
         } else if repository.is_ancestor(host, guest)? && has_grown(host)? {
             Joined::Moved(guest.clone(), None)
         } else {
-            match repository.replay(base, host, guest)? {
+            let refs = self.guest.refs.iter().chain(&self.host.refs);
+            let remote = refs.filter(|(name, _)| kind_of(name) == Some(RefKind::Remote));
+            let published: Vec<&Id> = remote.filter_map(|(_, target)| target.id()).collect();
+            match repository.replay(base, host, guest, &published)? {
                 Ok((tip, _)) if tip == *host => Joined::Same,
                 Ok((tip, replay)) => Joined::Moved(tip, Some(replay)),
-                Err(_) => Joined::Conflict,
+                Err(paths) => Joined::Conflict(paths),
             }
         })
     }
@@ -225,6 +269,8 @@ impl<'a> Crossing<'a> {
                 self.next.stashes.push(stash.clone());
                 self.remark(RemarkKind::Landed, format!("{title}: added"));
                 continue;
+            } else {
+                self.withhold_stashed(stash)?;
             }
             self.plan.note.stashes.retain(|other| other != stash);
         }
@@ -245,6 +291,28 @@ impl<'a> Crossing<'a> {
         );
         self.next.refs.insert(name.clone(), Target::Object(id.clone()));
         name
+    }
+
+    /// Gives a ref to each commit that would cross only as another repository's gitlink.
+    pub fn keep_linked(&mut self) -> Outcome<()> {
+        if self.linked.is_empty() {
+            return Ok(());
+        }
+        let mut reached = self.known();
+        reached.extend(self.next.refs.values().filter_map(Target::id).cloned());
+        reached.extend(self.next.checkouts.values().filter_map(|checkout| checkout.commit.clone()));
+        let loose = self.repository.command(&["rev-list", "--stdin"]);
+        let loose = id_list(&loose.input(range(&self.linked, &reached), "\n").output()?);
+        for id in loose.intersection(&self.linked.clone()) {
+            if !self.waits(&format!("the submodule's commit {id:.7}"), id) {
+                let kept = self.keep(b"gitlink", id);
+                self.remark(
+                    RemarkKind::Notice,
+                    format!("a commit that only the outer repository names is kept as {kept}"),
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Makes sure that no commit of the user's is left without a ref.

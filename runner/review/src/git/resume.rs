@@ -92,6 +92,7 @@ impl Overlay {
                     .any(|&(at, _)| matches!(first_name(at), Some(b"objects" | b"logs")));
             if !found.is_isolated(self)
                 && !has_leftovers
+                && !found.may_have_reverted(self)
                 && found.may_have_news(self, &differences)
                 && !kept.iter().any(|name| members.contains(name) || **name == *b"objects")
                 && reader.read(found).is_ok_and(is_idle)

@@ -116,6 +116,7 @@ pub struct Repository<'a> {
 impl<'a> Repository<'a> {
     /// The same, with a variable for each of its commands.
     pub fn with(mut self, name: &'static str, value: impl Into<OsString>) -> Repository<'a> {
+        self.variables.retain(|(known, _)| *known != name);
         self.variables.push((name, value.into()));
         self
     }

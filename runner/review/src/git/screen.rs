@@ -48,6 +48,7 @@ impl Crossing<'_> {
             changed.filter_map(|it| self.guest.refs.get(it)?.id()).collect();
         objects.extend(self.new_stashes().map(|stash| &stash.id));
         objects.extend(self.guest.checkouts.values().flat_map(|checkout| &checkout.commit));
+        objects.extend(&self.linked);
         let objects = only.map_or(objects, |commit| BTreeSet::from([commit]));
         let peeled =
             self.repository.resolve(objects.iter().map(|id| format!("{id}^{{commit}}")))?;
@@ -126,6 +127,9 @@ impl Crossing<'_> {
         entries: &[(BString, Option<Entry>)],
     ) -> Outcome<Vec<(usize, Vec<u8>, Hold)>> {
         let request = self.context.request;
+        let gitlinks =
+            entries.iter().flat_map(|(_, entry)| entry).filter(|entry| entry.is_submodule());
+        self.plan.gitlinks.extend(gitlinks.map(|entry| entry.id.clone()));
         let mut verdicts = FxHashMap::default();
         let mut held = Vec::new();
         for (index, (path, entry)) in entries.iter().enumerate() {

@@ -3,13 +3,15 @@
 //! Git keeps gaining settings that run or fetch something, so this lists the harmless ones.
 
 use bstr::{BString, ByteSlice};
-use vfs::bytes_path::join;
+use vfs::bytes_path::{join, split};
 
 use super::crossing::Crossing;
 use super::export::Export;
-use super::layout::relative_path;
+use super::found::{Found, Standing};
+use super::layout::{follow, relative_path};
 use super::state::{self, Settings, assign, value};
 use super::{Failure, Outcome, RemarkKind, some_of};
+use crate::compare::Difference;
 
 /// Each changed value costs a run of git.
 const MOST_VALUES: usize = 1000;
@@ -89,15 +91,33 @@ fn is_harmless(key: &BString, base: &Settings, guest: &Settings, is_new: bool) -
         (b"branch", b"remote") => values.all(is_remote),
         (b"remote", b"url") => is_new && values.all(is_plain_address),
         (b"submodule", b"url") => !base.contains_key(key) && values.all(is_plain_address),
+        // What the user has set, such as who commits, is the user's to change.
+        (section, _) if section != b"branch" && base.contains_key(key) && !is_new => false,
         _ => is_listed(HARMLESS, key) || is_new && is_listed(HARMLESS_IF_NEW, key),
     }
 }
 
+/// Whether `key` only tells a submodule where the guest has put its files. It does more if hooks
+/// are found from there.
+fn follows_move(key: &BString, export: &Export, found: &Found, differences: &[Difference]) -> bool {
+    let named =
+        value(&export.guest.settings, "core.worktree").and_then(|it| follow(&found.git_dir, it));
+    let top = found.moved_pointer.map(|pointer| split(&differences[pointer].path).0);
+    key == "core.worktree"
+        && top.is_some()
+        && named.as_deref() == top
+        && value(&export.base.settings, "core.hookspath").is_none()
+}
+
 /// Whether the guest has changed a setting that crosses only if the config is named.
-pub fn any_held(export: &Export, is_new: bool) -> bool {
-    let (base, guest) = (&export.base.settings, &export.guest.settings);
-    state::differing(base, guest)
-        .any(|key| !is_own(key, is_new) && !is_harmless(key, base, guest, is_new))
+pub fn any_held(export: &Export, found: &Found, differences: &[Difference]) -> bool {
+    let (base, guest, is_new) =
+        (&export.base.settings, &export.guest.settings, found.standing == Standing::New);
+    state::differing(base, guest).any(|key| {
+        !is_own(key, is_new)
+            && !is_harmless(key, base, guest, is_new)
+            && !follows_move(key, export, found, differences)
+    })
 }
 
 impl Crossing<'_> {
@@ -108,9 +128,11 @@ impl Crossing<'_> {
         let (mut held, mut overruled, mut values) = (Vec::new(), Vec::new(), 0);
         for key in state::differing(base, guest).filter(|key| !is_own(key, is_new)) {
             let hosts = self.host.settings.get(key);
+            let is_moved = follows_move(key, self.export, self.found, self.context.differences)
+                && self.found.moved_pointer.is_some_and(self.context.is_asked);
             if hosts == guest.get(key) {
                 continue;
-            } else if !is_released && !is_harmless(key, base, guest, is_new) {
+            } else if !is_released && !is_moved && !is_harmless(key, base, guest, is_new) {
                 assign(&mut self.plan.note.settings, key, base.get(key));
                 held.push(key);
             } else if is_new || hosts == base.get(key) || self.is_forced() {
@@ -127,6 +149,10 @@ impl Crossing<'_> {
                 RemarkKind::Notice,
                 format!("you have both set these, and yours stand: {}", some_of(overruled)),
             );
+        }
+        let changed = some_of(state::differing(&self.host.settings, &self.next.settings));
+        if !changed.is_empty() && !is_new {
+            self.remark(RemarkKind::Landed, format!("settings: {changed}"));
         }
         self.plan.is_config_held = !held.is_empty();
         if self.plan.is_config_held {

@@ -6,6 +6,7 @@ use std::path::Path;
 use bstr::{BString, ByteSlice};
 use vfs::bytes_path::{as_bytes, as_path, join};
 
+use super::import::range;
 use super::sandbox::{Command, Output, Repository, fields};
 use super::scratch::{self, Scratch};
 use super::state::{self, Format, Id, text};
@@ -157,8 +158,15 @@ impl Repository<'_> {
         self.command(&["rev-parse", &format!("{commit}^{{tree}}")]).line()
     }
 
-    /// Puts on top of `onto` what `tip` has gained since `base`.
-    pub fn replay(&self, base: Option<&Id>, onto: &Id, tip: &Id) -> Outcome<Merged<(Id, Replay)>> {
+    /// Puts on top of `onto` what `tip` has gained since `base`. What the `published` commits lead
+    /// to is not rewritten, but merged.
+    pub fn replay(
+        &self,
+        base: Option<&Id>,
+        onto: &Id,
+        tip: &Id,
+        published: &[&Id],
+    ) -> Outcome<Merged<(Id, Replay)>> {
         if self.merge_base(onto, tip)?.is_none() {
             return Ok(Err(Vec::new()));
         }
@@ -166,7 +174,19 @@ impl Repository<'_> {
         let listed = text(&self.command(&args).args(base).output()?);
         let commits: Vec<Vec<&str>> =
             listed.lines().map(|line| line.split(' ').collect()).collect();
-        let replayed = if commits.len() > MOST_REPLAYED || commits.iter().any(|it| it.len() != 2) {
+        let is_published = || -> Outcome<bool> {
+            let args = ["rev-list", "--count", "--ignore-missing", "--stdin"];
+            let own = range([tip], published.iter().copied().chain([onto]).chain(base));
+            Ok(self.command(&args).input(own, "\n").line()? != commits.len().to_string())
+        };
+        let needs_merge = commits.len() > MOST_REPLAYED
+            || commits.iter().any(|it| it.len() != 2)
+            || !published.is_empty() && is_published()?;
+        let replayed = if needs_merge {
+            // It would bring back the commits that the user has amended or reset away.
+            if !base.map_or(Ok(true), |base| self.is_ancestor(base, onto))? {
+                return Ok(Err(Vec::new()));
+            }
             match self.merge_commits(onto, tip)? {
                 Ok(tree) => Ok((
                     self.commit(&tree, &[onto, tip], "Merge the sandbox's work")?,
@@ -191,6 +211,14 @@ impl Repository<'_> {
         Ok(replayed)
     }
 
+    /// Whether `branch` has a commit with the same patch as `commit`.
+    fn has_copy(&self, branch: &Id, commit: &Id) -> Outcome<bool> {
+        Ok(self
+            .command(&["cherry", branch, commit, &format!("{commit}^")])
+            .output()?
+            .starts_with(b"-"))
+    }
+
     /// `commits` are each a commit and its parent.
     fn pick(&self, onto: &Id, commits: &[Vec<&str>]) -> Outcome<Merged<(Id, Replay)>> {
         let (mut tip, mut tree, mut count) = (onto.clone(), self.tree_of(onto)?, 0);
@@ -199,6 +227,7 @@ impl Repository<'_> {
             let merged =
                 match self.merge_commits(&self.carrier(&tree, &[&parent], "ours")?, &commit)? {
                     Ok(merged) => merged,
+                    Err(_) if self.has_copy(onto, &commit)? => continue,
                     Err(paths) => return Ok(Err(paths)),
                 };
             // The user has the same change already.
