@@ -45,6 +45,14 @@ pub struct Group {
     pub locks: Names,
 }
 
+impl Group {
+    /// What is no longer read from the host once the group is frozen. The host's locks guard files
+    /// that the guest does not share any more.
+    pub fn frozen_names(&self) -> Names {
+        Names([&self.members.0[..], &self.locks.0].concat())
+    }
+}
+
 /// A host file as it was.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FrozenFile {

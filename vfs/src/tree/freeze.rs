@@ -62,7 +62,7 @@ impl Vfs {
             }
         }
         let mut frozen = copier.finish();
-        frozen.add_group(&top, members.clone());
+        frozen.add_group(&top, self.group.frozen_names());
         let mut edit = self.edit().inspect_err(|_| frozen.remove_content(&self.contents))?;
         frozen.records(|record| edit.log(record));
         self.lower.freeze(frozen);

@@ -111,7 +111,7 @@ impl<'a> Rebase<'a> {
     fn keep_repositories(&mut self, kept: &'a [(Vec<u8>, Option<Vec<u8>>)]) -> FxHashSet<Vec<u8>> {
         let (old, members) = (&self.overlay.snapshot, frozen_group().members);
         self.snapshot.frozen = old.frozen.clone();
-        for (folder, _) in old.frozen.groups().filter(|(_, names)| **names == members) {
+        for (folder, _) in old.frozen.groups() {
             if !kept.iter().any(|(git_dir, _)| git_dir == folder) {
                 self.snapshot.frozen.thaw(folder);
             }

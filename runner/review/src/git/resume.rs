@@ -45,7 +45,7 @@ impl Overlay {
         (copier.pass(std::slice::from_ref(&git_dir), is_wanted))
             .or_else(|(error, path)| Err(error).context("keep a copy of", as_path(&path)))?;
         let mut frozen = copier.finish();
-        frozen.add_group(&git_dir, group.members);
+        frozen.add_group(&git_dir, group.frozen_names());
         nix::unistd::syncfs(self.contents.folder()).context("sync", &self.contents.path)?;
         self.snapshot.frozen.extend(frozen);
         Ok(true)
@@ -55,7 +55,7 @@ impl Overlay {
     /// returns whether there was one.
     pub(crate) fn thaw_repositories(&mut self) -> Result<bool> {
         let members = frozen_group().members;
-        let frozen = self.snapshot.frozen.groups().filter(|(_, names)| **names == members);
+        let frozen = self.snapshot.frozen.groups();
         let mut candidates: Vec<Vec<u8>> = frozen.map(|(folder, _)| folder.to_vec()).collect();
         // An earlier release froze nothing, and its guests refreshed the index all the same.
         let dot_git = join(as_bytes(&self.view.project), b".git");

@@ -22,7 +22,7 @@ fn database() -> Scratch {
 }
 
 fn change_the_host(scratch: &Scratch) {
-    for path in ["db/head", "db/list2", "db/tree/c", "db/other"] {
+    for path in ["db/head", "db/list2", "db/tree/c", "db/other", "db/head.lock"] {
         scratch.write(path, "host");
     }
     fs::remove_file(scratch.project.join("db/tree/b")).unwrap();
@@ -56,6 +56,7 @@ fn any_change_to_a_member_freezes_the_group() {
                 guest.node("db/list2").is_err() && !guest.names("db").contains(&"list2".into())
             );
             assert_eq!(guest.read("db/other").unwrap(), "host");
+            assert!(guest.node("db/head.lock").is_err());
         };
         check(running);
         check(guest(&scratch));
