@@ -7,6 +7,7 @@ scenarios!(
     a_running_guest_hears_of_no_edit,
     the_copy_looks_like_the_project,
     a_partial_commit_a_fork_and_an_undo_keep_the_copy,
+    commits_land_on_what_the_user_did_meanwhile,
     a_policy_can_isolate,
     hidden_files_are_treated_as_without_it,
     what_cannot_be_isolated_is_refused,
@@ -95,6 +96,23 @@ fn a_partial_commit_a_fork_and_an_undo_keep_the_copy(host: &Host) {
     host.usrun(&["undo"]).ok();
     assert_eq!(look("work"), first);
     assert_eq!(host.usrun(&["status", "work"]).ok(), "M\ta\nM\tb\n");
+}
+
+fn commits_land_on_what_the_user_did_meanwhile(host: &Host) {
+    host.native(&format!("git init -qb main; {HISTORY}; git commit -qm three")).ok();
+    host.sandboxed(START, "true").ok();
+    host.native("sed -i s/9/user/ src/a; git commit -qam user; git gc -q --prune=now").ok();
+    // The file in the home folder stays behind, and keeps the overlay.
+    host.sandboxed(RESUME, "touch ~/note; sed -i s/1/first/ src/a; git commit -qam first").ok();
+    host.usrun(&["commit", "work"]).ok();
+    let second = "sed -i s/first/second/ src/a; git commit -qam second; git log -3 --format=%s";
+    assert_eq!(host.sandboxed(RESUME, second).ok(), "second\nfirst\nthree\n");
+    host.usrun(&["commit", "work"]).ok();
+    let look = "git fsck --strict --no-dangling; git status -s; git log -4 --format=%s; grep -v '[0-9]' src/a";
+    assert_eq!(host.native(look).ok(), "second\nfirst\nuser\nthree\nsecond\nuser\n");
+    host.sandboxed(RESUME, "git branch -qD side").ok();
+    host.usrun(&["commit", "work"]).ok();
+    assert_eq!(host.native("git branch").ok(), "* main\n");
 }
 
 fn a_policy_can_isolate(host: &Host) {
