@@ -113,6 +113,15 @@ fn holes_are_not_read(host: &Host) {
     assert_eq!(host.native("tail -c1 grown").ok(), "x");
 }
 
+/// Looking at every folder above each file anew would outlast the deadline.
+#[test]
+fn a_deep_tree_is_reviewed() {
+    let host = Host::new(User::Invoking);
+    let script = "deep=$(printf 'd/%.0s' {1..1900}); mkdir -p $deep; cd $deep; touch {1..2000}";
+    host.sandboxed(&["--name", "work", "--quiet"], script).ok();
+    assert_eq!(host.usrun(&["status"]).ok().lines().count(), 2000);
+}
+
 /// Runs a script that may mount, in namespaces of its own. `usrun` is on its PATH.
 pub fn with_mounts(script: &str) -> Output {
     let host = Host::new(User::Invoking);

@@ -188,8 +188,31 @@ impl Overlay {
         }
     }
 
+    /// Finds most missing files with one look at the host, however deep they would lie.
+    fn surely_lacks(&self, path: &[u8]) -> bool {
+        let Some(mut folder) = self.snapshot.nodes.get(&ROOT) else { return false };
+        let mut rest = names(path);
+        while let Some(name) = rest.next() {
+            let Some(entry) = folder.entries.get(name) else {
+                let Some(origin) = &folder.origin else { return true };
+                let mut path = join(origin, name);
+                rest.for_each(|name| path.extend(b"/".iter().chain(name)));
+                let at = self.lower.origin_at(&path);
+                return self.lower_stat(&at.folder, &at.name) == Ok(None);
+            };
+            let Some(node) = entry.node.and_then(|it| self.snapshot.nodes.get(&it)) else {
+                return true;
+            };
+            folder = node;
+        }
+        false
+    }
+
     /// What the guest sees at `path`, following no symlink.
     pub(super) fn guest_file_at(&self, path: &[u8]) -> Result<Option<GuestFile>> {
+        if self.surely_lacks(path) {
+            return Ok(None);
+        }
         let mut at = self.root_file()?;
         for name in names(path) {
             let Some(folder) = at.filter(|file| file.kind() == Kind::Directory) else {

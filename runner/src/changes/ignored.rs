@@ -13,8 +13,9 @@ use review::repository::{common_folder, git_folder, read_small_file};
 struct Folder {
     /// The last that matches decides.
     patterns: Vec<Pattern>,
-    /// Whether it is the top of a work tree, which the rules above it do not reach into.
-    is_top: bool,
+    path_length: usize,
+    /// The next folder up with patterns, short of leaving the work tree.
+    above: Option<usize>,
 }
 
 /// The rules of one side, read as they are needed.
@@ -23,7 +24,10 @@ pub(super) struct Rules<'a, 'r> {
     read: &'r dyn Fn(&Path) -> Option<Vec<u8>>,
     /// Gives the text of the user's own ignore file.
     global: &'r dyn Fn() -> Option<Vec<u8>>,
-    folders: HashMap<&'a Path, Folder>,
+    /// Only those with patterns, so that depth alone costs nothing.
+    folders: Vec<Folder>,
+    /// For each folder, the nearest of those at or above it.
+    nearest: HashMap<&'a Path, Option<usize>>,
     ignored_folders: HashMap<&'a Path, Option<&'a Path>>,
 }
 
@@ -33,7 +37,8 @@ impl<'a, 'r> Rules<'a, 'r> {
         read: &'r dyn Fn(&Path) -> Option<Vec<u8>>,
         global: &'r dyn Fn() -> Option<Vec<u8>>,
     ) -> Self {
-        Rules { project, read, global, folders: HashMap::new(), ignored_folders: HashMap::new() }
+        let (folders, nearest, ignored_folders) = Default::default();
+        Rules { project, read, global, folders, nearest, ignored_folders }
     }
 
     /// The topmost of `path` and its folders that is ignored.
@@ -57,18 +62,11 @@ impl<'a, 'r> Rules<'a, 'r> {
         } else if path.ends_with(".gitignore") {
             return None;
         }
-        let (project, bytes) = (self.project, path.as_os_str().as_bytes());
+        let bytes = path.as_os_str().as_bytes();
         let name_length = path.file_name()?.len();
-        for folder in path
-            .ancestors()
-            .skip(1)
-            .take_while(|it| it.as_os_str().len() >= project.as_os_str().len())
-        {
-            if !self.folders.contains_key(folder) {
-                self.folders.insert(folder, self.load(folder));
-            }
-            let Folder { patterns, is_top } = &self.folders[folder];
-            let relative = &bytes[folder.as_os_str().len()..];
+        let mut next = self.nearest(path.parent()?);
+        while let Some(Folder { patterns, path_length, above }) = next.map(|at| &self.folders[at]) {
+            let relative = &bytes[*path_length..];
             let relative = relative.strip_prefix(b"/").unwrap_or(relative);
             let matches = |pattern: &&Pattern| {
                 let (name, mode) =
@@ -83,14 +81,29 @@ impl<'a, 'r> Rules<'a, 'r> {
             };
             match patterns.iter().rev().find(matches) {
                 Some(pattern) => return (!pattern.is_negative()).then_some(path),
-                None if *is_top => break,
-                None => {}
+                None => next = *above,
             }
         }
         None
     }
 
-    fn load(&self, folder: &Path) -> Folder {
+    fn nearest(&mut self, folder: &'a Path) -> Option<usize> {
+        if let Some(&known) = self.nearest.get(folder) {
+            return known;
+        }
+        let (path_length, (patterns, is_top)) = (folder.as_os_str().len(), self.load(folder));
+        let goes_on = !is_top && path_length > self.project.as_os_str().len();
+        let mut nearest = folder.parent().filter(|_| goes_on).and_then(|above| self.nearest(above));
+        if !patterns.is_empty() {
+            let above = nearest.replace(self.folders.len());
+            self.folders.push(Folder { patterns, path_length, above });
+        }
+        self.nearest.insert(folder, nearest);
+        nearest
+    }
+
+    /// A folder's patterns, and whether it is the top of a work tree.
+    fn load(&self, folder: &Path) -> (Vec<Pattern>, bool) {
         let hosts = git_folder(folder);
         let is_top = hosts.is_some() || (self.read)(&folder.join(".git/HEAD")).is_some();
         let mut texts = Vec::new();
@@ -103,6 +116,6 @@ impl<'a, 'r> Rules<'a, 'r> {
         }
         texts.push((self.read)(&folder.join(".gitignore")));
         let patterns = texts.iter().flatten().flat_map(|text| gix_ignore::parse(text, false));
-        Folder { patterns: patterns.map(|(pattern, ..)| pattern).collect(), is_top }
+        (patterns.map(|(pattern, ..)| pattern).collect(), is_top)
     }
 }
