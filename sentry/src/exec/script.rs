@@ -21,26 +21,32 @@ fn trim_start(text: &[u8]) -> &[u8] {
     &text[text.iter().take_while(|byte| is_blank(byte)).count()..]
 }
 
+fn trim_end(text: &[u8]) -> &[u8] {
+    &text[..text.len() - text.iter().rev().take_while(|byte| is_blank(byte)).count()]
+}
+
 /// `None` if the file, of which `head` is the start, is not a script.
 pub fn parse(head: &[u8]) -> Result<Option<Shebang<'_>>> {
     let Some(text) = head[..head.len().min(LINE_SPACE)].strip_prefix(b"#!") else {
         return Ok(None);
     };
-    let end = text.iter().position(|&byte| byte == b'\n' || byte == 0);
-    let cut_off = end.is_none() && head.len() >= LINE_SPACE;
-    if cut_off && !trim_start(text).iter().any(is_blank) {
+    // Linux pads a short file with NULs, and overwrites the last byte of its buffer with one.
+    let last = LINE_SPACE - 3;
+    let end = text.iter().position(|&byte| byte == b'\n' || byte == 0).unwrap_or(text.len());
+    if end > last && !trim_start(text).iter().any(is_blank) {
         return Err(Errno::ENOEXEC);
     }
-    let line = trim_start(&text[..end.unwrap_or(text.len() - usize::from(cut_off))]);
-    let line = &line[..line.len() - line.iter().rev().take_while(|byte| is_blank(byte)).count()];
+    // It trims the line from the newline or the buffer's end, and so never in front of a NUL.
+    let ends_at_nul = end < last && text.get(end) != Some(&b'\n');
+    let line = trim_start(&text[..end.min(last)]);
+    let line = if ends_at_nul { line } else { trim_end(line) };
     let (interpreter, rest) = line.split_at(line.iter().position(is_blank).unwrap_or(line.len()));
-    if interpreter.is_empty() {
-        return Err(Errno::ENOEXEC);
+    match interpreter {
+        // To the kernel an empty path is the working directory, which cannot be executed.
+        [] if ends_at_nul => Err(Errno::EACCES),
+        [] => Err(Errno::ENOEXEC),
+        _ => Ok(Some(Shebang { interpreter, argument: rest.get(1..).map(trim_start) })),
     }
-    Ok(Some(Shebang {
-        interpreter,
-        argument: Some(trim_start(rest)).filter(|rest| !rest.is_empty()),
-    }))
 }
 
 #[cfg(test)]
