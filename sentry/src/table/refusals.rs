@@ -14,9 +14,12 @@ pub(super) fn add(table: &mut Builder) {
         fsopen, fsconfig, fsmount, fspick, mount_setattr,
     ]);
 
-    table.because("Reaches into other processes; the sentry is every task's tracer");
+    table.because("A task can have only one tracer, which is the sentry");
+    table.refuse(EPERM, &[ptrace]);
+
+    table.because("Can read or change another process's memory or descriptors");
     table.refuse(EPERM, &[
-        ptrace, process_vm_readv, process_vm_writev, process_madvise, process_mrelease,
+        process_vm_readv, process_vm_writev, process_madvise, process_mrelease,
         pidfd_getfd, kcmp, get_robust_list, move_pages, migrate_pages,
     ]);
 
@@ -24,18 +27,23 @@ pub(super) fn add(table: &mut Builder) {
     table.refuse(EPERM, &[
         reboot, kexec_load, kexec_file_load, init_module, finit_module, delete_module, swapon,
         swapoff, acct, syslog, vhangup, sethostname, setdomainname, settimeofday,
-        clock_settime, adjtimex, clock_adjtime, quotactl, quotactl_fd,
+        clock_settime, quotactl, quotactl_fd,
     ]);
+
+    table.because("Can set the host's clock, and the filter cannot tell that from a query");
+    table.refuse(EPERM, &[adjtimex, clock_adjtime]);
 
     table.because("Would watch the host's files and mounts; inotify is served in its place");
     table.refuse(EPERM, &[fanotify_init, fanotify_mark]);
 
-    table.because("A large kernel surface with a record of escapes, or one that acts unfiltered");
-    table.refuse(ENOSYS, &[
-        io_uring_setup, io_uring_enter, io_uring_register, io_setup, io_destroy, io_getevents,
-        io_pgetevents, io_submit, io_cancel, bpf, perf_event_open, userfaultfd, add_key,
-        request_key, keyctl, vmsplice, memfd_secret,
-    ]);
+    table.because("Its requests open files and sockets without passing the filter");
+    table.refuse(ENOSYS, &[io_uring_setup, io_uring_enter, io_uring_register]);
+
+    table.because("The kernel's keyrings hold the user's secrets, and are shared with the host");
+    table.refuse(ENOSYS, &[add_key, request_key, keyctl]);
+
+    table.because("A large kernel surface, or a common tool of kernel exploits");
+    table.refuse(ENOSYS, &[bpf, perf_event_open, userfaultfd, vmsplice]);
 
     table.because("A second filter or domain would act on the stub and on injected calls");
     table.refuse(ENOSYS, &[
@@ -54,14 +62,17 @@ pub(super) fn add(table: &mut Builder) {
         mq_notify, mq_getsetattr,
     ]);
 
-    table.because("Linux can be built without NUMA policies, so programs do without");
-    table.refuse(ENOSYS, &[mbind, set_mempolicy, get_mempolicy, set_mempolicy_home_node]);
+    table.because("Left out to keep the host's surface small; Linux can be built without it too");
+    table.refuse(ENOSYS, &[
+        io_setup, io_destroy, io_getevents, io_pgetevents, io_submit, io_cancel, mbind,
+        set_mempolicy, get_mempolicy, set_mempolicy_home_node, memfd_secret,
+    ]);
 
-    table.because("Not every processor has protection keys, so programs do without");
+    table.because("Left out to keep the host's surface small; many processors lack protection keys");
     table.refuse(ENOSPC, &[pkey_alloc]);
     table.refuse(ENOSYS, &[pkey_mprotect, pkey_free]);
 
-    table.because("Newer than Linux 5.19, so programs do without");
+    table.because("Not implemented; it is newer than Linux 6.1, so programs fall back on older calls");
     table.refuse(ENOSYS, &[
         cachestat, map_shadow_stack, mseal, futex_wake, futex_wait, futex_requeue, statmount,
         listmount, lsm_get_self_attr, lsm_set_self_attr, lsm_list_modules, setxattrat, getxattrat,
