@@ -60,7 +60,9 @@ const CARGO: Job = Job {
         printf '[package]\nname = "small"\nedition = "2021"\n[workspace]\n' > Cargo.toml
         printf '[profile.dev]\nincremental = false\n' >> Cargo.toml
         echo 'fn main() { println!("built") } #[test] fn adds() { assert_eq!(1 + 1, 2) }' > src/main.rs"#,
-    script: "cd crate; cargo build -q --offline; target/debug/small; cargo test -q --offline | grep -o '1 passed'",
+    // Natively, Cargo also reads the settings of the folders above the scratch folder.
+    script: "export CARGO_PROFILE_DEV_DEBUG=0 CARGO_PROFILE_TEST_DEBUG=0
+        cd crate; cargo build -q --offline; target/debug/small; cargo test -q --offline | grep -o '1 passed'",
     prints: "built\n1 passed\n",
     volatile: &[".rustc_info.json"],
 };
