@@ -5,7 +5,7 @@ use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
 use super::call::Call;
-use super::processes::target;
+use super::targets::target;
 use crate::abi::Pointer;
 use crate::abi::numbers::low_u32;
 use crate::task::{Capability, Identity, Ids, LAST_CAPABILITY, Reply};

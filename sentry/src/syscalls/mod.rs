@@ -24,6 +24,7 @@ pub mod signals;
 pub mod status;
 pub mod sync;
 pub mod system;
+mod targets;
 pub mod xattrs;
 
 pub use arguments::Argument;

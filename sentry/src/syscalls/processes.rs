@@ -1,6 +1,5 @@
 //! A process's own settings, and calls that name another.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use nix::Result;
@@ -10,6 +9,7 @@ use nix::unistd::Pid;
 
 use super::call::Call;
 use super::identity;
+use super::targets::{changeable, target};
 use crate::abi::{Address, Pointer};
 use crate::exec::{self, abi};
 use crate::host;
@@ -32,21 +32,6 @@ pub const PASSED_PRCTLS: &[i32] = {
         PR_GET_MDWE, PR_GET_SECCOMP,
     ]
 };
-
-/// The task that an id names, where 0 is the caller.
-pub fn target(call: &Call, id: i32) -> Result<Target> {
-    match id {
-        0 => Ok(Target::Live(call.task.clone())),
-        _ => call.services.tasks.find(Pid::from_raw(id)),
-    }
-}
-
-/// As [`target`], for a call that changes the task.
-pub fn changeable(call: &Call, target: &Target) -> Result<Arc<Task>> {
-    let task = target.live()?;
-    let permitted = task.process.role != Role::Init && call.identity.may_signal(&task.identity());
-    if permitted { Ok(task.clone()) } else { Err(Errno::EPERM) }
-}
 
 /// Safe with any memory: the new task is traced and filtered like its parent.
 pub fn fork(call: &Call) -> Result<Reply> {

@@ -5,7 +5,7 @@ use nix::Result;
 use nix::errno::Errno;
 
 use super::call::Call;
-use super::processes::{changeable, target};
+use super::targets::{changeable, target};
 use crate::abi::{Address, Pointer};
 use crate::host::{Scheduling, schedule};
 use crate::task::{Reply, Role, Target};
