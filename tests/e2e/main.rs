@@ -10,6 +10,7 @@ mod agents;
 mod applications;
 mod ask;
 mod audit;
+mod cgroups;
 mod choosing;
 mod commit;
 mod containment;
