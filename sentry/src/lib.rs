@@ -38,4 +38,7 @@ pub mod table;
 mod task;
 
 pub use boot::{launch, main_if_sentry};
+/// For the fuzz targets.
+#[doc(hidden)]
+pub use exec::{elf, script};
 pub use protocol::Channel;

@@ -8,11 +8,13 @@
 #[path = "../../stub/abi.rs"]
 pub mod abi;
 mod commands;
-mod elf;
+#[doc(hidden)]
+pub mod elf;
 mod launch_block;
 mod pending;
 mod program;
-mod script;
+#[doc(hidden)]
+pub mod script;
 mod stub;
 
 pub use commands::Commands;
