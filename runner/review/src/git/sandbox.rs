@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use bstr::ByteSlice;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
@@ -222,6 +223,7 @@ impl Command<'_> {
         }
         let settings = self.settings.iter().flat_map(|setting| ["-c".into(), setting.into()]);
         let [from, to] = self.files.each_ref().map(Option::as_ref);
+        let (name, start) = (self.args[0].clone(), Instant::now());
         let code = self.git.sandbox.borrow_mut().git(
             settings.chain(self.args).collect(),
             self.variables,
@@ -229,6 +231,7 @@ impl Command<'_> {
             [from.unwrap_or(&stdin), to.unwrap_or(&stdout), &stderr],
         )?;
 
+        tracing::debug!(code, time = ?start.elapsed(), "git {}", name.display());
         let read = |file: &mut File| {
             let (length, mut bytes) = (file.stream_position()?, Vec::new());
             file.rewind().and_then(|()| file.take(length).read_to_end(&mut bytes)).map(|_| bytes)
