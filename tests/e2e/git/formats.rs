@@ -1,7 +1,7 @@
 //! Many agents land one after another while the user commits too, in each format of repository.
 
 use super::Git;
-use crate::harness::{Execute, Host};
+use crate::harness::{Execute, Host, User};
 
 /// `scripts/test-git` asks for ten.
 fn agents() -> usize {
@@ -11,10 +11,11 @@ fn agents() -> usize {
 /// Each script makes the project from `../source`, which has history in the folders `in` and `out`.
 macro_rules! formats {
     ($($(#[$attribute:meta])* $name:ident: $script:literal,)*) => {
-        $(fn $name(host: &Host) {
-            agents_land(host, $script);
+        $(#[test]
+        $(#[$attribute])*
+        fn $name() {
+            agents_land(&Host::new(User::LockedDown), $script);
         })*
-        scenarios!($($(#[$attribute])* $name),*);
     };
 }
 

@@ -3,12 +3,7 @@
 //! `USRUN_TEST_SEEDS=FIRST..END` chooses other seeds.
 
 use super::{CHECK, DESCRIBE, Git};
-use crate::harness::Host;
-
-scenarios!(
-    random_work_lands_as_between_two_clones,
-    random_interleaved_work_lands_from_an_isolated_guest
-);
+use crate::harness::{Host, User};
 
 pub(super) fn seeds(usual: std::ops::Range<u64>) -> std::ops::Range<u64> {
     let Ok(text) = std::env::var("USRUN_TEST_SEEDS") else { return usual };
@@ -73,19 +68,21 @@ pub(super) fn step(random: &mut fastrand::Rng, side: char) -> String {
     format!("{{ {step}; }} >/dev/null 2>&1\n")
 }
 
-fn random_work_lands_as_between_two_clones(host: &Host) {
-    compare(host, false);
+#[test]
+fn random_work_lands_as_between_two_clones() {
+    compare(false);
 }
 
-fn random_interleaved_work_lands_from_an_isolated_guest(host: &Host) {
-    compare(host, true);
+#[test]
+fn random_interleaved_work_lands_from_an_isolated_guest() {
+    compare(true);
 }
 
-fn compare(host: &Host, is_isolated: bool) {
+fn compare(is_isolated: bool) {
     let mut landed = 0;
     for seed in seeds(0..6) {
         let (host, random) = (
-            &Host::new(host.user),
+            &Host::new(User::LockedDown),
             &mut fastrand::Rng::with_seed(seed * 2 + u64::from(is_isolated)),
         );
         let mut story = format!("seed {seed}\n");
@@ -120,5 +117,6 @@ fn compare(host: &Host, is_isolated: bool) {
         }
         assert_eq!(host.describe(), before, "{story}");
     }
+    println!("{landed} landed, and the others conflicted in the clones too");
     assert!(landed > 0);
 }
