@@ -152,30 +152,30 @@ impl Unsettled {
     }
 }
 
-/// The right to change the host.
-struct Turn<'a> {
+/// Held while a commit or an undo changes the host.
+struct CommitLock<'a> {
     state: &'a State,
     _lock: Lock,
     _project: Option<ProjectLock>,
 }
 
-impl<'a> Turn<'a> {
+impl<'a> CommitLock<'a> {
     /// Waits for the state folder's other commits.
-    fn wait(state: &'a State) -> Result<Turn<'a>> {
+    fn wait(state: &'a State) -> Result<CommitLock<'a>> {
         crate::reserve::release(state.path());
         state::make_private_folder(&folder(state))?;
         let lock = folder(state).join("lock");
-        Ok(Turn { state, _lock: Lock::take(&lock).at("lock", &lock)?, _project: None })
+        Ok(CommitLock { state, _lock: Lock::take(&lock).at("lock", &lock)?, _project: None })
     }
 
     /// Waits for other commits to `project`, and settles those that were cut off. `held` names
     /// the overlay whose lock the caller has.
-    fn take(state: &'a State, project: &Path, held: Option<&str>) -> Result<Turn<'a>> {
-        let turn = Turn::wait(state)?;
+    fn take(state: &'a State, project: &Path, held: Option<&str>) -> Result<CommitLock<'a>> {
+        let commit_lock = CommitLock::wait(state)?;
         let is_in_the_way = |it: &Unsettled| it.record.project(state).as_deref() == Some(project);
-        match turn.recover(held)?.1.into_iter().find(is_in_the_way) {
+        match commit_lock.recover(held)?.1.into_iter().find(is_in_the_way) {
             Some(unsettled) => Err(unsettled.into_error(state)),
-            None => Ok(Turn { _project: Some(ProjectLock::take(project)), ..turn }),
+            None => Ok(CommitLock { _project: Some(ProjectLock::take(project)), ..commit_lock }),
         }
     }
 
@@ -264,7 +264,7 @@ pub(crate) fn recover(state: &State) -> Result<Vec<String>> {
     }
     let path = folder(state).join("lock");
     let Some(lock) = Lock::try_take(&path).at("lock", &path)? else { return Ok(Vec::new()) };
-    let (lines, failures) = Turn { state, _lock: lock, _project: None }.recover(None)?;
+    let (lines, failures) = CommitLock { state, _lock: lock, _project: None }.recover(None)?;
     match failures.into_iter().find(|unsettled| unsettled.is_new) {
         Some(unsettled) => Err(unsettled.into_error(state)),
         None => Ok(lines),
@@ -274,8 +274,8 @@ pub(crate) fn recover(state: &State) -> Result<Vec<String>> {
 /// Forgets how to undo the commits made before `time`, and returns their number. One that is
 /// unsettled stays, as it may hold the only copy of the user's files.
 pub(crate) fn forget_before(state: &State, time: SystemTime) -> Result<usize> {
-    let turn = Turn::wait(state)?;
-    let (_, unsettled) = turn.recover(None)?;
+    let commit_lock = CommitLock::wait(state)?;
+    let (_, unsettled) = commit_lock.recover(None)?;
     let mut records = Record::all(state)?;
     records.retain(|record| {
         record.time <= time && !unsettled.iter().any(|each| each.record.folder == record.folder)
@@ -305,7 +305,7 @@ impl LockedOverlay {
         options: &CommitOptions,
         mut progress: impl FnMut(Progress),
     ) -> Result<Report> {
-        let turn = Turn::take(self.state(), self.project(), Some(self.name()))?;
+        let commit_lock = CommitLock::take(self.state(), self.project(), Some(self.name()))?;
         if !self.store().exists() {
             return Ok(Report::default());
         }
@@ -314,7 +314,7 @@ impl LockedOverlay {
         let view = self.view()?;
         self.note_commit(&options)?;
         let record = Record::create(self)?;
-        let report = turn.run(&record, || {
+        let report = commit_lock.run(&record, || {
             review::commit(&self.store(), &view, &record.undo(), &options, &mut progress)
         })?;
         if options.branch.is_none() && record.undo().exists() {
@@ -335,12 +335,12 @@ impl State {
     /// Reverts the last commit to `project`, and returns its changes to an overlay. It refuses
     /// to overwrite later edits.
     pub fn undo(&self, project: &Path, mut progress: impl FnMut(Progress)) -> Result<Undone> {
-        let turn = Turn::take(self, project, None)?;
+        let commit_lock = CommitLock::take(self, project, None)?;
         let last = Record::of_project(self, project)?.into_iter().next();
         let (record, metadata) = last.ok_or(Error::Review(review::Error::NothingToUndo))?;
         let mut undo_into = |overlay: &LockedOverlay| {
             let launcher = overlay.git_launcher();
-            turn.run(&record, || {
+            commit_lock.run(&record, || {
                 review::undo(&record.undo(), &overlay.store(), Some(&*launcher), &mut progress)
             })
         };

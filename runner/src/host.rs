@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::Result;
 pub use crate::limits::cgroup::{REMEDY as CGROUP_REMEDY, delegated as delegated_cgroup};
-use crate::view::{Surroundings, anonymous_view};
+use crate::view::{ViewInputs, anonymous_view};
 
 /// An absolute path with its symlinks followed, as far as it exists.
 pub fn resolve(path: &Path) -> PathBuf {
@@ -17,15 +17,9 @@ pub fn resolve(path: &Path) -> PathBuf {
 pub fn anonymous_roots(shown: &[PathBuf]) -> Vec<PathBuf> {
     let nowhere = Path::new("/nonexistent");
     let variables = &BTreeMap::new();
-    let surroundings = Surroundings {
-        project: nowhere,
-        home: None,
-        variables,
-        programs: &[],
-        tracked: &[],
-        shown,
-    };
-    anonymous_view(&surroundings, nowhere).readable_roots()
+    let inputs =
+        ViewInputs { project: nowhere, home: None, variables, programs: &[], tracked: &[], shown };
+    anonymous_view(&inputs, nowhere).readable_roots()
 }
 
 /// The bytes that a folder takes on disk, with all that is below it.

@@ -1,6 +1,6 @@
 //! The `usrun` command line, built on the library's public interface and no part of it.
 
-mod aftermath;
+mod after_run;
 mod args;
 mod ask;
 mod commit;

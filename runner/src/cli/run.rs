@@ -12,7 +12,7 @@ use super::args::RunOptions;
 use super::diagnostics::{self, say};
 use super::signals::{Forwarder, Inherited};
 use super::streams::{Streams, Terminal};
-use super::{EXIT_FAILED, EXIT_TIMED_OUT, aftermath, ask, flags, report};
+use super::{EXIT_FAILED, EXIT_TIMED_OUT, after_run, ask, flags, report};
 
 /// The most hosts that the closing summary offers to remember.
 const MAX_OFFERED: usize = 8;
@@ -44,7 +44,7 @@ pub(super) fn run(state: State, options: RunOptions) -> Result<u8> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.to("start the event loop")?;
     let (finished, status) = runtime.block_on(run_in(&policy, &command, state))?;
-    Ok(if aftermath::settle(finished, &policy)? { status } else { EXIT_FAILED })
+    Ok(if after_run::finish(finished, &policy)? { status } else { EXIT_FAILED })
 }
 
 /// Offers to remember refused hosts, where a package manager's profile may have missed them.

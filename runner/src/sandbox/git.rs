@@ -24,7 +24,7 @@ use crate::network::{Asking, Uplink};
 use crate::overlay::Overlay;
 use crate::policy::Place;
 use crate::spec::Spec;
-use crate::view::{Surroundings, anonymous_view, show_git_folder};
+use crate::view::{ViewInputs, anonymous_view, show_git_folder};
 
 /// The limits of one sandbox: for the user's own repositories, and for a service's clients'.
 const MEMORY: [u64; 2] = [8 << 30, 1 << 30];
@@ -66,7 +66,7 @@ impl GitLauncher {
         let (overlay, home) = (&self.overlay, crate::state::home());
         let mut view = overlay.view()?;
         if view.image().is_some() {
-            let surroundings = Surroundings {
+            let inputs = ViewInputs {
                 project: overlay.project(),
                 home: home.as_deref(),
                 variables: &Default::default(),
@@ -74,7 +74,7 @@ impl GitLauncher {
                 shown: &[],
                 tracked: &[],
             };
-            view = anonymous_view(&surroundings, Path::new("/home/sandbox"));
+            view = anonymous_view(&inputs, Path::new("/home/sandbox"));
             if !overlay.is_anonymous().unwrap_or_default() {
                 show_git_folder(&mut view);
             }

@@ -24,7 +24,7 @@ pub(crate) use self::project::{is_work_tree, project_of, show_git_folder};
 
 /// What a default view is built from.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Surroundings<'a> {
+pub(crate) struct ViewInputs<'a> {
     /// See [`project_of`].
     pub(crate) project: &'a Path,
     /// The user's home folder.
@@ -40,7 +40,7 @@ pub(crate) struct Surroundings<'a> {
     pub(crate) tracked: &'a [PathBuf],
 }
 
-impl Surroundings<'_> {
+impl ViewInputs<'_> {
     /// The value of a variable, if it is an absolute path.
     fn path_in(&self, variable: &str) -> Option<&Path> {
         self.variables.get(OsStr::new(variable)).map(Path::new).filter(|path| path.is_absolute())
@@ -88,38 +88,38 @@ impl Surroundings<'_> {
 }
 
 /// Builds the default view.
-pub(crate) fn default_view(surroundings: &Surroundings) -> View {
-    let mut view = View::new(surroundings.project);
+pub(crate) fn default_view(inputs: &ViewInputs) -> View {
+    let mut view = View::new(inputs.project);
     for (folder, mode) in places::PRIVATE {
         view.private(folder, *mode);
     }
-    show_system(&mut view, surroundings);
-    show_home(&mut view, surroundings);
-    programs::show(&mut view, surroundings);
+    show_system(&mut view, inputs);
+    show_home(&mut view, inputs);
+    programs::show(&mut view, inputs);
     show_git_folder(&mut view);
-    let secret_settings = show_settings(&mut view, surroundings);
-    hide_credentials(&mut view, surroundings, secret_settings);
+    let secret_settings = show_settings(&mut view, inputs);
+    hide_credentials(&mut view, inputs, secret_settings);
     view
 }
 
 /// Builds a view with nothing of the user's but the project and the shown paths, and an empty
 /// folder at `guest_home`. Neither variables nor programs nor the project's files add to it.
-pub(crate) fn anonymous_view(surroundings: &Surroundings, guest_home: &Path) -> View {
-    let surroundings = &Surroundings { variables: &BTreeMap::new(), ..*surroundings };
-    let mut view = View::new(surroundings.project);
+pub(crate) fn anonymous_view(inputs: &ViewInputs, guest_home: &Path) -> View {
+    let inputs = &ViewInputs { variables: &BTreeMap::new(), ..*inputs };
+    let mut view = View::new(inputs.project);
     for (folder, mode) in places::PRIVATE {
         view.private(folder, *mode);
     }
     view.private(guest_home, 0o700);
-    show_system(&mut view, surroundings);
-    hide_credentials(&mut view, surroundings, Vec::new());
+    show_system(&mut view, inputs);
+    hide_credentials(&mut view, inputs, Vec::new());
     view
 }
 
 /// Builds a view of the unpacked `image`, with the project and the shown paths mounted in it.
 /// `guest_home` exists there even if the image lacks it.
-pub(crate) fn image_view(surroundings: &Surroundings, image: &Path, guest_home: &Path) -> View {
-    let mut view = View::over_image(image, surroundings.project);
+pub(crate) fn image_view(inputs: &ViewInputs, image: &Path, guest_home: &Path) -> View {
+    let mut view = View::over_image(image, inputs.project);
     for (folder, mode) in places::PRIVATE {
         view.private(folder, *mode);
     }
@@ -127,7 +127,7 @@ pub(crate) fn image_view(surroundings: &Surroundings, image: &Path, guest_home: 
     for folder in [guest_home, Path::new("/etc")] {
         view.show_empty(folder);
     }
-    hide_credentials(&mut view, surroundings, Vec::new());
+    hide_credentials(&mut view, inputs, Vec::new());
     view
 }
 
@@ -137,7 +137,7 @@ fn show_existing(view: &mut View, path: impl AsRef<Path>) {
     }
 }
 
-fn show_system(view: &mut View, surroundings: &Surroundings) {
+fn show_system(view: &mut View, inputs: &ViewInputs) {
     for folder in places::SYSTEM {
         show_existing(view, folder);
     }
@@ -145,31 +145,31 @@ fn show_system(view: &mut View, surroundings: &Surroundings) {
         view.show_empty(link);
     }
     for variable in places::CERTIFICATE_VARIABLES {
-        if let Some(path) = surroundings.path_in(variable)
+        if let Some(path) = inputs.path_in(variable)
             && !places::is_in_system(path)
-            && !surroundings.is_too_wide(path)
-            && !surroundings.leaves_project(path)
+            && !inputs.is_too_wide(path)
+            && !inputs.leaves_project(path)
         {
             view.show(path);
         }
     }
 }
 
-fn show_home(view: &mut View, surroundings: &Surroundings) {
-    if let Some(home) = surroundings.home {
+fn show_home(view: &mut View, inputs: &ViewInputs) {
+    if let Some(home) = inputs.home {
         view.show_empty(home);
     }
-    for path in places::HOME_SHOWN.iter().flat_map(|entry| surroundings.locate(entry)) {
-        if path.exists() && !surroundings.is_too_wide(&path) {
+    for path in places::HOME_SHOWN.iter().flat_map(|entry| inputs.locate(entry)) {
+        if path.exists() && !inputs.is_too_wide(&path) {
             view.show(path);
         }
     }
 }
 
 /// Shows the user's settings files, and returns those that it left out for a credential in them.
-fn show_settings(view: &mut View, surroundings: &Surroundings) -> Vec<PathBuf> {
+fn show_settings(view: &mut View, inputs: &ViewInputs) -> Vec<PathBuf> {
     let (harmless, secret): (Vec<_>, _) = (places::HOME_SETTINGS.iter())
-        .flat_map(|entry| surroundings.locate(entry))
+        .flat_map(|entry| inputs.locate(entry))
         .filter_map(|path| Some((read_small_file(&path)?, path)))
         .partition(|(text, _)| !places::mentions_credential(text));
     for (_, path) in harmless {
@@ -179,9 +179,9 @@ fn show_settings(view: &mut View, surroundings: &Surroundings) -> Vec<PathBuf> {
 }
 
 /// Adds the rules that hide, and those that show what the user chose, the narrowest last.
-fn hide_credentials(view: &mut View, surroundings: &Surroundings, secret_settings: Vec<PathBuf>) {
-    let home = surroundings.home.and_then(|home| home.canonicalize().ok());
-    let resolved = Surroundings { home: home.as_deref(), ..*surroundings };
+fn hide_credentials(view: &mut View, inputs: &ViewInputs, secret_settings: Vec<PathBuf>) {
+    let home = inputs.home.and_then(|home| home.canonicalize().ok());
+    let resolved = ViewInputs { home: home.as_deref(), ..*inputs };
     let mut secrets: Vec<PathBuf> = (places::SYSTEM_SECRETS.iter().map(PathBuf::from))
         .chain(places::HOME_SECRETS.iter().flat_map(|entry| resolved.locate(entry)))
         .chain(places::SECRET_VARIABLES.iter().filter_map(|v| Some(resolved.path_in(v)?.into())))
@@ -197,7 +197,7 @@ fn hide_credentials(view: &mut View, surroundings: &Surroundings, secret_setting
 
     let project = view.project.clone();
     let chosen: Vec<PathBuf> =
-        (surroundings.shown.iter().chain([&project])).map(|path| resolve(path)).collect();
+        (inputs.shown.iter().chain([&project])).map(|path| resolve(path)).collect();
     if view.image().is_some() {
         // What the image has at such a path is no secret of the host's.
         secrets.retain(|secret| chosen.iter().any(|shown| secret.starts_with(shown)));
@@ -210,8 +210,8 @@ fn hide_credentials(view: &mut View, surroundings: &Surroundings, secret_setting
         view.add_rule(path, !is_chosen);
     }
 
-    hide_env_files(view, surroundings.tracked);
-    for path in surroundings.shown {
+    hide_env_files(view, inputs.tracked);
+    for path in inputs.shown {
         if path.is_dir() {
             view.show(path)
         } else {

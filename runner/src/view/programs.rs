@@ -7,46 +7,46 @@ use std::path::{Path, PathBuf};
 
 use vfs::View;
 
-use super::{Surroundings, places, show_existing};
+use super::{ViewInputs, places, show_existing};
 
 /// What an installation keeps beside its `bin`.
 const BESIDE_BIN: &[&str] = &["lib", "lib64", "libexec", "include", "pyvenv.cfg"];
 
-pub(super) fn show(view: &mut View, surroundings: &Surroundings) {
-    let path = surroundings.variables.get(OsStr::new("PATH")).cloned().unwrap_or_default();
+pub(super) fn show(view: &mut View, inputs: &ViewInputs) {
+    let path = inputs.variables.get(OsStr::new("PATH")).cloned().unwrap_or_default();
     let folders: BTreeSet<PathBuf> =
         std::env::split_paths(&path).filter(|folder| folder.is_absolute()).collect();
-    let mut shower = Shower { view, surroundings, prefixes: BTreeSet::new() };
+    let mut finder = ProgramFinder { view, inputs, prefixes: BTreeSet::new() };
     for folder in &folders {
-        shower.show_folder(folder);
+        finder.show_folder(folder);
     }
-    for program in surroundings.programs {
-        shower.show_program(program);
+    for program in inputs.programs {
+        finder.show_program(program);
     }
 }
 
-struct Shower<'a> {
+struct ProgramFinder<'a> {
     view: &'a mut View,
-    surroundings: &'a Surroundings<'a>,
+    inputs: &'a ViewInputs<'a>,
     /// The installations already shown.
     prefixes: BTreeSet<PathBuf>,
 }
 
-impl Shower<'_> {
+impl ProgramFinder<'_> {
     fn show_folder(&mut self, folder: &Path) {
         // The distribution's folders are large, and their links stay within the system.
         if ["/bin", "/sbin", "/usr/bin", "/usr/sbin"].iter().any(|known| folder == Path::new(known))
         {
             return;
         }
-        let project = self.surroundings.project;
-        if self.surroundings.is_named_in_project(folder) {
+        let project = self.inputs.project;
+        if self.inputs.is_named_in_project(folder) {
             // It may be a symlink that a guest made.
             if !folder.canonicalize().is_ok_and(|real| real.starts_with(project)) {
                 return;
             }
         } else if !places::is_in_system(folder) {
-            if self.surroundings.is_too_wide(folder) {
+            if self.inputs.is_too_wide(folder) {
                 return;
             }
             self.view.show(folder);
@@ -65,7 +65,7 @@ impl Shower<'_> {
     fn show_program(&mut self, program: &Path) {
         let Ok(target) = program.canonicalize() else { return };
         let is_target_shown =
-            places::is_in_system(&target) || target.starts_with(self.surroundings.project);
+            places::is_in_system(&target) || target.starts_with(self.inputs.project);
         if is_target_shown && places::is_in_system(program) {
             return;
         }
@@ -74,7 +74,7 @@ impl Shower<'_> {
         // mode of a program.
         let is_installed = metadata.mode() & 0o111 != 0
             && target.parent().is_some_and(|folder| folder.ends_with("bin"));
-        if !metadata.is_file() || !is_installed && self.surroundings.is_named_in_project(program) {
+        if !metadata.is_file() || !is_installed && self.inputs.is_named_in_project(program) {
             return;
         }
         self.view.show(program);
@@ -91,7 +91,7 @@ impl Shower<'_> {
     /// If `bin` is an installation's program folder, shows it with its libraries.
     fn show_installation(&mut self, bin: &Path) {
         let Some(prefix) = bin.parent().filter(|_| bin.ends_with("bin")) else { return };
-        if !self.prefixes.insert(prefix.to_owned()) || self.surroundings.is_too_wide(prefix) {
+        if !self.prefixes.insert(prefix.to_owned()) || self.inputs.is_too_wide(prefix) {
             return;
         }
         self.view.show(bin);

@@ -1,7 +1,7 @@
 //! The tracer's loop. It keeps the set of traced tasks, and passes each stop to its [`Tracee`].
 //!
-//! Its state is its own and has no lock. Whatever must happen later is a timer, so that no task's
-//! wait delays another's.
+//! Its state is its own and has no lock. Whatever must happen later is a timer. It waits in one
+//! case: a dead task's id stays reserved until a continued call that names it has run.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

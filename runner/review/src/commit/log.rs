@@ -300,7 +300,7 @@ impl UndoLog {
 
 /// What a temporary name beside a step's path holds.
 #[derive(Clone, Copy)]
-pub enum Beside {
+pub enum TempFile {
     New,
     Old,
     /// A copy of the old file that is not yet whole.
@@ -336,14 +336,14 @@ impl Plan {
         below(path, top).map(|_| (after - 1, &path[top.len()..]))
     }
 
-    pub fn beside(&self, step: usize, what: Beside) -> Vec<u8> {
+    pub fn temp_path(&self, step: usize, what: TempFile) -> Vec<u8> {
         let token = &self.token;
         let name = match what {
-            Beside::New => format!(".usrun-{token}-{step}.new"),
-            Beside::Old => format!(".usrun-{token}-{step}.old"),
-            Beside::Partial => format!(".usrun-{token}-{step}.part"),
-            Beside::Edited => format!("usrun-{token}-{step}.edited"),
-            Beside::Earlier => format!("usrun-{token}-{step}.earlier"),
+            TempFile::New => format!(".usrun-{token}-{step}.new"),
+            TempFile::Old => format!(".usrun-{token}-{step}.old"),
+            TempFile::Partial => format!(".usrun-{token}-{step}.part"),
+            TempFile::Edited => format!("usrun-{token}-{step}.edited"),
+            TempFile::Earlier => format!("usrun-{token}-{step}.earlier"),
         };
         join(split(&self.steps[step].path).0, name.as_bytes())
     }
@@ -400,7 +400,7 @@ mod tests {
             let plan =
                 Plan { token: Plan::token_at(Time::now()), steps: vec![step], ..Plan::default() };
             let mut log = UndoLog::create(&undo, plan).unwrap();
-            let new = log.plan.beside(0, Beside::New);
+            let new = log.plan.temp_path(0, TempFile::New);
             fs::write(&file, "old").and(fs::write(as_path(&new), "newer")).unwrap();
             let staged = Fingerprint::of(&new, &new, &crate::files::stat(&new).unwrap().unwrap());
             let placed = Placed::from_iter([(as_bytes(&file).into(), staged)]);

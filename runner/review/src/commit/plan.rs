@@ -8,7 +8,7 @@ use std::path::Path;
 
 use rustc_hash::FxHashSet;
 
-use super::log::{Beside, FolderChange, FolderStatus, Move, Plan, Step};
+use super::log::{FolderChange, FolderStatus, Move, Plan, Step, TempFile};
 use super::select::Selection;
 use crate::compare::{Comparison, Difference, position};
 use crate::guest_file::{GuestFile, SETID_BITS, may_give_away, user_xattrs};
@@ -80,7 +80,7 @@ fn build<'a>(plan: &Plan, path: &[u8], source: Source<'a>) -> Build<'a> {
     let suffix = &path[plan.steps[step].path.len()..];
     Build {
         path: path.to_vec(),
-        staged_at: [&plan.beside(step, Beside::New), suffix].concat(),
+        staged_at: [&plan.temp_path(step, TempFile::New), suffix].concat(),
         source,
     }
 }

@@ -14,7 +14,7 @@ use vfs::bytes_path::{as_bytes, as_path, split};
 use vfs::store::record::MAX_MERGE_SIZE;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
+enum Disposition {
     /// It stays in the overlay, and nothing that needs it can be taken.
     Held,
     /// It stays in the overlay unless something that is taken needs it.
@@ -29,7 +29,7 @@ enum Fate {
 }
 
 pub struct Selection {
-    fates: Vec<Fate>,
+    dispositions: Vec<Disposition>,
     /// The text to write where both sides' edits were merged.
     pub merged: FxHashMap<usize, Vec<u8>>,
     pub conflicts: Vec<Conflict>,
@@ -37,16 +37,22 @@ pub struct Selection {
 
 impl Selection {
     pub fn takes(&self, difference: usize) -> bool {
-        self.fates[difference] == Fate::Taken
+        self.dispositions[difference] == Disposition::Taken
     }
 
     /// Whether the host gets it, as a file or by its meaning.
     pub fn applies(&self, difference: usize) -> bool {
-        matches!(self.fates[difference], Fate::Taken | Fate::Crossed | Fate::Copied)
+        matches!(
+            self.dispositions[difference],
+            Disposition::Taken | Disposition::Crossed | Disposition::Copied
+        )
     }
 
     pub fn leaves(&self, difference: usize) -> bool {
-        matches!(self.fates[difference], Fate::Held | Fate::Left | Fate::Copied)
+        matches!(
+            self.dispositions[difference],
+            Disposition::Held | Disposition::Left | Disposition::Copied
+        )
     }
 }
 
@@ -72,7 +78,11 @@ impl<'a> Selector<'a> {
         let renames = changes.iter().filter_map(|each| Some((each.difference, each.renamed_from?)));
         let partners = renames.flat_map(|(to, from)| [(to, from), (from, to)]).collect();
         let (merged, conflicts, matched) = Default::default();
-        let selection = Selection { fates: vec![Fate::Held; differences.len()], merged, conflicts };
+        let selection = Selection {
+            dispositions: vec![Disposition::Held; differences.len()],
+            merged,
+            conflicts,
+        };
         let mut selector = Selector { overlay, differences, changes, partners, selection, matched };
         selector.take_asked(request);
         selector
@@ -119,15 +129,15 @@ impl<'a> Selector<'a> {
         Ok(Selection { conflicts, ..self.selection })
     }
 
-    fn fate(&self, index: usize) -> Fate {
-        self.selection.fates[index]
+    fn disposition(&self, index: usize) -> Disposition {
+        self.selection.dispositions[index]
     }
 
-    /// Sets the fate of a difference, and of the other half of its rename.
-    fn decide(&mut self, index: usize, fate: Fate) {
-        self.selection.fates[index] = fate;
+    /// Sets the disposition of a difference, and of the other half of its rename.
+    fn decide(&mut self, index: usize, disposition: Disposition) {
+        self.selection.dispositions[index] = disposition;
         if let Some(&partner) = self.partners.get(&index) {
-            self.selection.fates[partner] = fate;
+            self.selection.dispositions[partner] = disposition;
         }
     }
 
@@ -153,26 +163,30 @@ impl<'a> Selector<'a> {
             let is_held = change.hold.is_some_and(|hold| {
                 !hold.can_be_released() || !(options.all || names.iter().any(releases))
             });
-            let fate = match (is_held, options.paths.is_empty() || !names.is_empty()) {
-                (true, _) => Fate::Held,
-                (false, true) => Fate::Taken,
-                (false, false) => Fate::Left,
+            let disposition = match (is_held, options.paths.is_empty() || !names.is_empty()) {
+                (true, _) => Disposition::Held,
+                (false, true) => Disposition::Taken,
+                (false, false) => Disposition::Left,
             };
             // `--all` with paths releases only what they name.
-            let fate = if fate == Fate::Left && change.hold.is_some() { Fate::Held } else { fate };
-            self.decide(change.difference, fate);
+            let disposition = if disposition == Disposition::Left && change.hold.is_some() {
+                Disposition::Held
+            } else {
+                disposition
+            };
+            self.decide(change.difference, disposition);
         }
     }
 
     fn take_verdicts(&mut self, repositories: &Repositories, landing: &Landing) {
         for (path, verdict) in &landing.verdicts {
             let Some(index) = position(self.differences, path) else { continue };
-            self.selection.fates[index] = match verdict {
-                Verdict::Taken if self.differences[index].barred.is_none() => Fate::Taken,
-                Verdict::Crossed => Fate::Crossed,
-                Verdict::Copied => Fate::Copied,
-                Verdict::Dropped => Fate::Dropped,
-                Verdict::Taken | Verdict::Stays => Fate::Held,
+            self.selection.dispositions[index] = match verdict {
+                Verdict::Taken if self.differences[index].barred.is_none() => Disposition::Taken,
+                Verdict::Crossed => Disposition::Crossed,
+                Verdict::Copied => Disposition::Copied,
+                Verdict::Dropped => Disposition::Dropped,
+                Verdict::Taken | Verdict::Stays => Disposition::Held,
             };
         }
         for git_dir in &landing.created {
@@ -180,7 +194,7 @@ impl<'a> Selector<'a> {
             if let Some(above) =
                 above.filter(|&at| self.is_mere_folder(at) && repositories.owner(at).is_none())
             {
-                self.decide(above, Fate::Taken);
+                self.decide(above, Disposition::Taken);
             }
         }
     }
@@ -208,13 +222,13 @@ impl<'a> Selector<'a> {
             let below = is_replaced.then(|| descendants(self.differences, index));
             let above = self.new_folder_above(index);
             for needed in below.into_iter().flatten().chain(above) {
-                let is_free = match self.fate(needed) {
-                    Fate::Left | Fate::Dropped | Fate::Crossed => true,
-                    Fate::Held => Some(needed) == above && self.is_mere_folder(needed),
-                    Fate::Taken | Fate::Copied => false,
+                let is_free = match self.disposition(needed) {
+                    Disposition::Left | Disposition::Dropped | Disposition::Crossed => true,
+                    Disposition::Held => Some(needed) == above && self.is_mere_folder(needed),
+                    Disposition::Taken | Disposition::Copied => false,
                 };
                 if is_free {
-                    self.decide(needed, Fate::Taken);
+                    self.decide(needed, Disposition::Taken);
                     pending.extend([needed].iter().chain(self.partners.get(&needed)));
                 }
             }
@@ -226,26 +240,29 @@ impl<'a> Selector<'a> {
         let count = self.differences.len();
         loop {
             let mut changed = false;
-            let mut refuse = |this: &mut Self, index, fate| {
-                this.decide(index, fate);
+            let mut refuse = |this: &mut Self, index, disposition| {
+                this.decide(index, disposition);
                 changed = true;
             };
             for index in (0..count).rev() {
                 if !self.selection.takes(index) || !self.differences[index].removes_folder() {
                     continue;
                 }
-                let below = || descendants(self.differences, index).map(|below| self.fate(below));
-                if below().any(|fate| matches!(fate, Fate::Held | Fate::Left)) {
-                    refuse(self, index, Fate::Held);
-                } else if below().any(|fate| fate != Fate::Taken) {
-                    refuse(self, index, Fate::Dropped);
+                let below =
+                    || descendants(self.differences, index).map(|below| self.disposition(below));
+                if below()
+                    .any(|disposition| matches!(disposition, Disposition::Held | Disposition::Left))
+                {
+                    refuse(self, index, Disposition::Held);
+                } else if below().any(|disposition| disposition != Disposition::Taken) {
+                    refuse(self, index, Disposition::Dropped);
                 }
             }
             for index in 0..count {
                 if self.selection.takes(index)
                     && self.new_folder_above(index).is_some_and(|at| !self.selection.takes(at))
                 {
-                    refuse(self, index, Fate::Held);
+                    refuse(self, index, Disposition::Held);
                 }
             }
             if !changed {

@@ -13,7 +13,7 @@ use vfs::host::{self, if_present};
 use vfs::store::Context;
 use vfs::{Kind, Stat};
 
-use super::log::{Beside, Fingerprint, Phase, Step, UndoLog};
+use super::log::{Fingerprint, Phase, Step, TempFile, UndoLog};
 use super::replaced::{conflict, refuse};
 use crate::files::{self, exists, remove_tree};
 use crate::moving::{is_refused, move_tree};
@@ -30,7 +30,7 @@ pub struct Swap<'a> {
 
 impl<'a> Swap<'a> {
     pub fn new(log: &'a UndoLog, index: usize) -> Swap<'a> {
-        let [new, old] = [Beside::New, Beside::Old].map(|what| log.plan.beside(index, what));
+        let [new, old] = [TempFile::New, TempFile::Old].map(|what| log.plan.temp_path(index, what));
         Swap { log, index, step: &log.plan.steps[index], new, old, kept: log.kept(index) }
     }
 
@@ -132,7 +132,7 @@ impl<'a> Swap<'a> {
         }
         if exists(&self.old)? {
             move_tree(&self.old, path)?;
-            self.set_aside(&self.old, Beside::Earlier)?;
+            self.set_aside(&self.old, TempFile::Earlier)?;
         }
         // A moved file is staged as a second name of the user's own.
         let has_other_name = |found: Stat| found.kind() != Kind::Directory && found.nlink > 1;
@@ -140,7 +140,7 @@ impl<'a> Swap<'a> {
             && files::stat(&self.new)?.is_some_and(|found| !has_other_name(found))
             && !self.is_staged(&self.new)?
         {
-            self.set_aside(&self.new, Beside::Edited)?;
+            self.set_aside(&self.new, TempFile::Edited)?;
         }
         remove_tree(&self.new)
     }
@@ -164,8 +164,8 @@ impl<'a> Swap<'a> {
     }
 
     /// Gives what is left at a temporary name one that lasts, and tells the user.
-    fn set_aside(&self, temporary: &[u8], what: Beside) -> Result<()> {
-        let (path, lasting) = (as_path(&self.step.path), self.log.plan.beside(self.index, what));
+    fn set_aside(&self, temporary: &[u8], what: TempFile) -> Result<()> {
+        let (path, lasting) = (as_path(&self.step.path), self.log.plan.temp_path(self.index, what));
         if exists(temporary)? {
             move_tree(temporary, &lasting)?;
             tracing::warn!(

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::log::{Beside, Fingerprint, FolderChange, FolderStatus, Phase, Placed, Step, UndoLog};
+use super::log::{Fingerprint, FolderChange, FolderStatus, Phase, Placed, Step, TempFile, UndoLog};
 use super::replaced::{Replaced, refuse};
 use super::swap::Swap;
 use super::{Meter, Progress, Recovery};
@@ -43,8 +43,8 @@ impl Transaction {
         self.steps().map(|(index, _)| Swap::new(&self.log, index))
     }
 
-    fn beside(&self, step: usize, what: Beside) -> Vec<u8> {
-        self.log.plan.beside(step, what)
+    fn temp_path(&self, step: usize, what: TempFile) -> Vec<u8> {
+        self.log.plan.temp_path(step, what)
     }
 
     /// Brings a transaction that failed or was cut off to one of its two ends.
@@ -115,9 +115,9 @@ impl Transaction {
     pub fn finish(&mut self) -> Result<()> {
         self.unlock_folders()?;
         for (index, _) in self.steps().filter(|(_, step)| step.has_old) {
-            let (old, kept) = (self.beside(index, Beside::Old), self.log.kept(index));
+            let (old, kept) = (self.temp_path(index, TempFile::Old), self.log.kept(index));
             if self.log.phase == Phase::Fetching {
-                remove_tree(&self.beside(index, Beside::Partial))?;
+                remove_tree(&self.temp_path(index, TempFile::Partial))?;
                 if exists(&old)? && !exists(&kept)? {
                     files::rename(&old, &kept).context("move", as_path(&old))?;
                 }
@@ -283,11 +283,11 @@ impl Transaction {
     fn fetch_old_files(&self) -> Result<()> {
         let mut copier = Copier::default();
         for (index, _) in self.steps().filter(|(_, step)| step.has_old) {
-            let (kept, old) = (self.log.kept(index), self.beside(index, Beside::Old));
+            let (kept, old) = (self.log.kept(index), self.temp_path(index, TempFile::Old));
             if exists(&kept)? && !exists(&old)? {
                 match files::rename(&kept, &old) {
                     Err(error) if is_refused(error) => {
-                        copier.copy(&kept, &self.beside(index, Beside::Partial), &old)?;
+                        copier.copy(&kept, &self.temp_path(index, TempFile::Partial), &old)?;
                     }
                     moved => moved.context("move", as_path(&kept))?,
                 }

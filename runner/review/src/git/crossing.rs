@@ -7,7 +7,7 @@ use bstr::BString;
 use vfs::bytes_path::{as_bytes, as_path, below, join};
 
 use super::export::Export;
-use super::found::{Found, Standing};
+use super::found::{Found, Presence};
 use super::install::Edit;
 use super::sandbox::Repository;
 use super::scratch::Scratch;
@@ -104,7 +104,7 @@ impl<'a> Crossing<'a> {
         writer: &'a Writer,
         gitlinks: &BTreeSet<Id>,
     ) -> Outcome<Crossing<'a>> {
-        let is_new = found.standing == Standing::New;
+        let is_new = found.presence == Presence::New;
         let at = if is_new { scratch.path() } else { as_path(&found.git_dir).to_owned() };
         if is_new {
             let storage = if export.format.is_reftable { "reftable" } else { "files" };
@@ -207,7 +207,7 @@ impl<'a> Crossing<'a> {
     }
 
     pub fn is_new(&self) -> bool {
-        self.found.standing == Standing::New
+        self.found.presence == Presence::New
     }
 
     pub fn is_forced(&self) -> bool {

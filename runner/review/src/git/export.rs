@@ -11,7 +11,7 @@ use bstr::{BString, ByteSlice};
 use vfs::bytes_path::{as_bytes, as_path, below, join, names, split};
 use vfs::store::record::Identity;
 
-use super::found::{Found, Part, Standing};
+use super::found::{Found, Part, Presence};
 use super::layout::{OPERATIONS, in_worktree, is_state};
 use super::resume::is_later_ref;
 use super::sandbox::{Git, Repository};
@@ -102,7 +102,7 @@ impl<'a> Source<'a> {
     ) -> Outcome<Self> {
         let folder = found.folder.as_ref().ok_or(Failure::Refused("it is gone".to_owned()))?;
         let worktrees = found.worktrees.keys().cloned().chain([BString::default()]).collect();
-        let (git_dir, is_on_host) = (&found.git_dir, found.standing == Standing::Shared);
+        let (git_dir, is_on_host) = (&found.git_dir, found.presence == Presence::Shared);
         Ok(Source { overlay, differences, found, git_dir, folder, is_on_host, worktrees })
     }
 

@@ -22,7 +22,7 @@ const MOST_WORKTREES: usize = 128;
 const LONGEST_POINTER: u64 = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum Presence {
     /// Both sides have it.
     Shared,
     /// The guest made it.
@@ -43,7 +43,7 @@ pub struct Worktree {
 pub struct Found {
     pub git_dir: Vec<u8>,
     pub members: Vec<(usize, Part)>,
-    pub standing: Standing,
+    pub presence: Presence,
     /// The guest's git folder, if it holds a repository.
     pub folder: Option<Folder>,
     pub worktrees: BTreeMap<BString, Worktree>,
@@ -96,7 +96,7 @@ impl Repositories {
             if repository.can_cross() {
                 repository.find_worktrees(overlay, differences, &mut targets);
             }
-            if repository.standing == Standing::New {
+            if repository.presence == Presence::New {
                 // Its settings are read along with the others.
                 let own = position(differences, &join(&repository.git_dir, b"config.worktree"));
                 for (_, part) in repository.members.iter_mut().filter(|it| Some(it.0) == own) {
@@ -139,16 +139,16 @@ impl Repositories {
         let is_plain = change.new.as_ref().is_some_and(|new| new.kind == Kind::File);
         let relative = below(as_bytes(&change.path), &found.git_dir).unwrap_or_default();
         change.hold = match part {
-            _ if found.standing == Standing::Removed && change.new.is_none() => None,
+            _ if found.presence == Presence::Removed && change.new.is_none() => None,
             Part::Hook => Some(Hold::GitHook),
             Part::Setting
-                if found.standing == Standing::New && is_plain && runs_nothing(relative) =>
+                if found.presence == Presence::New && is_plain && runs_nothing(relative) =>
             {
                 change.hold
             }
             Part::Config if !found.can_cross() => Some(Hold::GitCommandSetting),
             Part::Setting | Part::Unknown => Some(Hold::GitCommandSetting),
-            _ if found.standing == Standing::Shared => None,
+            _ if found.presence == Presence::Shared => None,
             _ => change.hold,
         };
     }
@@ -189,17 +189,17 @@ impl Found {
             ["HEAD", "objects", "refs"].iter().all(has)
         });
         let is_hidden = overlay.lower.view.scope_of(&git_dir).is_hidden();
-        let standing = match (folder.is_some(), is_on_host(&git_dir)) {
-            (true, true) if !is_hidden => Standing::Shared,
-            (false, true) if !is_hidden => Standing::Removed,
-            (true, false) if matches!(files::exists(&git_dir), Ok(false)) => Standing::New,
-            _ => Standing::Unfit,
+        let presence = match (folder.is_some(), is_on_host(&git_dir)) {
+            (true, true) if !is_hidden => Presence::Shared,
+            (false, true) if !is_hidden => Presence::Removed,
+            (true, false) if matches!(files::exists(&git_dir), Ok(false)) => Presence::New,
+            _ => Presence::Unfit,
         };
         let (worktrees, stray_worktrees) = Default::default();
         Found {
             git_dir,
             members,
-            standing,
+            presence,
             folder,
             worktrees,
             stray_worktrees,
@@ -210,7 +210,7 @@ impl Found {
     }
 
     pub fn can_cross(&self) -> bool {
-        matches!(self.standing, Standing::Shared | Standing::New)
+        matches!(self.presence, Presence::Shared | Presence::New)
     }
 
     /// The differences of the `.git` files that lead to what the guest made in it.

@@ -7,7 +7,7 @@ use bstr::ByteSlice;
 use vfs::bytes_path::{as_bytes, as_path, below};
 
 use super::export::{Export, Source};
-use super::found::{Found, Part, Repositories, Standing};
+use super::found::{Found, Part, Presence, Repositories};
 use super::sandbox::{Git, Launcher, fields};
 use super::scratch::Scratch;
 use super::state::{self, Target, text};
@@ -76,7 +76,7 @@ impl<'a> Reader<'a> {
         }
         let (launcher, scratch) = (self.launcher()?, self.scratch()?);
         if self.git.get().is_none() {
-            let shared = self.repositories.all.iter().filter(|it| it.standing == Standing::Shared);
+            let shared = self.repositories.all.iter().filter(|it| it.presence == Presence::Shared);
             let shared: Vec<&Path> = shared.map(|found| as_path(&found.git_dir)).collect();
             let git = scratch.launch(launcher, Some(&self.overlay.contents.path), &shared);
             let git = unless_fatal(git).map_err(Failure::Fatal)?;
@@ -99,7 +99,7 @@ impl Export<'_> {
         let tips = tips.chain(self.guest.checkouts.values().flat_map(|it| &it.commit));
         // A clone's history is not the guest's work.
         let fetched = (self.guest.refs.iter()).filter(|(name, _)| {
-            found.standing == Standing::New && name.starts_with(b"refs/remotes/")
+            found.presence == Presence::New && name.starts_with(b"refs/remotes/")
         });
         let old = self.base.refs.iter().chain(fetched).filter_map(|(_, target)| Target::id(target));
         let old = old.chain(self.base.checkouts.values().flat_map(|it| &it.commit));
@@ -156,7 +156,7 @@ impl Overlay {
                 is_risky = settings::any_held(&export, found, differences);
             }
             all.may_conflict |= (has_news || has_settings || found.may_have_reverted(self))
-                && found.standing == Standing::Shared;
+                && found.presence == Presence::Shared;
             for &(index, part) in &found.members {
                 is_held[index] = part == Part::Config && is_risky;
                 is_void[index] = match part {

@@ -11,7 +11,7 @@ use super::checkouts::note_switch;
 pub use super::crossing::Context;
 use super::crossing::{Crossing, Plan};
 use super::export::{Export, to_note};
-use super::found::{Found, Part, Repositories, Standing};
+use super::found::{Found, Part, Presence, Repositories};
 use super::inspect::Reader;
 use super::install::{Content, Edit, Installation, Installer};
 use super::scratch::Scratch;
@@ -79,7 +79,7 @@ pub fn prepare(
     let is_branch = context.request.options.branch.is_some();
     let (mut candidates, mut others) = (Vec::new(), Vec::new());
     for found in &repositories.all {
-        if is_branch && !(found.is_projects && found.standing == Standing::Shared) {
+        if is_branch && !(found.is_projects && found.presence == Presence::Shared) {
             landing.keep(context, found);
             if found.members.iter().any(|&(index, _)| (context.is_asked)(index)) {
                 let text = "--branch takes only the project's own repository";
@@ -141,13 +141,13 @@ fn cross(
 ) -> Result<(Crossings, Vec<Installation>)> {
     let refuse_all =
         |reason: String| Ok((candidates.iter().map(|_| Err(reason.clone())).collect(), Vec::new()));
-    let versions_of = |found: &Found| match found.standing {
-        Standing::Shared => Versions::of(&found.git_dir),
+    let versions_of = |found: &Found| match found.presence {
+        Presence::Shared => Versions::of(&found.git_dir),
         _ => Ok(Versions::default()),
     };
     let versions: Vec<Outcome<Versions>> =
         candidates.iter().map(|it| versions_of(it.found)).collect();
-    let shared = candidates.iter().filter(|it| it.found.standing == Standing::Shared);
+    let shared = candidates.iter().filter(|it| it.found.presence == Presence::Shared);
     let shared: Vec<&Path> = shared.map(|it| as_path(&it.found.git_dir)).collect();
     let start = || {
         Ok((
@@ -213,8 +213,8 @@ fn cross(
 fn new_folders(found: &Found, plan: &Plan) -> Vec<Vec<u8>> {
     let record =
         |name: &bstr::BString| as_bytes(&worktree_dir(as_path(&found.git_dir), name)).to_vec();
-    match found.standing {
-        Standing::New => vec![found.git_dir.clone()],
+    match found.presence {
+        Presence::New => vec![found.git_dir.clone()],
         _ => plan.new_worktrees.iter().map(record).collect(),
     }
 }
@@ -248,7 +248,7 @@ fn installation(
             edits.push(Edit { path: path.to_vec(), content: Some(content) });
         }
     }
-    if found.standing == Standing::New {
+    if found.presence == Presence::New {
         // What is held back lands in these later.
         let folders = [&b"hooks"[..], b"info"].map(|name| join(&found.git_dir, name));
         let is_folder = |path: &Vec<u8>| !edits.iter().any(|edit| edit.path == *path);
@@ -288,7 +288,7 @@ impl Landing {
     fn keep(&mut self, context: Context, found: &Found) {
         self.decide_state(context, found, Verdict::Stays);
         self.decide(context, found.pointers(), Verdict::Stays);
-        if found.standing == Standing::Shared {
+        if found.presence == Presence::Shared {
             self.kept.push((found.git_dir.clone(), None));
         } else {
             self.decide(context, found.members.iter().map(|&(index, _)| index), Verdict::Stays);
@@ -314,12 +314,12 @@ impl Landing {
                 usage::is_used_since(&found.git_dir, base.identity.ctime, |_, _| false)
             })
         };
-        let text = match (found.standing, context.request.is_named(&found.git_dir)) {
-            (Standing::Removed, true) if is_used() => {
+        let text = match (found.presence, context.request.is_named(&found.git_dir)) {
+            (Presence::Removed, true) if is_used() => {
                 "the guest removed it, but you have used it since, so it stays"
             }
             (_, true) => return,
-            (Standing::Removed, false) => {
+            (Presence::Removed, false) => {
                 "the guest removed it; it stays until you name this folder"
             }
             _ => {
@@ -341,7 +341,7 @@ impl Landing {
     ) -> Result<Option<Candidate<'a>>> {
         let Context { overlay, differences, request, is_asked, .. } = context;
         let (is_new, is_branch) =
-            (found.standing == Standing::New, request.options.branch.is_some());
+            (found.presence == Presence::New, request.options.branch.is_some());
         let is_in_project = overlay.is_in_project(found);
         let is_asked = is_branch
             || found
@@ -412,7 +412,7 @@ impl Landing {
         let is_in_place = found.folder.as_ref().is_some_and(|folder| folder.is_at(&found.git_dir));
         let stays = plan.is_partial || has_rest && !is_in_place;
         self.decide_state(context, found, if stays { Verdict::Stays } else { Verdict::Crossed });
-        self.created.extend((found.standing == Standing::New).then(|| found.git_dir.clone()));
+        self.created.extend((found.presence == Presence::New).then(|| found.git_dir.clone()));
         let config = join(&found.git_dir, b"config");
         let verdict = if plan.is_config_held || stays && !is_in_place {
             Verdict::Stays

@@ -6,7 +6,7 @@ use vfs::store::Context;
 use vfs::store::copier::Copier;
 
 use super::export::Export;
-use super::found::{Part, Repositories, Standing, project_git_dir};
+use super::found::{Part, Presence, Repositories, project_git_dir};
 use super::frozen_group;
 use super::inspect::Reader;
 use super::tree::Item;
@@ -67,7 +67,7 @@ impl Overlay {
         let repositories = Repositories::of(self, &differences, false);
         let reader = Reader::new(self, &differences, &repositories);
         let mut idle = Vec::new();
-        for found in repositories.all.iter().filter(|found| found.standing == Standing::Shared) {
+        for found in repositories.all.iter().filter(|found| found.presence == Presence::Shared) {
             let first_name = |index: usize| {
                 below(&differences[index].path, &found.git_dir).and_then(|rest| names(rest).next())
             };

@@ -7,7 +7,7 @@ use vfs::bytes_path::{join, split};
 
 use super::crossing::Crossing;
 use super::export::Export;
-use super::found::{Found, Standing};
+use super::found::{Found, Presence};
 use super::layout::{follow, relative_path};
 use super::state::{self, Settings, assign, value};
 use super::{Failure, Outcome, RemarkKind, some_of};
@@ -112,7 +112,7 @@ fn follows_move(key: &BString, export: &Export, found: &Found, differences: &[Di
 /// Whether the guest has changed a setting that crosses only if the config is named.
 pub fn any_held(export: &Export, found: &Found, differences: &[Difference]) -> bool {
     let (base, guest, is_new) =
-        (&export.base.settings, &export.guest.settings, found.standing == Standing::New);
+        (&export.base.settings, &export.guest.settings, found.presence == Presence::New);
     state::differing(base, guest).any(|key| {
         !is_own(key, is_new)
             && !is_harmless(key, base, guest, is_new)

@@ -17,7 +17,7 @@ use crate::spec::{Key, Setting};
 use crate::state::{self, State};
 use crate::text::display;
 use crate::view::tracked::tracked_env_files;
-use crate::view::{self as defaults, Access, Surroundings, check_symlinks};
+use crate::view::{self as defaults, Access, ViewInputs, check_symlinks};
 
 const ANONYMOUS_HOME: &str = "/home/sandbox";
 
@@ -111,7 +111,7 @@ impl Builder {
         shown.extend_from_slice(persisted);
         let search_path = environment.variables.get(OsStr::new("PATH"));
         let program = self.command.first().and_then(|name| find_program(name, search_path, folder));
-        let surroundings = Surroundings {
+        let inputs = ViewInputs {
             project,
             home: home.as_deref(),
             variables: &environment.variables,
@@ -120,11 +120,9 @@ impl Builder {
             tracked: &tracked_env_files(state, project, !self.is_anonymous),
         };
         let mut view = match self.spec.rootfs() {
-            Some(image) => self.image_view(image, surroundings, state, persisted)?,
-            None if self.is_anonymous => {
-                defaults::anonymous_view(&surroundings, &self.guest_home())
-            }
-            None => defaults::default_view(&surroundings),
+            Some(image) => self.image_view(image, inputs, state, persisted)?,
+            None if self.is_anonymous => defaults::anonymous_view(&inputs, &self.guest_home()),
+            None => defaults::default_view(&inputs),
         };
         let default_rules = view.rule_count();
         for pattern in self.spec.hidden() {
@@ -146,23 +144,23 @@ impl Builder {
     fn image_view(
         &self,
         image: &Path,
-        surroundings: Surroundings,
+        inputs: ViewInputs,
         state: &State,
         persisted: &[PathBuf],
     ) -> Result<View> {
-        let mut mounted = surroundings.shown.iter().map(|path| resolve(path));
+        let mut mounted = inputs.shown.iter().map(|path| resolve(path));
         let is_root = |path: &Path| path.parent().is_none();
-        if surroundings.project.starts_with(image) {
+        if inputs.project.starts_with(image) {
             return Err(unfit(image, "the project lies inside it; start from a folder outside it"));
         } else if state.path().starts_with(image) {
             return Err(unfit(image, "usrun's state lies inside it; set USRUN_HOME"));
-        } else if is_root(surroundings.project) || mounted.any(|path| is_root(&path)) {
+        } else if is_root(inputs.project) || mounted.any(|path| is_root(&path)) {
             return Err(unfit(image, "the host's / would cover it; use or show a narrower folder"));
         }
         // The host's variables say where the host's credentials are.
         let variables = &std::env::vars_os().collect();
-        let surroundings = Surroundings { variables, ..surroundings };
-        let mut view = defaults::image_view(&surroundings, image, &self.guest_home());
+        let inputs = ViewInputs { variables, ..inputs };
+        let mut view = defaults::image_view(&inputs, image, &self.guest_home());
         if !self.is_anonymous {
             defaults::show_git_folder(&mut view);
         }

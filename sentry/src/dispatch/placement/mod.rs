@@ -1,5 +1,6 @@
 //! Processor placement: how many workers the load calls for, whether a call and its answer share
-//! one processor, and when a task is pinned to its worker's. No other module decides any of it.
+//! one processor, and when a task is pinned to its worker's. The processor limit, in `limits`,
+//! narrows the set that all of this chooses from.
 
 mod callers;
 mod pinning;

@@ -13,7 +13,7 @@ use super::run::Finished;
 use super::{commit, describe, diff, is_broken_pipe, review};
 
 /// Returns false if `--commit` left some of the project's changes behind.
-pub(super) fn settle(finished: Finished, policy: &Policy) -> Result<bool> {
+pub(super) fn finish(finished: Finished, policy: &Policy) -> Result<bool> {
     let afterwards = policy.spec.afterwards().copied();
     let is_quiet = policy.spec.is_on(Key::Quiet);
     if !is_quiet {
