@@ -4,8 +4,15 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use crate::error::Result;
-pub use crate::limits::cgroup::{REMEDY as CGROUP_REMEDY, delegated as delegated_cgroup};
+pub use crate::limits::cgroup::{
+    REMEDY as CGROUP_REMEDY, delegated as delegated_cgroup, enter_user_scope,
+};
 use crate::view::{ViewInputs, anonymous_view};
+
+/// Which version of Landlock the kernel has, if any.
+pub fn landlock_abi() -> Option<u32> {
+    sentry::landlock_abi()
+}
 
 /// An absolute path with its symlinks followed, as far as it exists.
 pub fn resolve(path: &Path) -> PathBuf {

@@ -1,11 +1,18 @@
 //! The thread that reads the runner's requests.
 
 use crate::dispatch::Abort;
+use crate::procfs::TaskFileOpener;
 use crate::protocol::{Request, Runner};
 use crate::syscalls::Services;
 use crate::task::Platform;
 
-pub fn run(runner: &Runner, services: &Services, platform: &Platform, abort: Abort) {
+pub fn run(
+    runner: &Runner,
+    services: &Services,
+    platform: &Platform,
+    opener: &TaskFileOpener,
+    abort: Abort,
+) {
     let Services { commands, limiter, network, .. } = services;
     // The socket's end, or anything unreadable on it, ends the sandbox.
     while let Ok(Some((request, descriptors))) = runner.receive() {
@@ -17,6 +24,7 @@ pub fn run(runner: &Runner, services: &Services, platform: &Platform, abort: Abo
             }
             Request::Signal { command, signal, group } => commands.signal(command, signal, group),
             Request::Net(message) => network.from_gateway(message, descriptors.into_iter().next()),
+            Request::TaskFileOpened => opener.opened(descriptors.into_iter().next()),
             Request::Configure(_) => abort.because("the sentry was configured twice".into()),
             // The gateway's answers are still needed while the guest's last data leaves.
             Request::Shutdown => platform.tracer.shut_down(),

@@ -43,12 +43,50 @@ pub unsafe fn program(plan: &Plan, path: *const u8, stack: *mut u64) -> ! {
             AT_BASE => base,
             AT_ENTRY => entry,
             key @ AT_UID..=AT_EGID => plan.ids[to_usize(key - AT_UID)],
-            AT_EXECFN => path as u64,
+            AT_EXECFN => {
+                if plan.program.alignment == 0 {
+                    move_heap(&plan.program, stack, *pair.add(1));
+                }
+                path as u64
+            }
             _ => *pair.add(1),
         };
         pair = pair.add(2);
     }
     jump(start, stack)
+}
+
+/// Puts the heap above a program that lies at its own addresses, where the kernel would have. The
+/// strings on the stack end at `strings_end`. A kernel without `PR_SET_MM_MAP` leaves it where it is.
+unsafe fn move_heap(program: &Object, stack: *mut u64, strings_end: u64) {
+    const PR_SET_MM: u64 = 35;
+    const PR_SET_MM_MAP: u64 = 14;
+    const RANDOM_BITS: u64 = (32 << 20) - PAGE;
+    /// No auxiliary vector and no new executable.
+    const NOTHING_ELSE: u64 = 0xffff_ffff << 32;
+
+    let (mut code, mut data) = ([u64::MAX, 0], [0, 0]);
+    for segment in program.segments.iter().take(to_usize(program.segment_count)) {
+        let end = segment.address + segment.file_size;
+        if segment.protection & PROT_EXEC != 0 {
+            code = [code[0].min(segment.address), code[1].max(end)];
+        }
+        data = [data[0].max(segment.address), data[1].max(end)];
+    }
+    // The stub's own heap is as random as this one should be.
+    let gap = syscall!(BRK, 0).cast_unsigned() & RANDOM_BITS;
+    let heap = (program.start + program.span).next_multiple_of(PAGE) + gap;
+    let args = *stack.add(1);
+    let env = match *past_null(stack.add(1)) {
+        0 => strings_end,
+        first => first,
+    };
+    #[rustfmt::skip]
+    let map = [
+        code[0], code[1], data[0], data[1], heap, heap, stack as u64, args, env, env, strings_end,
+        0, NOTHING_ELSE,
+    ];
+    syscall!(PRCTL, PR_SET_MM, PR_SET_MM_MAP, map.as_ptr(), size_of_val(&map));
 }
 
 pub unsafe fn script(plan: &Plan, mut word: *const u8, stack: *mut u64) -> ! {

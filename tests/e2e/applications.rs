@@ -28,11 +28,13 @@ macro_rules! applications {
 applications! {
     apt: "apt", &["--root"];
     chromium: "chromium", &[];
+    debian_package: "debian-package", &[];
     go: "go", &["--memory", "1G"];
     java: "java", &["--memory", "1G"];
     lsof: "lsof", &[];
     nginx: "nginx", &[];
     postgresql: "postgresql", &[];
+    psutil: "psutil", &[];
     redis: "redis", &[];
     ripgrep: "ripgrep", &[];
     sqlite: "sqlite", &[];

@@ -25,6 +25,7 @@ scenarios!(
     typing_into_the_terminal,
     changing_a_file_through_a_read_only_descriptor,
     locking_a_host_file,
+    stranding_a_host_process_on_a_futex,
     a_path_changed_during_open,
     a_path_changed_during_exec,
     a_descriptor_swapped_during_a_call,
@@ -242,6 +243,35 @@ fn locking_a_host_file(host: &Host) {
         .for_each(|without| assert!(!blocks_the_host(sandboxed(host, without, &[], script))));
 }
 
+fn stranding_a_host_process_on_a_futex(host: &Host) {
+    host.write("word", [0; 8]);
+    host.write(
+        "futex.c",
+        r#"#include <fcntl.h>
+        #include <stdlib.h>
+        #include <sys/mman.h>
+        #include <sys/syscall.h>
+        #include <unistd.h>
+        /* futex OPERATION WORD TO_WAKE TO_REQUEUE exits with the number of waiters that it found. */
+        int main(int count, char **args) {
+            int *words = mmap(0, 8, PROT_READ, MAP_SHARED, open("word", O_RDONLY), 0);
+            return syscall(SYS_futex, words + atoi(args[2]), atoi(args[1]), atoi(args[3]), atol(args[4]), words + 1, 0);
+        }"#,
+    );
+    host.native("cc -o futex futex.c").ok();
+    for requeue in [libc::FUTEX_REQUEUE, libc::FUTEX_CMP_REQUEUE] {
+        let script =
+            format!("for _ in $(seq 999); do ./futex {requeue} 0 0 1 || break; sleep 0.01; done");
+        let waiter = || host.command("./futex").args(["0"; 4]).start();
+        let mut waiting = waiter();
+        is_stopped(host, &[], &script, |_| {
+            let was_moved = host.native("./futex 1 1 1 0").code == 1;
+            std::mem::replace(&mut waiting, waiter()).finish().ok();
+            was_moved
+        });
+    }
+}
+
 const RACE: &str = include_str!("../programs/race.c");
 
 fn a_path_changed_during_open(host: &Host) {
@@ -313,7 +343,9 @@ fn the_guest_holds_no_host_directory_or_network_socket(host: &Host) {
     for without in LAYERS {
         with_waiting_guest(host, without, script, |guest, _| {
             for fd in [3, 4] {
-                assert!(std::fs::metadata(format!("{guest}/fd/{fd}")).unwrap().is_file());
+                let held = std::fs::read_link(format!("{guest}/fd/{fd}")).unwrap();
+                let name = held.file_name().unwrap().to_str().unwrap();
+                assert!(name.starts_with(".usrun-") && name.ends_with(" (deleted)"), "{held:?}");
             }
             let socket = std::fs::read_link(format!("{guest}/fd/5")).unwrap();
             let inode = socket.to_str().unwrap().trim_matches(|c: char| !c.is_ascii_digit());

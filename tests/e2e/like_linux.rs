@@ -10,7 +10,7 @@ use std::process::Command;
 use crate::harness::{Execute, Host, Output, User};
 
 /// What Linux 5.19 in a default container lacks.
-const OLD_HOST: &str = "landlock,sync_wake_up,pidfd_getfd,kcmp,reliable_answers";
+const OLD_HOST: &str = "landlock,sync_wake_up,pidfd_getfd,kcmp,leases,reliable_answers";
 
 macro_rules! subjects {
     ($($subject:ident),*) => {

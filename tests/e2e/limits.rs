@@ -1,14 +1,26 @@
 //! Each runaway stops at its limit, and the run says which. Every loop here also has an end of its
 //! own, so that a limit that fails harms nothing.
 
-use crate::harness::{Execute, Host, Output};
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
+
+use nix::sys::signal::Signal;
+
+use crate::harness::{Execute, Host, Output, eventually};
 
 scenarios!(
     a_fork_loop_stops,
     threads_and_zombies_count_as_tasks,
     an_allocation_loop_stops,
     memory_files_count_and_reserved_space_does_not,
+    many_growing_processes_stop_near_the_limit,
+    the_sentrys_memory_counts,
+    limits_hold_while_the_runner_is_stopped,
+    a_timeout_needs_no_reader,
     a_disk_writer_stops,
+    a_full_overlay_takes_nothing_more_until_files_are_removed,
     a_short_run_past_the_disk_limit_fails,
     deleted_files_count_only_while_they_are_open,
     processors_cannot_be_widened,
@@ -72,6 +84,61 @@ fn memory_files_count_and_reserved_space_does_not(host: &Host) {
     assert_eq!(python(host, &["--memory", "100M"], shared).ok(), "[0, 0, 0, 0, 0]\n");
 }
 
+/// Each holds its memory until the end, so any two that finish were over the limit together.
+fn many_growing_processes_stop_near_the_limit(host: &Host) {
+    let program = "import os, time\n\
+        for _ in range(900): os.dup(0)\n\
+        for _ in range(8):\n \
+         if os.fork() == 0: held = [b'x' * (1 << 20) for _ in range(70)]; time.sleep(2); os._exit(0)\n\
+        print(sum(os.wait()[1] == 0 for _ in range(8)))";
+    assert_eq!(python(host, &["--memory", "120M"], program).says("(--memory)").ok(), "1\n");
+}
+
+fn the_sentrys_memory_counts(host: &Host) {
+    let step = "[os.symlink('x' * 4000, f'{n}-{m}') for m in range(300)]";
+    grow(host, &["--memory", "30M"], "", step).exits(137).says("(--memory)");
+}
+
+fn limits_hold_while_the_runner_is_stopped(host: &Host) {
+    // The child's notes for the log fill the runner's socket.
+    let program = "import os, time\nprint(os.getpid()); input()\n\
+        if os.fork() == 0:\n \
+         for n in range(20000): os.symlink('x', f'{n:200}'); os.unlink(f'{n:200}')\n\
+        time.sleep(1); held = b'x' * (200 << 20); time.sleep(600)";
+    for (limit, status) in [("--memory=100M", 137), ("--timeout=5s", 124)] {
+        let mut usrun = host.usrun_command(&[limit, "--discard", "--", "python3", "-uc", program]);
+        let mut running = usrun.stdin(Stdio::piped()).start();
+        let status_file = format!("/proc/{}/status", running.wait_for("\n").trim());
+        running.signal(Signal::SIGSTOP);
+        running.take_stdin().write_all(b"\n").unwrap();
+        let has_memory =
+            || std::fs::read_to_string(&status_file).is_ok_and(|it| it.contains("VmRSS"));
+        eventually("the guest is dead", || !has_memory());
+        running.signal(Signal::SIGCONT);
+        running.finish().exits(status);
+    }
+}
+
+fn a_timeout_needs_no_reader(host: &Host) {
+    let (_reader, pipe) = std::io::pipe().unwrap();
+    let (_peer, socket) = UnixStream::pair().unwrap();
+    for sink in [OwnedFd::from(pipe), socket.into()] {
+        let mut usrun = host.usrun_command(&["--discard", "--timeout=1s", "--", "yes"]);
+        usrun.stdout(sink.try_clone().unwrap()).stderr(sink).run().exits(124);
+    }
+}
+
+fn a_full_overlay_takes_nothing_more_until_files_are_removed(host: &Host) {
+    host.write("hosts", "text");
+    let options = ["--name=full", "--disk=2M"];
+    host.sandboxed(&options, "head -c 3M /dev/zero >big; sleep 60").exits(137);
+    for script in ["echo >new", "echo >>big", "echo >>hosts", "mkdir new", "ln -s a b"] {
+        let output = host.sandboxed(&options, script).says("No space left").says("(--disk)");
+        assert_ne!(output.code, 0, "{script}");
+    }
+    host.sandboxed(&options, "cat big hosts >/dev/null; rm big; echo >new").ok();
+}
+
 fn a_disk_writer_stops(host: &Host) {
     let output = grow(host, &["--disk", "50M"], "", "open(str(n), 'wb').write(bytes(10 << 20))");
     output.exits(137).says("disk limit of 50.0 MiB (--disk)");
@@ -105,6 +172,15 @@ fn processors_cannot_be_widened(host: &Host) {
         "import os; os.sched_setaffinity(0, range(1024)); print(len(os.sched_getaffinity(0)))";
     let mut usrun = host.usrun_command(&["--cpus", "1", "--", "python3", "-c", program]);
     assert_eq!(usrun.env("USRUN_WITHOUT", "cgroups").run().ok(), "1\n");
+
+    // The sentry's work is done on the same one.
+    let mut usrun = host.sandboxed_command(&["--cpus=1", "--discard"], "echo $$; read");
+    let running = usrun.env("USRUN_WITHOUT", "cgroups").stdin(Stdio::piped()).start();
+    let allowed = |pid: &str| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap().to_owned()
+    };
+    assert_eq!(allowed(running.wait_for("\n").trim()), allowed(&running.sentry().to_string()));
 }
 
 /// A busy host only lowers the share, so this cannot fail by chance.

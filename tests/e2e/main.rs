@@ -16,6 +16,7 @@ mod commit;
 mod containment;
 mod crashes;
 mod deployment;
+mod descriptors;
 mod exec;
 mod git;
 mod held;

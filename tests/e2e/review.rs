@@ -129,8 +129,8 @@ fn stat_and_json(host: &Host) {
 
     let rows = parse(&["syscalls", "--json"]);
     assert_eq!(
-        (&rows[0]["name"], &rows[0]["number"], &rows[0]["route"]),
-        (&json!("read"), &json!(0), &json!("pass"))
+        (&rows[1]["name"], &rows[1]["number"], &rows[1]["route"]),
+        (&json!("write"), &json!(1), &json!("pass"))
     );
     assert!(rows.as_array().unwrap().iter().all(|row| row["reason"].is_string()));
 }

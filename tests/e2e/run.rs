@@ -14,6 +14,7 @@ scenarios!(
     the_status_is_the_commands_own,
     a_command_that_cannot_start,
     bad_options_run_nothing,
+    a_refused_tracer_is_told_what_to_do,
     a_forgotten_separator_is_pointed_out,
     pipes_pass_byte_for_byte,
     sockets_become_pipes,
@@ -188,4 +189,16 @@ fn state_is_private_wherever_it_lives(host: &Host) {
         .ok();
     let uid = host.project.metadata().unwrap().uid();
     assert!(host.root.join(format!("usrun-{uid}/overlays/work")).exists());
+}
+
+fn a_refused_tracer_is_told_what_to_do(host: &Host) {
+    host.write("main.c", "int main(void) { return 0; }");
+    host.native("cc -fsanitize=address -o checked main.c").ok();
+    let ptrace = "python3 -c 'import ctypes; ctypes.CDLL(None).ptrace(0, 0, 0, 0)'";
+    for script in ["./checked", ptrace] {
+        host.sandboxed(&["--discard"], script).says("refused: ptrace").says("detect_leaks=0");
+    }
+    let output =
+        host.sandboxed(&["--discard", "--env", "ASAN_OPTIONS=detect_leaks=0"], "./checked");
+    assert!(!output.exits(0).stderr.contains("ptrace"));
 }

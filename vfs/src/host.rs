@@ -251,6 +251,14 @@ fn copy_through_memory(from: &File, to: &File, mut offset: u64, mut left: usize)
     Ok(())
 }
 
+/// The bytes that wait to be read from a socket.
+pub fn unread(socket: &OwnedFd) -> Result<usize> {
+    let mut count: libc::c_int = 0;
+    // SAFETY: the kernel writes one `int`.
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::FIONREAD, &raw mut count) })?;
+    length_of(count)
+}
+
 /// The names of an open file's extended attributes.
 pub fn xattr_names(file: BorrowedFd) -> Result<Vec<Vec<u8>>> {
     // SAFETY: the kernel writes at most `room.len()` bytes.

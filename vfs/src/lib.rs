@@ -21,9 +21,10 @@ mod tree;
 mod types;
 pub mod view;
 
-pub use pool::Pool;
 pub use store::StoreError;
 pub use store::frozen::{Group, Names};
-pub use tree::{At, Foreign, Node, Opened, Vfs, Watcher, Withheld, WriteDenial};
+pub use tree::{
+    At, Dentry, Foreign, Listing, Node, Opened, Vfs, Watcher, WeakNode, Withheld, WriteDenial,
+};
 pub use types::*;
 pub use view::{View, ViewError};

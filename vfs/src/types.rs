@@ -250,3 +250,18 @@ pub struct NodePath {
     /// Whether that name has been removed.
     pub deleted: bool,
 }
+
+/// The permission bits that a caller asks a new file to have.
+#[derive(Clone, Copy, Debug)]
+pub struct CreateMode {
+    /// The bits.
+    pub mode: u32,
+    /// Those to take away, unless the folder has a default ACL.
+    pub umask: u32,
+}
+
+impl From<u32> for CreateMode {
+    fn from(mode: u32) -> CreateMode {
+        CreateMode { mode, umask: 0 }
+    }
+}

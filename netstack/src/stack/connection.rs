@@ -10,6 +10,7 @@ use nix::sys::socket::Shutdown;
 use smoltcp::socket::tcp;
 
 use super::Stack;
+use super::counters::{Count, Counters};
 use super::end::{End, Input};
 use super::link::{Link, Sockets, Wire};
 use super::poller::{Interest, Token};
@@ -41,6 +42,8 @@ pub(super) struct Side {
     /// `None` once this side has closed.
     end: Option<End>,
     socket: Option<SocketId>,
+    /// It is the guest's, or was until that closed it.
+    is_guest: bool,
     /// How the descriptor's stream ended.
     ending: Option<Ending>,
     /// The descriptor has been told that the other side's stream ended.
@@ -49,8 +52,8 @@ pub(super) struct Side {
     read_shut: bool,
     /// The other side is gone, and the guest's writes have been made to fail.
     writes_fail: bool,
-    /// The bytes that the descriptor has taken.
-    delivered: u64,
+    /// What the descriptor has taken.
+    delivered: Count,
     /// The bytes that could not be delivered.
     undelivered: usize,
     /// The close is to be a reset, as `SO_LINGER` can ask.
@@ -68,10 +71,11 @@ impl Side {
             end: Some(end),
             socket,
             ending: None,
+            is_guest: socket.is_some(),
             eof_delivered: false,
             read_shut: false,
             writes_fail: false,
-            delivered: 0,
+            delivered: Count::default(),
             undelivered: 0,
             abortive: false,
             was_reset: false,
@@ -102,12 +106,16 @@ impl Side {
     fn write_descriptor(&mut self, tcp: &mut tcp::Socket) -> bool {
         let Some(end) = &mut self.end else { return false };
         let mut write = |bytes: &[u8]| {
-            end.write(bytes).inspect(|&count| self.delivered += count as u64).unwrap_or_else(|_| {
-                if !self.read_shut || end.has_hung_up() {
-                    self.undelivered += bytes.len();
-                }
-                bytes.len()
-            })
+            end.write(bytes)
+                .inspect(|&count| {
+                    self.delivered.add(Count { bytes: count as u64, packets: (count > 0).into() })
+                })
+                .unwrap_or_else(|_| {
+                    if !self.read_shut || end.has_hung_up() {
+                        self.undelivered += bytes.len();
+                    }
+                    bytes.len()
+                })
         };
         let Some(site_filter) = &mut self.site_filter else {
             let deliver = |bytes: &mut [u8]| {
@@ -206,9 +214,17 @@ impl Connection {
     /// What it has carried, unless it stays inside the sandbox.
     pub fn traffic(&self) -> Option<Traffic> {
         let (host, dial) = self.outside?;
-        let sent = self.sides[host].delivered;
-        let received = self.sides[1 - host].delivered;
+        let sent = self.sides[host].delivered.bytes;
+        let received = self.sides[1 - host].delivered.bytes;
         Some(Traffic { dial, port: self.server.port(), sent, received })
+    }
+
+    pub fn count_into(&self, counters: &mut Counters) {
+        for (to, from) in [(0, 1), (1, 0)].map(|(to, from)| (&self.sides[to], &self.sides[from])) {
+            counters.carried(from.is_guest, to.is_guest, to.delivered);
+        }
+        counters.active_opens += u64::from(self.sides[0].is_guest);
+        counters.passive_opens += u64::from(self.sides[1].is_guest);
     }
 
     /// How much a host's socket has been sent, while the connection has one.
@@ -361,6 +377,7 @@ impl Stack {
         if sides.iter().all(|side| side.end.is_none())
             && let Some(connection) = self.connections.remove(&id)
         {
+            connection.count_into(&mut self.counters);
             self.report_traffic(connection.traffic());
             self.wire.recycle(connection.link);
         }

@@ -17,7 +17,7 @@ use crate::address::{Address, Family};
 use crate::host;
 
 /// Linux's default `somaxconn`.
-const MAX_BACKLOG: usize = 4096;
+pub(super) const MAX_BACKLOG: usize = 4096;
 
 pub(super) struct Listener {
     backlog: usize,

@@ -18,13 +18,15 @@ use crate::address::{Address, as_ipv6};
 use crate::host;
 use crate::interfaces::Interface;
 
-/// What the sender of an IP datagram may choose for its header.
+/// What the sender of an IP datagram may choose for it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Marks {
     /// The time to live.
     pub hop_limit: Option<u8>,
     /// The type of service.
     pub traffic_class: Option<u8>,
+    /// The size of the UDP datagrams that it is to be cut into, unless this is 0.
+    pub segment_size: Option<u16>,
 }
 
 /// What is known of a datagram besides its payload.

@@ -9,6 +9,7 @@
 
 mod close_tracker;
 mod connection;
+mod counters;
 mod datagram;
 mod end;
 mod link;
@@ -90,6 +91,7 @@ pub struct Stack {
     close_tracker: close_tracker::CloseTracker,
     truesize_probe: mailbox::TruesizeProbe,
     wire: link::Wire,
+    counters: counters::Counters,
     poller: Poller,
     /// The sockets and flows that used up their turn with work left. They are served again after
     /// the others.
@@ -116,6 +118,7 @@ impl Stack {
             close_tracker: close_tracker::CloseTracker::new()?,
             truesize_probe: mailbox::TruesizeProbe::new()?,
             wire: link::Wire::new(config.capture),
+            counters: counters::Counters::default(),
             poller,
             unfinished: VecDeque::new(),
             deferred: Deferred::default(),

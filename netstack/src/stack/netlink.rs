@@ -202,10 +202,18 @@ impl Stack {
         self.bind_netlink(id, 0, pid)?;
         let Address::Netlink(port) = self.local_address(id)? else { return Err(Errno::EINVAL) };
         for answer in answers(request, port) {
-            let envelope = Envelope::from(Address::Netlink(0));
-            self.deliver(id, &answer, &[], envelope).map_err(|_| Errno::ENOBUFS)?;
+            self.send_from_kernel(id, &answer)?;
         }
         Ok(())
+    }
+
+    /// Gives a netlink socket a message whose sender is the kernel.
+    pub fn send_from_kernel(&mut self, id: SocketId, message: &[u8]) -> Result<()> {
+        if self.describe(id)?.family != crate::Family::Netlink {
+            return Err(Errno::EINVAL);
+        }
+        let envelope = Envelope::from(Address::Netlink(0));
+        self.deliver(id, message, &[], envelope).map_err(|_| Errno::ENOBUFS)
     }
 }
 

@@ -80,7 +80,7 @@ fn shape(description: Description, level: i32, name: i32) -> Result<Shape> {
         SOL_SOCKET => true,
         IPPROTO_IP => family.is_ip(),
         IPPROTO_IPV6 => family == Family::Inet6,
-        IPPROTO_TCP | IPPROTO_ICMPV6 => family.is_ip() && protocol == level,
+        IPPROTO_TCP | IPPROTO_UDP | IPPROTO_ICMPV6 => family.is_ip() && protocol == level,
         SOL_NETLINK => family == Family::Netlink,
         _ => false,
     };
@@ -105,6 +105,7 @@ fn shape(description: Description, level: i32, name: i32) -> Result<Shape> {
         (SOL_SOCKET, SO_PRIORITY) => number(0, 0..=6),
         (SOL_SOCKET, SO_LINGER) => bytes(&[0; 8], 8..=8),
         (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO) => bytes(&[0; 16], 16..=16),
+        (IPPROTO_UDP, UDP_SEGMENT) => number(0, 0..=65535),
         (IPPROTO_TCP, TCP_KEEPIDLE) => number(7200, 1..=32767),
         (IPPROTO_TCP, TCP_KEEPINTVL) => number(75, 1..=32767),
         (IPPROTO_TCP, TCP_KEEPCNT) => number(9, 1..=127),
@@ -185,6 +186,9 @@ impl Options {
         Marks {
             hop_limit: marks.hop_limit.or(byte(hops)),
             traffic_class: marks.traffic_class.or(byte(class)),
+            segment_size: marks
+                .segment_size
+                .or_else(|| self.number(libc::SOL_UDP, libc::UDP_SEGMENT)?.try_into().ok()),
         }
     }
 

@@ -13,7 +13,7 @@ use crate::address::{Address, Family};
 use crate::interfaces::{is_broadcast, is_local, source_for};
 use crate::protocol::Transport;
 
-const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
+pub(super) const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
 /// A socket's claim to a port.
 #[derive(Clone, Copy)]

@@ -9,13 +9,11 @@ use crate::interfaces::{GATEWAY_V4, INTERFACES};
 use crate::protocol::Transport;
 
 /// The names of the tables.
-pub const TABLES: [&str; 8] = ["dev", "if_inet6", "route", "tcp", "tcp6", "udp", "udp6", "unix"];
-
-const DEVICE_HEADING: &str = "\
-Inter-|   Receive                                                |  Transmit
- face |bytes    packets errs drop fifo frame compressed multicast|\
-bytes    packets errs drop fifo colls carrier compressed
-";
+#[rustfmt::skip]
+pub const TABLES: [&str; 13] = [
+    "dev", "if_inet6", "netstat", "raw", "raw6", "route", "snmp", "sockstat", "tcp", "tcp6", "udp",
+    "udp6", "unix",
+];
 
 /// An address as Linux prints it: in words of the host's byte order.
 fn hex(address: SocketAddr, family: Family) -> String {
@@ -65,15 +63,18 @@ fn unix_row(id: SocketId, socket: &Socket) -> String {
 impl Stack {
     /// The text of one of the [`TABLES`], with `uid` as the owner of every socket.
     pub fn table(&mut self, name: &str, uid: u32) -> Option<String> {
+        self.sweep();
         let (transport, family) = match name {
             "tcp" => (Some(Transport::Tcp), Family::Inet),
             "tcp6" => (Some(Transport::Tcp), Family::Inet6),
             "udp" => (Some(Transport::Udp), Family::Inet),
             "udp6" => (Some(Transport::Udp), Family::Inet6),
             "unix" => (None, Family::Unix),
-            _ => return interface_table(name),
+            // No socket is of these.
+            "raw" => (None, Family::Inet),
+            "raw6" => (None, Family::Inet6),
+            _ => return interface_table(name).or_else(|| self.counter_table(name)),
         };
-        self.sweep();
         let mut sockets: Vec<_> = self.sockets.iter().map(|(&id, socket)| (id, socket)).collect();
         sockets.retain(|(_, s)| {
             s.description.family == family && s.description.transport() == transport
@@ -100,11 +101,6 @@ impl Stack {
 fn interface_table(name: &str) -> Option<String> {
     let interfaces = INTERFACES.iter();
     Some(match name {
-        "dev" => {
-            let rows: String =
-                interfaces.map(|i| format!("{:>6}:{}\n", i.name, " 0".repeat(16))).collect();
-            format!("{DEVICE_HEADING}{rows}")
-        }
         "if_inet6" => interfaces
             .map(|i| {
                 let address = i.v6.addr().to_bits();

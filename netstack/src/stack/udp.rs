@@ -21,6 +21,8 @@ use crate::protocol::{ToGateway, Traffic, Transport};
 const MAX_FLOWS_OF_SOCKET: usize = 256;
 /// How many bytes may wait while a flow is dialled.
 const MAX_EARLY_BYTES: usize = 128 << 10;
+/// Linux's `UDP_MAX_SEGMENTS`.
+const MAX_SEGMENTS: usize = 128;
 const BURST: usize = 64;
 
 pub(super) struct Flow {
@@ -60,6 +62,17 @@ impl Stack {
         if is_broadcast(destination.ip()) && !allowed { Err(Errno::EACCES) } else { Ok(()) }
     }
 
+    fn note_datagram(
+        &mut self,
+        transport: Transport,
+        from: SocketAddr,
+        to: SocketAddr,
+        payload: &[u8],
+    ) {
+        self.counters.datagram(transport, from.ip(), to.ip(), payload.len());
+        self.capture_datagram(transport, from, to, payload);
+    }
+
     pub(super) fn send_ip(
         &mut self,
         id: SocketId,
@@ -81,7 +94,24 @@ impl Stack {
         if destination.port() == 0 {
             return Err(Errno::EINVAL);
         }
-        self.capture_datagram(Transport::Udp, source, destination, payload);
+        match marks.segment_size.map(usize::from).filter(|&size| size > 0 && size < payload.len()) {
+            Some(size) if payload.len() > size * MAX_SEGMENTS => Err(Errno::EINVAL),
+            Some(size) => payload
+                .chunks(size)
+                .try_for_each(|segment| self.send_udp(id, segment, source, destination, marks)),
+            None => self.send_udp(id, payload, source, destination, marks),
+        }
+    }
+
+    fn send_udp(
+        &mut self,
+        id: SocketId,
+        payload: &[u8],
+        source: SocketAddr,
+        destination: SocketAddr,
+        marks: Marks,
+    ) -> Result<()> {
+        self.note_datagram(Transport::Udp, source, destination, payload);
         let envelope = envelope(source, destination, marks);
         let ip = destination.ip();
         if ip.is_multicast() || is_broadcast(ip) {
@@ -119,7 +149,7 @@ impl Stack {
             return Err(Errno::EINVAL);
         }
         packets::finish_echo(&mut message, source.port(), source.ip(), destination.ip());
-        self.capture_datagram(Transport::Ping, source, destination, &message);
+        self.note_datagram(Transport::Ping, source, destination, &message);
         if !is_local(destination.ip()) {
             return self.send_out(id, Transport::Ping, &message, source, destination);
         }
@@ -140,7 +170,7 @@ impl Stack {
             packets::make_echo_reply(payload, remote.ip());
             packets::finish_echo(payload, local.port(), remote.ip(), local.ip());
         }
-        self.capture_datagram(transport, remote, local, payload);
+        self.note_datagram(transport, remote, local, payload);
         let peer = self.socket(id).ok().and_then(|socket| socket.remote.as_ref()?.ip());
         if transport == Transport::Ping || peer.is_none_or(|peer| peer == remote) {
             let _ = self.deliver(id, payload, &[], envelope(remote, local, Marks::default()));

@@ -45,6 +45,7 @@ struct RecorderState {
     limits: Vec<Limit>,
     /// The first files that a rule hid, and the first that merely lay outside the view.
     refused: [Vec<FileRefusal>; 2],
+    was_ptrace_refused: bool,
 }
 
 impl Recorder {
@@ -67,9 +68,16 @@ impl Recorder {
         writer.add(Record::now(Event::Start(Box::new(start))));
         writer.flush();
         writer.failure.take().map_or(Ok(()), Err)?;
-        let (parents, flows, limits, refused) = Default::default();
-        let state =
-            Mutex::new(RecorderState { writer, lock: Some(lock), parents, flows, limits, refused });
+        let (parents, flows, limits, refused, was_ptrace_refused) = Default::default();
+        let state = Mutex::new(RecorderState {
+            writer,
+            lock: Some(lock),
+            parents,
+            flows,
+            limits,
+            refused,
+            was_ptrace_refused,
+        });
         Ok(Recorder { log, inspector, state })
     }
 
@@ -179,6 +187,13 @@ impl Recorder {
         })
     }
 
+    /// For the closing summary, a line for each refused call that programs cannot do without.
+    pub(crate) fn refused_calls(&self) -> Vec<String> {
+        const PTRACE: &str = "ptrace, so debuggers and strace must run outside the sandbox, and a \
+            program built with AddressSanitizer needs --env ASAN_OPTIONS=detect_leaks=0";
+        self.state.lock().was_ptrace_refused.then(|| PTRACE.to_owned()).into_iter().collect()
+    }
+
     /// Ends the log, and says why it is incomplete, if it is.
     pub(crate) fn finish(&self) -> Option<Error> {
         let mut state = self.state.lock();
@@ -195,13 +210,14 @@ impl Drop for Recorder {
 }
 
 impl RecorderState {
-    /// Keeps track of parents and of refused files.
+    /// Keeps track of parents and of what the summary names.
     fn follow(&mut self, record: &mut Record) {
         let Some(pid) = record.pid else { return };
         match &mut record.event {
             Event::Fork { parent: Some(parent) } => _ = self.parents.insert(pid, *parent),
             Event::Exec { parent, .. } => *parent = self.parents.get(&pid).copied(),
             Event::Exit { .. } => _ = self.parents.remove(&pid),
+            Event::RefuseSyscall { name, .. } => self.was_ptrace_refused |= name == "ptrace",
             Event::RefuseFile(refusal) => {
                 let known = &mut self.refused[usize::from(refusal.rule == FileRule::NotShown)];
                 if known.len() <= MAX_NAMED && !known.contains(refusal) {

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::streams;
+use super::{deadline, streams};
 
 /// Prints a message to the user. What came from a guest must have been escaped.
 macro_rules! say {
@@ -22,11 +22,13 @@ struct Stderr;
 
 impl Write for Stderr {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        deadline::await_room(io::stderr())?;
         if streams::is_raw() && io::IsTerminal::is_terminal(&io::stderr()) {
             let lines: Vec<&[u8]> = bytes.split(|byte| *byte == b'\n').collect();
             io::stderr().write_all(&lines.join(&b"\r\n"[..])).map(|()| bytes.len())
         } else {
-            io::stderr().write(bytes)
+            // More than this could wait although there is room.
+            io::stderr().write(&bytes[..bytes.len().min(libc::PIPE_BUF)])
         }
     }
 

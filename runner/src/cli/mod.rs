@@ -4,6 +4,7 @@ mod after_run;
 mod args;
 mod ask;
 mod commit;
+mod deadline;
 mod describe;
 mod diagnostics;
 mod diff;

@@ -12,7 +12,7 @@ use super::args::RunOptions;
 use super::diagnostics::{self, say};
 use super::signals::{Forwarder, Inherited};
 use super::streams::{Streams, Terminal};
-use super::{EXIT_FAILED, EXIT_TIMED_OUT, after_run, ask, flags, report};
+use super::{EXIT_FAILED, EXIT_TIMED_OUT, after_run, ask, deadline, flags, report};
 
 /// The most hosts that the closing summary offers to remember.
 const MAX_OFFERED: usize = 8;
@@ -41,6 +41,11 @@ pub(super) fn run(state: State, options: RunOptions) -> Result<u8> {
              run without it, then `usrun discard {name}`"
         )));
     }
+    let limits = policy.spec.limits();
+    if limits.memory.is_some() || limits.cpus.is_some() || limits.require_cgroups {
+        usrun::host::enter_user_scope();
+    }
+    limits.timeout.into_iter().for_each(deadline::set);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.to("start the event loop")?;
     let (finished, status) = runtime.block_on(run_in(&policy, &command, state))?;

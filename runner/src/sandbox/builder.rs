@@ -301,7 +301,9 @@ impl Builder {
             if self.spec.is_on(Key::RequireLandlock) && !has_landlock {
                 return Err(Error::BadOption(NO_LANDLOCK.to_owned()));
             }
-            cgroup.iter().try_for_each(|cgroup| cgroup.admit(init))?;
+            if let (Some(cgroup), Some(&sentry)) = (&cgroup, link.control.sentry.get()) {
+                cgroup.admit(sentry, init)?;
+            }
             // Not earlier: a requirement that this host fails must not stay with the overlay.
             if !(self.is_anonymous && is_resumed) {
                 overlay.record_spec(&self.spec)?;

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use sentry::protocol::{CommandId, Config, Event, Limit, Request};
 use tokio::sync::{mpsc, oneshot};
 
+use super::task_files;
 use crate::audit::Recorder;
 use crate::error::{Context, Error, Result};
 use crate::lock::Lock;
@@ -35,6 +36,8 @@ pub(crate) struct Control {
     routes: Mutex<Routes>,
     /// The limits that the sentry has reported.
     pub(super) reached: Mutex<Vec<Limit>>,
+    /// The sentry's process id, unless this stands for a sandbox of another process.
+    pub(super) sentry: OnceLock<u32>,
     /// Set before the first command starts.
     pub(super) recorder: OnceLock<Arc<Recorder>>,
     /// Set before the first command starts, if there are secrets.
@@ -52,8 +55,8 @@ struct Routes {
 
 impl Control {
     fn new(channel: sentry::Channel<Request, Event>, routes: Routes) -> Arc<Control> {
-        let (reached, recorder, vault) = Default::default();
-        Arc::new(Control { channel, routes: Mutex::new(routes), reached, recorder, vault })
+        let (reached, sentry, recorder, vault) = Default::default();
+        Arc::new(Control { channel, routes: Mutex::new(routes), reached, sentry, recorder, vault })
     }
 
     /// For a sandbox of another process, which stands in for the sentry on `stream`.
@@ -144,6 +147,14 @@ impl Control {
                     reached.retain(|&known| known != limit);
                     reached.push(limit);
                 }
+                Event::OpenTaskFile { tid, file, also_read } => {
+                    let open = |&sentry| task_files::open_for_writing(sentry, tid, file, also_read);
+                    let opened = self.sentry.get().and_then(open);
+                    let _ = self.send(
+                        &Request::TaskFileOpened,
+                        opened.as_ref().map(AsFd::as_fd).as_slice(),
+                    );
+                }
                 Event::Trace(line) => {
                     if let Some(Observers { trace: Some(trace), .. }) = &mut observers {
                         trace(&crate::text::escape(line.as_bytes()));
@@ -161,6 +172,7 @@ impl Control {
 
     /// The receiving thread's main function. Returns once the sentry is dead.
     fn serve(&self, mut sentry: Child, program: &Path, observers: Observers) -> Result<(), String> {
+        self.sentry.get_or_init(|| sentry.id());
         if let Err(mismatch) = self.channel.receive_hello() {
             self.hang_up();
             let status = sentry.wait().map(|status| format!(" ({status})")).unwrap_or_default();

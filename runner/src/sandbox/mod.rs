@@ -9,6 +9,7 @@ mod join;
 mod link;
 mod notice;
 mod process;
+mod task_files;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -145,7 +146,7 @@ impl Sandbox {
         let [hidden, unseen] = self.recorder.refused_files();
         Stopped {
             overlay: self.overlay,
-            refusals: [self.uplink.refusals(), hidden].concat(),
+            refusals: [self.uplink.refusals(), hidden, self.recorder.refused_calls()].concat(),
             missing_rules: self.uplink.missing_rules(),
             unseen,
             log: self.recorder.log.clone(),

@@ -27,6 +27,12 @@ pub struct Syscall {
 }
 
 impl Syscall {
+    /// What it leaves when a signal ends its wait. System V's calls ignore SA_RESTART.
+    pub fn restart_code(self) -> i64 {
+        let system_v = [Sysno::semop, Sysno::semtimedop, Sysno::msgsnd, Sysno::msgrcv];
+        if self.is_among(&system_v) { ERESTARTNOHAND } else { ERESTARTSYS }
+    }
+
     /// A call with its first arguments given and the others zero.
     pub fn new<const N: usize>(name: Sysno, given: [u64; N]) -> Self {
         let args = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));

@@ -1,11 +1,12 @@
 //! The thread that does what no call waits for: it sends audit notes, writes out the journal,
-//! makes files ahead, and forgets what the guest has closed. It sleeps while the guest is idle.
+//! makes files ahead, and forgets what the guest has closed. It sleeps while the guest is idle,
+//! unless a deleted file is still open.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::dispatch::Placement;
-use crate::fd::SWEEPS_TO_FORGET;
+use crate::fd::copy_up;
 use crate::host::Wakeup;
 use crate::syscalls::Services;
 
@@ -15,14 +16,17 @@ const SWEEP_DELAY: Duration = Duration::from_millis(500);
 const SWEEP_SHARE: u32 = 50;
 
 pub fn run(wakeup: &Wakeup, services: &Services, placement: &Placement) {
-    let Services { vfs, tasks, files, locks, ipc, audit, .. } = services;
+    let Services { vfs, tasks, files, locks, ipc, audit, limiter, .. } = services;
     wakeup.register();
     let (mut flush_at, mut sweep_at) = (None, None);
-    let (mut sweep_delay, mut sweeps_owed) = (SWEEP_DELAY, 0);
+    let mut sweep_delay = SWEEP_DELAY;
     loop {
         let now = Instant::now();
         let tick_at = placement.tick(now);
         if flush_at.take_if(|at| *at <= now).is_some() {
+            if wakeup.is_active() {
+                sweep_at.get_or_insert(now + sweep_delay);
+            }
             wakeup.clear_activity();
             audit.flush();
             if let Err(errno) = vfs.flush() {
@@ -33,18 +37,18 @@ pub fn run(wakeup: &Wakeup, services: &Services, placement: &Placement) {
             locks.drop_abandoned();
             ipc.segments.drop_removed(tasks);
             files.sweep();
+            copy_up::drop_arrived(files);
             sweep_delay = SWEEP_DELAY.max(now.elapsed() * SWEEP_SHARE);
-            sweeps_owed -= 1;
+            // The flush removes the content that the sweep has freed.
+            flush_at.get_or_insert(now);
+            sweep_at = files.keeps_deleted_content().then(|| now + sweep_delay);
         } else if files.is_sweep_due() {
             files.sweep();
         }
+        limiter.send_reports();
         vfs.make_spares();
-        files.make_spare_tokens();
         if wakeup.is_active() {
             flush_at.get_or_insert(now + FLUSH_DELAY);
-            sweeps_owed = SWEEPS_TO_FORGET;
-        }
-        if sweeps_owed > 0 {
             sweep_at.get_or_insert(now + sweep_delay);
         }
         match flush_at.into_iter().chain(sweep_at).chain(tick_at).min() {

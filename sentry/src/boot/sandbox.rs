@@ -17,7 +17,7 @@ use crate::audit::Audit;
 use crate::devfs::Terminals;
 use crate::dispatch::{Abort, Dispatcher, Placement, Reporter, TracerHooks};
 use crate::exec::{Commands, PendingExec, Stub};
-use crate::fd::{Files, Locks};
+use crate::fd::{FileParts, Files, Locks, RemovedDirectory};
 use crate::host::{Features, Wakeup};
 use crate::limits::{Limiter, Sampler};
 use crate::platform::Tracer;
@@ -30,9 +30,11 @@ use crate::{control, devfs, procfs};
 pub struct Parts {
     pub vfs: Vfs,
     pub stub: Stub,
+    pub removed: RemovedDirectory,
     pub platform: Platform,
     pub features: Features,
     pub limiter: Limiter,
+    pub housekeeping: &'static Wakeup,
     pub landlock: bool,
     pub init: Pid,
 }
@@ -56,12 +58,21 @@ pub fn leak<T>(value: T) -> &'static T {
 
 impl Sandbox {
     pub fn new(parts: Parts, config: Config, runner: &'static Runner) -> Self {
-        let Parts { vfs, stub, platform, features, limiter, landlock, init } = parts;
+        let Parts { vfs, stub, removed, platform, features, limiter, housekeeping, landlock, init } =
+            parts;
         let (vfs, platform) = (leak(Arc::new(vfs)), leak(platform));
-        let housekeeping = leak(Wakeup::default());
         let tasks = leak(Tasks::default());
         let terminals = leak(Terminals::default());
-        let files = leak(Files::new(vfs, tasks, terminals, housekeeping, &features, stub.id()));
+        let files = leak(Files::new(FileParts {
+            vfs,
+            tasks,
+            terminals,
+            platform,
+            housekeeping,
+            features: &features,
+            stub: stub.id(),
+            removed,
+        }));
         let audit = leak(Audit::new(vfs, runner, housekeeping));
         let network = leak(Network::new(config.net.clone(), |message, fd| {
             runner.report_with(&Event::Net(message), fd.as_ref().map(AsFd::as_fd).as_slice());
@@ -105,6 +116,7 @@ impl Sandbox {
         let Services { vfs, limiter, audit, network, .. } = self.services;
         vfs.remove_spares();
         limiter.sample_disk_at_last();
+        limiter.send_reports();
         audit.finish();
         let flushed = vfs.flush();
         network.drain();
@@ -160,7 +172,9 @@ impl Sandbox {
         });
         spawn("worker", || dispatcher.run_worker())?;
 
-        let sources = procfs::Sources { vfs, tasks, files, network, stub_mapping: Stub::MAPPED_AS };
+        let opener = leak(procfs::TaskFileOpener::new(runner));
+        let sources =
+            procfs::Sources { vfs, tasks, files, network, opener, stub_mapping: Stub::MAPPED_AS };
         procfs::mount(leak(sources)).map_err(cannot("set up /proc and /sys"))?;
         let notice = self.config.notice.clone().leak();
         devfs::mount(vfs, terminals, network.config(), notice).map_err(cannot("set up /dev"))?;
@@ -174,7 +188,7 @@ impl Sandbox {
             })?;
         }
         spawn("watchdog", || dispatcher.run_watchdog())?;
-        spawn("control", move || control::run(runner, services, platform, abort))?;
+        spawn("control", move || control::run(runner, services, platform, opener, abort))?;
         spawn("housekeeping", move || housekeeping::run(housekeeping, services, placement))?;
         Ok(())
     }

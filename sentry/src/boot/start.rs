@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
 use seccompiler::BpfProgram;
 use vfs::Vfs;
 
@@ -13,6 +14,7 @@ use super::error::{BootError, cannot};
 use super::sandbox::{Parts, Sandbox, leak};
 use crate::dispatch::FAILED;
 use crate::exec::Stub;
+use crate::fd::RemovedDirectory;
 use crate::host::{self, Features};
 use crate::limits::Limiter;
 use crate::platform::{Listener, TracerHandle};
@@ -83,9 +85,13 @@ fn prepare(early: EarlyInit, config: &Config, runner: &'static Runner) -> Result
     let vfs = Vfs::load(Path::new(&config.store), config.view.clone())?
         .with_persisted(&config.persisted)
         .with_group(config.group.clone());
+    let temporary = std::env::temp_dir();
+    let removed = RemovedDirectory::new(&[config.store.as_ref(), "/dev/shm".as_ref(), &temporary])
+        .map_err(cannot("make an empty folder in the overlay, /dev/shm or /tmp"))?;
 
     confine::drop_privileges().map_err(cannot("drop the sentry's privileges"))?;
-    let landlock = features.landlock && confine::restrict_sentry(&config.view, &config.store)?;
+    let landlock = features.landlock
+        && confine::restrict_sentry(&config.view, &config.store, removed.as_fd())?;
     let ruleset = if landlock { confine::guest_ruleset()? } else { None };
     let ruleset = ruleset.as_ref().map(AsFd::as_fd);
     let child = host::start_first_child(stub.as_fd(), &guest_filter, ruleset, arch::BREAKPOINT)
@@ -95,11 +101,15 @@ fn prepare(early: EarlyInit, config: &Config, runner: &'static Runner) -> Result
     // Raised after the fork, so that the guest keeps the user's limit.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).map_err(cannot("read the limits"))?;
     _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
-    let limiter = Limiter::new(config.limits, init, runner).map_err(cannot("apply the limits"))?;
+    // It comes if the host opens a file in the moment that the sentry has a lease on it.
+    SigSet::from(Signal::SIGIO).thread_block().map_err(cannot("set up signals"))?;
+    let housekeeping = leak(host::Wakeup::default());
+    let limiter = Limiter::new(config.limits, init, runner, housekeeping)
+        .map_err(cannot("apply the limits"))?;
     let filtered = own_filters.iter().try_for_each(|program| seccompiler::apply_filter(program));
     // Where both fail, the child's error says more.
     let listener = Listener::new(child.into_listener().map_err(BootError::FirstChild)?);
     filtered?;
     let platform = Platform { listener, tracer };
-    Ok(Parts { vfs, stub, platform, features, limiter, landlock, init })
+    Ok(Parts { vfs, stub, removed, platform, features, limiter, housekeeping, landlock, init })
 }

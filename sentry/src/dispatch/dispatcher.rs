@@ -11,10 +11,10 @@ use super::placement::Placement;
 use super::pool::Pool;
 use super::strace;
 use super::watchdog::Watchdog;
-use crate::abi::encode;
+use crate::abi::{ERESTARTNOINTR, encode};
 use crate::fd::copy_up;
 use crate::host::Wakeup;
-use crate::platform::{Notification, Thread};
+use crate::platform::{Notification, REFRESH_CALL, Thread};
 use crate::protocol::{Event, Refused, Runner, Strace};
 use crate::syscalls::{Call, Services};
 use crate::table::{self, Action, Row};
@@ -80,14 +80,24 @@ impl Dispatcher {
         let pending = PendingCall::new(self.platform, task, &notification, worker);
         let call = Call { pending, services: self.services };
         if task.begin_call(notification.syscall) {
-            copy_up::replace_descriptors(call.files(), &call);
+            if !task.is_injected() {
+                // Its own call comes again once its descriptors are replaced.
+                tracer.interrupt(vec![task.tid]);
+                return listener.answer(notification, -ERESTARTNOINTR);
+            } else if notification.syscall.is(REFRESH_CALL) {
+                copy_up::refresh(call.files(), &call);
+            }
         }
         if !self.has_reliable_answers && row.is_some_and(|row| !row.repeatable) {
             listener.secure_answer(&notification, self.services.stub.as_fd());
         }
         let line = (self.strace != Strace::Off).then(|| strace::Line::begin(&call, row));
-        let reply =
-            row.map_or_else(|| refuse(&call, Errno::ENOSYS), |row| self.run_row(&call, row));
+        let run =
+            || row.map_or_else(|| refuse(&call, Errno::ENOSYS), |row| self.run_row(&call, row));
+        let reply = match run() {
+            Err(Errno::ENOSPC) if self.services.limiter.has_room_again() => run(),
+            reply => reply,
+        };
         if let Some(line) = line {
             self.runner.report(&Event::Trace(line.finish(&reply)));
         }

@@ -8,7 +8,7 @@ use super::reporter::TracerEvent;
 use super::restarts;
 use crate::abi::{Exit, Syscall};
 use crate::exec::PendingExec;
-use crate::fd::{copy_up, directory_reads};
+use crate::fd::copy_up;
 use crate::host::{Wakeup, read_host_file};
 use crate::platform::{CallHooks, Lifecycle, Repair};
 use crate::protocol::{Limit, Strace};
@@ -110,14 +110,6 @@ impl Lifecycle<Task> for TracerHooks {
 }
 
 impl CallHooks<Task> for TracerHooks {
-    fn is_watched(&self, task: &Task) -> bool {
-        directory_reads::is_watched(task)
-    }
-
-    fn at_syscall(&self, task: &Task, call: Syscall, result: i64) -> Option<i64> {
-        directory_reads::at_syscall(self.services.files, task, call, result)
-    }
-
     fn repair(
         &self,
         task: &Task,
@@ -130,7 +122,7 @@ impl CallHooks<Task> for TracerHooks {
 
     fn delivering(&self, task: &Task, signal: i32) {
         if signal == libc::SIGXFSZ && self.services.limiter.bounds_files_of(task) {
-            self.report(TracerEvent::Limit(Limit::Disk));
+            self.services.limiter.report(Limit::Disk);
         }
         restarts::forget_call_if_handled(task, signal);
     }

@@ -10,14 +10,13 @@ use super::abort::Abort;
 use crate::audit::Audit;
 use crate::exec::Commands;
 use crate::limits::Limiter;
-use crate::protocol::{Exit, Limit};
+use crate::protocol::Exit;
 use crate::task::Role;
 
 /// Reported in the order in which they were sent.
 pub enum TracerEvent {
     Stopped(Role, i32),
     Ended(Role, Exit),
-    Limit(Limit),
 }
 
 pub struct Reporter {
@@ -44,9 +43,9 @@ impl Reporter {
                         _ = self.vfs.flush();
                         self.audit.flush();
                     }
+                    self.limiter.send_reports();
                     self.commands.ended(role, exit);
                 }
-                TracerEvent::Limit(limit) => self.limiter.report(limit),
             }
         }
     }

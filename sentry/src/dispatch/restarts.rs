@@ -40,6 +40,10 @@ impl Probe for LiveTask<'_> {
 
     fn is_nonblocking(&self, fd: Fd) -> bool {
         self.0.descriptor_flags(fd).is_ok_and(|flags| flags.contains(OFlag::O_NONBLOCK))
+            || self
+                .0
+                .stat_descriptor(fd)
+                .is_ok_and(|real| real.mode & libc::S_IFMT == libc::S_IFREG)
     }
 
     fn is_stream(&self, fd: Fd) -> bool {

@@ -85,7 +85,7 @@ pub fn load(
         }
         Some(program) => {
             let Program { mut plan, content, interpreter, path, file, .. } = *program;
-            starting(&file.0);
+            starting(&file.0.node);
             call.prepare_for(NextStep::AddDescriptor);
             plan.program.descriptor = register(call.add_descriptor(content, true)?.0);
             if let Some(interpreter) = interpreter {

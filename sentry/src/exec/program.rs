@@ -7,12 +7,13 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::sys::uio::pread;
 use nix::unistd::AccessFlags;
-use vfs::{Kind, Node, WriteDenial};
+use vfs::{Dentry, Kind, WriteDenial};
 
 use super::abi::{self, Plan};
 use super::elf::{self, Elf};
 use super::script;
 use crate::abi::numbers::to_usize;
+use crate::abi::{AtFlags, Fd};
 use crate::fd::{self, Files};
 use crate::task::PendingCall;
 
@@ -24,7 +25,7 @@ const HEAD: usize = 1024;
 /// A checked program, ready for the stub.
 pub struct Program {
     pub plan: Plan,
-    pub file: (Node, Arc<WriteDenial>),
+    pub file: (Dentry, Arc<WriteDenial>),
     pub content: OwnedFd,
     pub interpreter: Option<OwnedFd>,
     /// The path that the guest executed.
@@ -34,29 +35,30 @@ pub struct Program {
 }
 
 struct Executable {
-    node: Node,
+    dentry: Dentry,
     content: OwnedFd,
     head: Vec<u8>,
     size: u64,
 }
 
 impl Executable {
-    fn open(files: &'static Files, call: &PendingCall, node: Node) -> Result<Self> {
+    fn open(files: &'static Files, call: &PendingCall, dentry: Dentry) -> Result<Self> {
+        let node = &dentry.node;
         match node.kind() {
-            Kind::File => files.vfs().access(&call.caller(), &node, AccessFlags::X_OK)?,
+            Kind::File => files.vfs().access(&call.caller(), node, AccessFlags::X_OK)?,
             Kind::Symlink => return Err(Errno::ELOOP),
             _ => return Err(Errno::EACCES),
         }
-        let content = fd::open_to_execute(files, call, &node)?;
+        let content = fd::open_to_execute(files, call, node)?;
         let mut head = vec![0; HEAD];
         let length = pread(&content, &mut head, 0)?;
         head.truncate(length);
         let size = nix::sys::stat::fstat(&content)?.st_size.cast_unsigned();
-        Ok(Self { node, content, head, size })
+        Ok(Self { dentry, content, head, size })
     }
 
     fn at(files: &'static Files, call: &PendingCall, path: &[u8]) -> Result<Self> {
-        Self::open(files, call, files.follow_path(call, path)?)
+        Self::open(files, call, files.lookup_program(call, Fd::CWD, path.into(), AtFlags::empty())?)
     }
 
     fn elf(&self) -> Result<Elf> {
@@ -74,16 +76,16 @@ impl Executable {
     }
 }
 
-/// Checks `node` for execution. `path` is how the guest named it, and `reachable` says whether a
+/// Checks `dentry` for execution. `path` is how the guest named it, and `reachable` says whether a
 /// script's interpreter could open it by that name.
 pub fn prepare(
     files: &'static Files,
     call: &PendingCall,
-    node: Node,
+    dentry: Dentry,
     path: Vec<u8>,
     reachable: bool,
 ) -> Result<Box<Program>> {
-    let mut file = Executable::open(files, call, node)?;
+    let mut file = Executable::open(files, call, dentry)?;
     let mut script_words = Vec::new();
     for depth in 0.. {
         let Some(line) = script::parse(&file.head)? else { break };
@@ -109,7 +111,7 @@ pub fn prepare(
         plan.interpreter = interpreter.elf().map_err(|_| Errno::ELIBBAD)?.object;
     }
     let (denial, interpreter) =
-        (Arc::new(file.node.deny_write()), interpreter.map(|file| file.content));
-    let (content, file) = (file.content, (file.node, denial));
+        (Arc::new(file.dentry.node.deny_write()), interpreter.map(|file| file.content));
+    let (content, file) = (file.content, (file.dentry, denial));
     Ok(Box::new(Program { plan, file, content, interpreter, path, script_words }))
 }

@@ -1,39 +1,43 @@
 //! What one of the guest's descriptors stands for.
 
+use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use vfs::{FileId, Kind, Node, Stat};
 
-use super::token::Token;
+use super::directories::Directory;
 use crate::abi::Fd;
 use crate::host::id_of;
 use crate::task::Task;
 
+#[derive(Clone)]
 pub enum OpenFile {
     /// A real descriptor of this node's content.
-    File {
-        node: Node,
-        /// How often the host's own file was opened since the last copy-up was followed.
-        host_opens: AtomicU32,
-    },
-    Token(Token),
-    /// The guest's end of an inotify instance.
-    Watcher(vfs::Watcher),
+    File(Node),
+    Directory(Arc<Directory>),
+    /// From O_PATH, with these flags. The guest holds a token: an empty memory file that permits
+    /// no I/O.
+    Path(Node, OFlag),
+    /// Something that a higher layer made, such as an inotify instance.
+    Object(Arc<dyn Any + Send + Sync>),
 }
 
 impl OpenFile {
-    pub fn of(node: Node) -> Self {
-        Self::File { node, host_opens: AtomicU32::new(0) }
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Object(one), Self::Object(other)) => Arc::ptr_eq(one, other),
+            _ => self.node() == other.node(),
+        }
     }
 
     pub fn node(&self) -> Option<&Node> {
         match self {
-            Self::File { node, .. } | Self::Token(Token { node, .. }) => Some(node),
-            Self::Watcher(_) => None,
+            Self::File(node) | Self::Path(node, _) => Some(node),
+            Self::Directory(directory) => Some(&directory.node),
+            Self::Object(_) => None,
         }
     }
 }
@@ -43,7 +47,7 @@ pub struct Descriptor {
     /// The kernel's view of it.
     pub real: Stat,
     /// `None` for what is outside the tree: pipes, sockets, memory files, descriptors 0 to 2.
-    pub file: Option<Arc<OpenFile>>,
+    pub file: Option<OpenFile>,
 }
 
 impl Descriptor {
@@ -51,22 +55,28 @@ impl Descriptor {
         id_of(&self.real)
     }
 
-    pub fn token(&self) -> Option<&Token> {
-        match self.file.as_deref() {
-            Some(OpenFile::Token(token)) => Some(token),
-            _ => None,
-        }
+    pub fn directory(&self) -> Option<&Arc<Directory>> {
+        if let Some(OpenFile::Directory(directory)) = &self.file { Some(directory) } else { None }
+    }
+
+    /// The flags that it was opened with, if O_PATH is among them.
+    pub fn path_flags(&self) -> Option<OFlag> {
+        if let Some(OpenFile::Path(_, flags)) = self.file { Some(flags) } else { None }
+    }
+
+    pub fn object<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
+        let Some(OpenFile::Object(object)) = &self.file else { return None };
+        object.clone().downcast().ok()
     }
 
     /// EBADF for a descriptor from O_PATH, as most calls have it.
     pub fn opened(self) -> Result<Self> {
-        let path_only = self.token().is_some_and(|token| token.flags.contains(OFlag::O_PATH));
-        if path_only { Err(Errno::EBADF) } else { Ok(self) }
+        if self.path_flags().is_some() { Err(Errno::EBADF) } else { Ok(self) }
     }
 
     /// Its node in the tree, if it has one.
     pub fn tree_node(&self) -> Option<&Node> {
-        self.file.as_deref().and_then(OpenFile::node)
+        self.file.as_ref().and_then(OpenFile::node)
     }
 
     pub fn kind(&self) -> Option<Kind> {
@@ -75,6 +85,6 @@ impl Descriptor {
 
     /// Its access mode and status flags.
     pub fn flags(&self, task: &Task) -> Result<OFlag> {
-        self.token().map_or_else(|| task.descriptor_flags(self.fd), |token| Ok(token.flags))
+        self.path_flags().map_or_else(|| task.descriptor_flags(self.fd), Ok)
     }
 }

@@ -1,4 +1,4 @@
-//! PendingOpen a FIFO, which waits for the other end: a thread waits, and the task is parked.
+//! Opening a FIFO, which waits for the other end: a thread waits, and the task is parked.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::thread::JoinHandleExt;
@@ -36,13 +36,13 @@ struct PendingOpen {
 pub fn open(files: &Files, call: &PendingCall, node: Node, flags: OFlag) -> Result<Reply> {
     if flags.contains(OFlag::O_NONBLOCK) || rights(flags) == (true, true) {
         let file = files.vfs.open_fifo(&node, flags)?;
-        return files.add(call, file, OpenFile::of(node), flags).map(Reply::from);
+        return files.add(call, file, OpenFile::File(node), flags).map(Reply::from);
     }
     let opening = call
         .take_progress()
         .map_or_else(|| PendingOpen::start(files.vfs, call, &node, flags), Ok)?;
     match opening.result.try_recv() {
-        Ok(file) => files.add(call, file?, OpenFile::of(node), flags).map(Reply::from),
+        Ok(file) => files.add(call, file?, OpenFile::File(node), flags).map(Reply::from),
         Err(TryRecvError::Disconnected) => Err(Errno::EIO),
         Err(TryRecvError::Empty) => {
             call.keep_progress(opening);

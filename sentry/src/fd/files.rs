@@ -2,23 +2,27 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use nix::Result;
+use nix::errno::Errno;
 use nix::fcntl::{OFlag, readlink};
 use nix::unistd::{Pid, getpid};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use vfs::{FileId, Node, Pool, Stat, Vfs};
+use rustc_hash::FxHashSet;
+use vfs::{FileId, Node, Stat, Vfs};
 
 use super::descriptor::{Descriptor, OpenFile};
+use super::directories::{Directories, Directory, RemovedDirectory};
 use super::external::{ExternalFile, ExternalFiles};
-use super::scan;
+use super::orphans::Orphans;
+use super::scan::Scanner;
 use super::synthetic::{Body, Synthetic};
-use super::table::{Sweep, Table};
-use super::token::TokenFile;
+use super::table::{Reservation, Sweep, Table};
+use super::tags;
 use crate::abi::Fd;
 use crate::host::{self, Features, Wakeup, id_of, stat_file};
-use crate::task::{PendingCall, Reply, Task, Tasks};
+use crate::task::{Locals, PendingCall, Platform, Reply, Task, Tasks};
 
 /// The pseudo-terminals, whose nodes a higher layer owns.
 pub trait Terminals: Sync {
@@ -37,34 +41,46 @@ pub struct Files {
     /// The thread that sweeps, and makes files ahead.
     pub(super) housekeeping: &'static Wakeup,
     pub(super) table: Table,
+    pub directories: Directories,
+    pub(super) scanner: Scanner,
+    pub(super) orphans: Orphans,
+    /// The state of [`super::copy_up`], which is built on this module.
+    pub(super) locals: Locals,
     external: ExternalFiles,
     sweeping: Mutex<()>,
-    spare_tokens: Pool<TokenFile>,
     /// The sentry itself, if it may ask `kcmp`.
-    pub(super) kcmp: Option<Pid>,
+    kcmp: Option<Pid>,
     may_borrow: bool,
+    pub(super) may_lease: bool,
 }
 
-/// For each task, a guess at the tokens behind its descriptors. Numbers share their places.
+/// For each task, the directories that its descriptors last were. Numbers share their places.
 #[derive(Default)]
-struct LastTokens(Mutex<[Option<FileId>; 8]>);
+struct LastDirectories(Mutex<[Weak<Directory>; 8]>);
 
-fn last_token(task: &Task, fd: Fd) -> MappedMutexGuard<'_, Option<FileId>> {
+pub(super) fn last_directory(task: &Task, fd: Fd) -> MappedMutexGuard<'_, Weak<Directory>> {
     let number = fd.0.unsigned_abs() as usize;
-    let tokens = task.locals.get::<LastTokens>().0.lock();
-    MutexGuard::map(tokens, |tokens| &mut tokens[number % tokens.len()])
+    let all = task.locals.get::<LastDirectories>().0.lock();
+    MutexGuard::map(all, |all| &mut all[number % all.len()])
+}
+
+/// What [`Files`] is made with.
+pub struct FileParts<'a> {
+    pub vfs: &'static Vfs,
+    pub tasks: &'static Tasks,
+    pub terminals: &'static dyn Terminals,
+    pub platform: &'static Platform,
+    pub housekeeping: &'static Wakeup,
+    pub features: &'a Features,
+    /// The one memory file that the guest may hold and did not make.
+    pub stub: FileId,
+    pub removed: RemovedDirectory,
 }
 
 impl Files {
-    /// `stub` is the one memory file that the guest may hold and did not make.
-    pub fn new(
-        vfs: &'static Vfs,
-        tasks: &'static Tasks,
-        terminals: &'static dyn Terminals,
-        housekeeping: &'static Wakeup,
-        features: &Features,
-        stub: FileId,
-    ) -> Self {
+    pub fn new(parts: FileParts) -> Self {
+        let FileParts { vfs, tasks, terminals, platform, housekeeping, features, stub, removed } =
+            parts;
         Self {
             vfs,
             tasks,
@@ -73,9 +89,13 @@ impl Files {
             table: Table::default(),
             external: ExternalFiles::new(stub),
             sweeping: Mutex::new(()),
-            spare_tokens: Pool::default(),
+            directories: Directories::new(removed),
+            scanner: Scanner::new(tasks, platform),
+            orphans: Orphans::default(),
+            locals: Locals::default(),
             kcmp: features.kcmp.then(getpid),
             may_borrow: features.pidfd_getfd,
+            may_lease: features.leases,
         }
     }
 
@@ -85,18 +105,23 @@ impl Files {
             return Ok(known);
         }
         let real = task.stat_descriptor(fd)?;
-        let descriptor = Descriptor { fd, real, file: self.table.get(id_of(&real)) };
-        *last_token(task, fd) = descriptor.token().map(|_| descriptor.id());
-        Ok(descriptor)
+        if id_of(&real) != id_of(&self.directories.real()) {
+            *last_directory(task, fd) = Weak::new();
+            return Ok(Descriptor { fd, real, file: self.table.get(id_of(&real)) });
+        }
+        let tag = tags::read(&task.descriptor_info(fd)?);
+        // Without one, another thread has just closed it.
+        let directory = tag.and_then(|tag| self.directories.get(tag)).ok_or(Errno::EBADF)?;
+        *last_directory(task, fd) = Arc::downgrade(&directory);
+        Ok(Descriptor { fd, real, file: Some(OpenFile::Directory(directory)) })
     }
 
-    /// A number mostly stands for the same folder as last time, which is quicker to confirm.
+    /// A number mostly stands for the same directory as last time, which is quicker to confirm.
     fn recognise(&self, task: &Task, fd: Fd) -> Option<Descriptor> {
-        let (sentry, id) = (self.kcmp?, (*last_token(task, fd))?);
-        let file = self.table.get(id)?;
-        let OpenFile::Token(token) = &*file else { return None };
-        let real = token.is_held_as(sentry, task, fd).then_some(token.real)?;
-        Some(Descriptor { fd, real, file: Some(file) })
+        let sentry = self.kcmp?;
+        let directory = last_directory(task, fd).upgrade()?;
+        let real = directory.is_held_as(sentry, task, fd).then(|| self.directories.real())?;
+        Some(Descriptor { fd, real, file: Some(OpenFile::Directory(directory)) })
     }
 
     /// A short-lived copy of the task's descriptor, where the host allows `pidfd_getfd`.
@@ -123,8 +148,8 @@ impl Files {
 
     /// What `fstat` says.
     pub fn stat(&self, task: &Task, descriptor: &Descriptor) -> Result<Stat> {
-        match (descriptor.tree_node(), descriptor.token()) {
-            (Some(node), None) if node.foreign().is_none() => {
+        match (descriptor.tree_node(), &descriptor.file) {
+            (Some(node), Some(OpenFile::File(_))) if node.foreign().is_none() => {
                 Ok(self.vfs.stat_open(node, &descriptor.real))
             }
             (Some(node), _) => self.vfs.stat(node),
@@ -148,26 +173,15 @@ impl Files {
         self.external.sync(id)
     }
 
-    pub(super) fn take_token_file(&self) -> Result<TokenFile> {
-        if self.spare_tokens.is_low() {
-            self.housekeeping.wake();
-        }
-        self.spare_tokens.take().map_or_else(TokenFile::new, Ok)
-    }
-
-    pub fn make_spare_tokens(&self) {
-        self.spare_tokens.refill(|| TokenFile::new().ok());
-    }
-
     /// Notes what the real file `id` stands for. Hold the result until the guest has its descriptor.
-    pub(super) fn register(&self, id: FileId, file: OpenFile) -> Arc<OpenFile> {
-        let (file, sweep) = self.table.insert(id, file);
+    pub(super) fn register(&self, id: FileId, file: OpenFile) -> Reservation {
+        let (reservation, sweep) = self.table.insert(id, file);
         match sweep {
             Sweep::NotYet => {}
             Sweep::Due => self.housekeeping.wake(),
             Sweep::Overdue => self.sweep(),
         }
-        file
+        reservation
     }
 
     /// Gives the caller the descriptor `real`, which stands for `file`.
@@ -178,26 +192,62 @@ impl Files {
         file: OpenFile,
         flags: OFlag,
     ) -> Result<Fd> {
-        let _entry = self.register(id_of(&stat_file(&real)?), file);
+        let _reserved = self.register(id_of(&stat_file(&real)?), file);
         call.add_descriptor(real, flags.contains(OFlag::O_CLOEXEC))
     }
 
-    /// The guest is sending a descriptor of this file, which no sweep can see until it arrives.
-    pub fn note_in_flight(&self, id: FileId) {
-        self.table.note_in_flight(id);
+    /// The guest is sending this descriptor, which no sweep can see until it arrives.
+    pub fn note_sent(&self, descriptor: &Descriptor) {
+        let content = descriptor.tree_node().and_then(Node::content_file);
+        self.table.note_sent(descriptor.id(), content == Some(descriptor.id()));
+    }
+
+    /// `node` has lost a name. If that was its last, its space returns as soon as it is closed.
+    pub fn note_unlinked(&self, call: &PendingCall, node: Node) {
+        self.orphans.adopt(self.vfs, &self.table, call, node);
+    }
+
+    /// Whether a deleted file is still open, so that a close which no call follows matters.
+    pub fn keeps_deleted_content(&self) -> bool {
+        self.table.keeps_deleted_content()
     }
 
     pub fn is_sweep_due(&self) -> bool {
         self.table.is_sweep_due()
     }
 
+    /// Makes something that fails with `full` at its limit, of which closed ones may take a part.
+    pub fn sweeping_on<T>(&self, full: Errno, make: impl Fn() -> Result<T>) -> Result<T> {
+        make().or_else(|errno| {
+            if errno != full {
+                return Err(errno);
+            }
+            self.sweep();
+            make()
+        })
+    }
+
     /// Forgets the files that the guest has closed.
     pub fn sweep(&self) {
         let _one_at_a_time = self.sweeping.lock();
-        self.table.begin_sweep();
+        self.directories.sweep();
         let with_modes = self.external.with_modes();
-        let Ok((open, held)) = scan::open_files(self.tasks) else { return };
+        if !self.table.begin_sweep() && with_modes.is_empty() {
+            return;
+        }
+        let (mut open, mut held) = (FxHashSet::default(), 0);
+        let scan = self.scanner.scan(|_, descriptors| {
+            open.extend(descriptors.iter().map(|(_, real)| id_of(real)));
+            held += descriptors.len();
+        });
+        if scan.map(drop).is_err() {
+            return;
+        }
         self.external.forget_modes(with_modes.iter().filter(|id| !open.contains(id)));
-        self.table.end_sweep(&open, held);
+        for (id, node) in self.table.end_sweep(|id| open.contains(id), held) {
+            if let Ok(probe) = self.vfs.open_stored_content(&node) {
+                self.table.remove_if(id, || tags::are_all_closed(probe));
+            }
+        }
     }
 }

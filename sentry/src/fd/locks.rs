@@ -8,18 +8,17 @@ use std::task::Waker;
 
 use nix::Result;
 use nix::errno::Errno;
-use nix::fcntl::OFlag;
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use vfs::{FileId, Kind, Node, Opened};
+use vfs::{FileId, Kind, Node};
 
+use super::copy_up;
 use super::descriptor::Descriptor;
+use super::directories::Directory;
 use super::files::Files;
 use super::lock_ranges::{Access, Range, Ranges};
-use super::table::SWEEPS_TO_FORGET;
 use super::tags::{self, Tag};
-use super::{copy_up, scan};
 use crate::abi::Fd;
 use crate::host::id_of;
 use crate::task::{PendingCall, Process, Task};
@@ -64,7 +63,7 @@ enum Owner {
     /// With the descriptor that it last locked through.
     Process(Weak<Process>, Fd),
     Tagged(Tag),
-    Token(FileId),
+    Directory(Arc<Directory>),
 }
 
 struct Holder {
@@ -105,23 +104,13 @@ impl FileKey {
 }
 
 impl Owner {
-    fn of(
-        files: &Files,
-        call: &PendingCall,
-        descriptor: &Descriptor,
-        request: Request,
-    ) -> Result<Self> {
+    fn of(call: &PendingCall, descriptor: &Descriptor, request: Request) -> Result<Self> {
         let process = Self::Process(Arc::downgrade(&call.task.process), descriptor.fd);
         if request.family == Family::Posix {
             return Ok(process);
-        } else if descriptor.token().is_some() {
-            return Ok(Self::Token(descriptor.id()));
+        } else if let Some(directory) = descriptor.directory() {
+            return Ok(Self::Directory(directory.clone()));
         }
-        let in_tree = |node: &&Node| node.kind() == Kind::File && node.foreign().is_none();
-        let Some(node) = descriptor.tree_node().filter(in_tree) else { return Ok(process) };
-        // Only stored content can be tagged.
-        files.vfs.copy_up(&call.caller(), node)?;
-        copy_up::follow(files, call, node);
         Ok(tags::read(&call.task.descriptor_info(descriptor.fd)?).map_or(process, Self::Tagged))
     }
 
@@ -129,7 +118,7 @@ impl Owner {
         match (self, other) {
             (Self::Process(one, _), Self::Process(other, _)) => one.ptr_eq(other),
             (Self::Tagged(one), Self::Tagged(other)) => one == other,
-            (Self::Token(one), Self::Token(other)) => one == other,
+            (Self::Directory(one), Self::Directory(other)) => Arc::ptr_eq(one, other),
             _ => false,
         }
     }
@@ -146,18 +135,13 @@ impl Owner {
                 files.tasks.get(process.pid).as_ref().is_some_and(has_it)
                     || files.tasks.threads_of(process.pid).iter().take(4).any(has_it)
             }),
-            (Self::Tagged(tag), FileKey::Node(node)) => {
-                match files.vfs.open_content(node, OFlag::O_RDONLY) {
-                    Ok(Opened::File { fd, .. }) => tags::is_open(fd, *tag),
-                    _ => true,
-                }
-            }
+            (Self::Tagged(tag), FileKey::Node(node)) => files
+                .vfs
+                .open_stored_content(node)
+                .ok()
+                .is_none_or(|probe| tags::is_open(probe, *tag)),
             (Self::Tagged(_), FileKey::Other(_)) => false,
-            (Self::Token(token), _) => (0..SWEEPS_TO_FORGET).any(|_| {
-                let mut found = false;
-                scan::scan(files.tasks, |_, _, real| found |= id_of(real) == *token).is_err()
-                    || found
-            }),
+            (Self::Directory(directory), _) => files.directories.is_open(directory),
         }
     }
 }
@@ -232,6 +216,22 @@ impl Locks {
         result
     }
 
+    /// A lock that belongs to an open file needs a tag, which only stored content can have. Returns
+    /// whether the descriptor is ready; if not, it will be when the call arrives again.
+    pub fn prepare(
+        &self,
+        call: &PendingCall,
+        descriptor: &Descriptor,
+        family: Family,
+    ) -> Result<bool> {
+        let in_tree = |node: &&Node| node.kind() == Kind::File && node.foreign().is_none();
+        let node = descriptor.tree_node().filter(in_tree).filter(|_| family != Family::Posix);
+        let Some(node) = node else { return Ok(true) };
+        self.files.vfs.copy_up(&call.caller(), node)?;
+        copy_up::follow(self.files, call, node);
+        Ok(!call.task.is_stale())
+    }
+
     /// The lock that would keep the caller from this one.
     pub fn test(
         &self,
@@ -240,7 +240,7 @@ impl Locks {
         request: Request,
     ) -> Result<Option<Conflict>> {
         let key = FileKey::of(self.files, call.task, descriptor)?;
-        let owner = Owner::of(self.files, call, descriptor, request)?;
+        let owner = Owner::of(call, descriptor, request)?;
         Ok(self.with_file(&key, |file| file.conflict(self.files, &key, &owner, request)))
     }
 
@@ -252,7 +252,7 @@ impl Locks {
         request: Request,
     ) -> Result<Option<Conflict>> {
         let key = FileKey::of(self.files, call.task, descriptor)?;
-        let owner = Owner::of(self.files, call, descriptor, request)?;
+        let owner = Owner::of(call, descriptor, request)?;
         self.with_file(&key, |file| {
             let Some(conflict) = file.conflict(self.files, &key, &owner, request) else {
                 return file.apply(owner, request).map(|()| None);

@@ -1,7 +1,7 @@
 //! Turns what `vfs` opened into a descriptor of the guest's.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 
 use nix::Result;
 use nix::errno::Errno;
@@ -9,13 +9,12 @@ use nix::fcntl::OFlag;
 use vfs::{FileId, Node, Opened};
 
 use super::descriptor::OpenFile;
-use super::files::Files;
+use super::files::{Files, last_directory};
 use super::locks::Locks;
 use super::synthetic::Synthetic;
-use super::token::{Token, TokenFile};
-use super::{copy_up, directory_reads, fifo, tags};
+use super::{copy_up, fifo, tags};
 use crate::abi::Fd;
-use crate::host::{id_of, stat_file};
+use crate::host::{self, rights, stat_file};
 use crate::task::{NextStep, PendingCall, Reply};
 
 /// Ends an `open`, as Linux's `fd_install` does.
@@ -35,7 +34,10 @@ pub fn install(
             locks.before_open(call, &node);
             file(files, call, node, fd, id, stored, flags).map(Reply::from)
         }
-        Opened::Handle(node) => token(files, call, node, flags).map(Reply::from),
+        Opened::Handle(node) if flags.contains(OFlag::O_PATH) => {
+            token(files, call, node, flags).map(Reply::from)
+        }
+        Opened::Handle(node) => directory(files, call, node, flags).map(Reply::from),
         Opened::Fifo(node) => fifo::open(files, call, node, flags),
         Opened::Foreign(node) => synthetic(files, call, node, flags),
     }
@@ -51,40 +53,38 @@ fn file(
     flags: OFlag,
 ) -> Result<Fd> {
     if stored {
-        tags::mark(&file, flags);
+        // Without a tag, its locks go by process.
+        _ = tags::mark(&file, flags);
         copy_up::follow(files, call, &node);
     }
     if files.vfs.wants_spares() {
         files.housekeeping.wake();
     }
-    let entry = files.register(id, OpenFile::of(node.clone()));
+    if rights(flags).1 {
+        files.orphans.check_one(files.vfs, &files.table, call);
+    }
+    let _reserved = files.register(id, OpenFile::File(node.clone()));
     let fd = call.add_descriptor(file, flags.contains(OFlag::O_CLOEXEC))?;
-    if let (false, OpenFile::File { host_opens, .. }) = (stored, &*entry) {
-        host_opens.fetch_add(1, Relaxed);
-        // Another task may have copied it up, and looked for readers, just before.
-        copy_up::follow(files, call, &node);
+    if flags.contains(OFlag::O_TMPFILE) {
+        files.orphans.watch(&node);
+    } else if !stored && node.is_stored() {
+        // Another task has copied it up meanwhile, and could not find this reader yet.
+        copy_up::move_readers(files, call, &node);
     }
     Ok(fd)
 }
 
+fn directory(files: &Files, call: &PendingCall, node: Node, flags: OFlag) -> Result<Fd> {
+    let (directory, file) = files.directories.open(node, flags)?;
+    let fd = call.add_descriptor(file, flags.contains(OFlag::O_CLOEXEC))?;
+    *last_directory(call.task, fd) = Arc::downgrade(&directory);
+    Ok(fd)
+}
+
 fn token(files: &Files, call: &PendingCall, node: Node, flags: OFlag) -> Result<Fd> {
-    let TokenFile { file, real } = files.take_token_file()?;
-    let (id, close_on_exec) = (id_of(&real), flags.contains(OFlag::O_CLOEXEC));
-    let (position, lent) =
-        if flags.contains(OFlag::O_PATH) { (None, Some(file)) } else { (Some(file), None) };
-    let opener = directory_reads::may_be_read(flags).then_some(call.task.tid);
-    opener.inspect(|_| directory_reads::watch_opener(call));
-    let (flags, listing, unused_since_opened_by) =
-        (flags - OFlag::O_CLOEXEC, Default::default(), opener.into());
-    let token = Token { node, flags, real, position, listing, unused_since_opened_by };
-    let entry = files.register(id, OpenFile::Token(token));
-    match (&*entry, lent) {
-        (_, Some(file)) => call.add_descriptor(file, close_on_exec),
-        (OpenFile::Token(Token { position: Some(file), .. }), _) => {
-            call.add_descriptor(file, close_on_exec)
-        }
-        _ => Err(Errno::EIO),
-    }
+    // With both access bits set, Linux allows neither reading nor writing.
+    let file = host::reopen(host::memfd(c"usrun-token", 0)?, OFlag::O_ACCMODE)?;
+    files.add(call, file, OpenFile::Path(node, flags - OFlag::O_CLOEXEC), flags)
 }
 
 fn synthetic(files: &Files, call: &PendingCall, node: Node, flags: OFlag) -> Result<Reply> {
@@ -95,7 +95,7 @@ fn synthetic(files: &Files, call: &PendingCall, node: Node, flags: OFlag) -> Res
     }
     // Through /dev/tty, what was opened is another node.
     let terminal = files.terminals.node_of(&stat_file(&file)?);
-    let fd = files.add(call, file, OpenFile::of(terminal.clone().unwrap_or(node)), flags)?;
+    let fd = files.add(call, file, OpenFile::File(terminal.clone().unwrap_or(node)), flags)?;
     Ok(if terminal.is_some() { files.terminals.opened(call, fd, flags) } else { fd.into() })
 }
 

@@ -2,7 +2,7 @@
 
 use nix::Result;
 use nix::errno::Errno;
-use vfs::{At, Caller, Follow, Kind, Node, Resolve, Vfs};
+use vfs::{At, Caller, Dentry, Follow, Kind, Node, Resolve, Vfs};
 
 use super::files::Files;
 use crate::abi::{AtFlags, Fd};
@@ -61,6 +61,26 @@ impl Files {
     /// The existing file at `path`, from the caller's working directory and through any link.
     pub fn follow_path(&'static self, call: &PendingCall, path: &[u8]) -> Result<Node> {
         self.lookup(call.task, &call.caller(), Fd::CWD, path.into(), AtFlags::empty())
+    }
+
+    /// As [`Self::lookup`], with the name that `/proc/PID/exe` is to show.
+    pub fn lookup_program(
+        &'static self,
+        call: &PendingCall,
+        dir: Fd,
+        path: Vec<u8>,
+        flags: AtFlags,
+    ) -> Result<Dentry> {
+        let node = self.lookup(call.task, &call.caller(), dir, path.clone(), flags)?;
+        let dentry = match self.location(call.task, dir, path, Resolve::empty()) {
+            Ok(location) => self.vfs.dentry(&call.caller(), &location.at(), node),
+            Err(_) => node.into(),
+        };
+        // A program that runs itself again through that link keeps its name.
+        Ok(match &call.task.process.image().program {
+            Some((own, _)) if !dentry.has_name() && own.node == dentry.node => own.clone(),
+            _ => dentry,
+        })
     }
 
     pub fn vfs(&self) -> &'static Vfs {

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use vfs::{Caller, DirEntry, Foreign, Kind, Node, Stat, Time, Vfs};
+use vfs::{Caller, Dentry, DirEntry, Foreign, Kind, Node, Stat, Time, Vfs};
 
 use super::external::ExternalFile;
 use crate::host;
@@ -20,7 +20,7 @@ const DEVICE: u64 = libc::makedev(0, 0xf_fff0);
 
 type Opener = dyn Fn(&PendingCall, OFlag) -> Result<OwnedFd> + Send + Sync;
 type LinkText = dyn Fn(&Caller) -> Result<Vec<u8>> + Send + Sync;
-type LinkTarget = dyn Fn(&Caller) -> Result<Node> + Send + Sync;
+type LinkTarget = dyn Fn(&Caller) -> Result<Dentry> + Send + Sync;
 
 pub struct Synthetic {
     path: Vec<u8>,
@@ -179,7 +179,7 @@ impl Foreign for Synthetic {
         match &self.body {
             Body::Link(text) => text(caller),
             Body::MagicLink(vfs, target) => {
-                let path = vfs.path_of(&target(caller)?);
+                let path = vfs.path_of_dentry(&target(caller)?);
                 Ok([&path.bytes[..], if path.deleted { b" (deleted)" } else { b"" }].concat())
             }
             _ => Err(Errno::EINVAL),
@@ -188,7 +188,7 @@ impl Foreign for Synthetic {
 
     fn jump(&self, caller: &Caller) -> Result<Option<Node>> {
         if let Body::MagicLink(_, target) = &self.body {
-            target(caller).map(Some)
+            target(caller).map(|dentry| Some(dentry.node))
         } else {
             Ok(None)
         }

@@ -90,3 +90,12 @@ pub fn statfs(file: BorrowedFd<'_>) -> Result<libc::statfs64> {
         Ok(statfs.assume_init())
     }
 }
+
+/// Whether the kernel says that `file`, open for reading, is the only open file of its inode.
+///
+/// It asks by taking a write lease and giving it back, which needs the file's owner.
+pub fn is_only_open_file(file: BorrowedFd<'_>) -> bool {
+    // SAFETY: F_SETLEASE takes an integer.
+    let set_lease = |kind: i32| unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, kind) };
+    set_lease(libc::F_WRLCK) == 0 && set_lease(libc::F_UNLCK) == 0
+}

@@ -9,6 +9,7 @@ pub struct Features {
     pub sync_wake_up: bool,
     pub pidfd_getfd: bool,
     pub kcmp: bool,
+    pub leases: bool,
     /// The kernel never drops an answer that races with a signal.
     pub reliable_answers: bool,
 }
@@ -22,6 +23,7 @@ impl Features {
             sync_wake_up: wanted("sync_wake_up"),
             pidfd_getfd: wanted("pidfd_getfd"),
             kcmp: wanted("kcmp"),
+            leases: wanted("leases"),
             reliable_answers: wanted("reliable_answers") && kernel_version() >= Some((6, 18)),
         }
     }

@@ -26,6 +26,14 @@ pub fn keep_only_capabilities(keep: u32) -> Result<()> {
     }
 }
 
+/// Only root may, and only root needs to: Linux takes each of its execs for a gain of privilege,
+/// denies that under `no_new_privs`, and still resets the personality.
+pub fn empty_bounding_set() {
+    // SAFETY: the call takes no pointer.
+    let drop_one = |capability: u64| unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability) };
+    (0..64).find(|&capability| drop_one(capability) != 0);
+}
+
 /// Restricts this thread, and all that it starts, to a Landlock ruleset.
 pub fn enter_landlock_domain(ruleset: BorrowedFd<'_>) -> Result<()> {
     // SAFETY: the call takes no pointer.
@@ -56,6 +64,31 @@ pub fn await_signal(signals: &SigSet, timeout: Option<Duration>) -> Option<Pid> 
 pub fn send_signal(pid: Pid, signal: i32) -> Result<()> {
     // SAFETY: the call takes no pointer.
     done(unsafe { libc::kill(pid.as_raw(), signal) }.into())
+}
+
+/// `rt_sigqueueinfo`, with the process and user that the signal is to name as its sender.
+pub fn queue_signal(
+    pid: Pid,
+    signal: i32,
+    code: i32,
+    sender: (Pid, u32),
+    value: u64,
+) -> Result<()> {
+    let head = [signal, 0, code, 0, sender.0.as_raw(), sender.1.cast_signed()];
+    let mut info = [0_u64; size_of::<libc::siginfo_t>() / 8];
+    info[..3].copy_from_slice(&zerocopy::transmute!(head) as &[u64; 3]);
+    info[3] = value;
+    // SAFETY: the kernel reads one `siginfo_t`.
+    done(unsafe { libc::syscall(libc::SYS_rt_sigqueueinfo, pid.as_raw(), signal, info.as_ptr()) })
+}
+
+/// Which version of Landlock the kernel has, if any.
+pub fn landlock_abi() -> Option<u32> {
+    const ASK_VERSION: u32 = 1;
+    // SAFETY: with this flag the kernel reads no memory.
+    unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, ASK_VERSION) }
+        .try_into()
+        .ok()
 }
 
 /// `prlimit`: returns the soft and hard limit as they were, and sets them if `new` is given.

@@ -46,7 +46,16 @@ impl<T> Default for Table<T> {
 }
 
 impl Permissions {
-    fn allow(&self, who: &Identity, wanted: u32) -> Result<()> {
+    pub(super) fn new(who: &Identity, key: i32, mode: u32) -> Self {
+        let (uid, gid) = (who.user.effective, who.group.effective);
+        Self { key, uid, gid, creator_uid: uid, creator_gid: gid, mode, unused: [0; 6] }
+    }
+
+    pub(super) fn is_owned_by(&self, who: &Identity) -> bool {
+        [self.uid, self.creator_uid].contains(&who.user.effective) || who.can(Capability::IpcOwner)
+    }
+
+    pub(super) fn allow(&self, who: &Identity, wanted: u32) -> Result<()> {
         let in_group = |gid| who.group.effective == gid || who.files.groups.contains(&gid);
         let granted = match () {
             () if [self.uid, self.creator_uid].contains(&who.user.effective) => self.mode >> 6,
@@ -71,7 +80,7 @@ impl<T> Object<T> {
 }
 
 impl<T> Table<T> {
-    /// `shmget` and `semget`: the id of the object with `key`, if it `fits`, or of a new one.
+    /// `shmget`, `semget` and `msgget`: the id of the object with `key`, if it `fits`, or of a new one.
     pub fn get(
         &mut self,
         who: &Identity,
@@ -95,9 +104,7 @@ impl<T> Table<T> {
             .checked_add(1)
             .filter(|_| self.objects.len() < MAX_OBJECTS)
             .ok_or(Errno::ENOSPC)?;
-        let (uid, gid) = (who.user.effective, who.group.effective);
-        let permissions =
-            Permissions { key, uid, gid, creator_uid: uid, creator_gid: gid, mode, unused: [0; 6] };
+        let permissions = Permissions::new(who, key, mode);
         self.objects
             .insert(id, Object { permissions, changed: Time::now().seconds, inner: make()? });
         self.last_id = id;
@@ -112,12 +119,7 @@ impl<T> Table<T> {
     /// For IPC_SET and IPC_RMID.
     pub fn owned(&mut self, id: i32, who: &Identity) -> Result<&mut Object<T>> {
         let object = self.objects.get_mut(&id).ok_or(Errno::EINVAL)?;
-        let owners = [object.permissions.uid, object.permissions.creator_uid];
-        if owners.contains(&who.user.effective) || who.can(Capability::IpcOwner) {
-            Ok(object)
-        } else {
-            Err(Errno::EPERM)
-        }
+        if object.permissions.is_owned_by(who) { Ok(object) } else { Err(Errno::EPERM) }
     }
 
     pub fn remove(&mut self, id: i32) -> Option<Object<T>> {

@@ -1,15 +1,17 @@
 //! The limit on the overlay's size. A deleted file stays in the store while it is open, and so
 //! counts; one that is only mapped is found through the mappings.
+//!
+//! Growing past the limit kills every process. From then on nothing can be added until files are
+//! removed, so later commands cannot each take a little more.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
-use super::SAMPLING_SHARE;
-use crate::fd::{Files, SWEEPS_TO_FORGET};
+use super::pace::Pace;
+use crate::fd::Files;
 use crate::host::{self, open_host_file};
 use crate::task::{Task, Tasks, mappings};
 
@@ -24,7 +26,7 @@ pub struct Disk {
     /// What the last count found, and the filesystem's free space at that time.
     used: u64,
     free: u64,
-    next_count: Instant,
+    pace: Pace,
 }
 
 /// Between two samples, one call could otherwise allocate the whole disk. Twice the limit, so that
@@ -43,38 +45,51 @@ pub fn is_bounded_by(task: &Task, limit: u64) -> bool {
 
 impl Disk {
     pub fn new(files: &'static Files, tasks: &'static Tasks, store: PathBuf, limit: u64) -> Self {
-        let mut disk =
-            Self { files, tasks, store, limit, used: 0, free: 0, next_count: Instant::now() };
+        let mut disk = Self { files, tasks, store, limit, used: 0, free: 0, pace: Pace::default() };
         disk.count();
+        files.vfs().set_full(disk.is_full());
         disk
     }
 
+    pub fn is_full(&self) -> bool {
+        self.used > self.limit
+    }
+
+    pub fn has_room_now(&mut self) -> bool {
+        self.count_closely();
+        !self.is_full()
+    }
+
     pub fn is_exceeded_now(&mut self) -> bool {
-        self.next_count = Instant::now();
+        self.pace = Pace::default();
         self.is_exceeded()
     }
 
-    /// An overlay that is already over its limit may shrink, but not grow.
+    /// Whether it has grown past the limit. A full overlay grows only by its record of removals.
     pub fn is_exceeded(&mut self) -> bool {
-        let allowed = self.limit.max(self.used);
+        if self.is_full() {
+            return false;
+        }
         let may_have_grown_by = self.free.saturating_sub(self.free_space());
-        if Instant::now() >= self.next_count || self.used + may_have_grown_by > allowed {
+        if self.pace.is_due() || self.used + may_have_grown_by > self.limit {
             self.count();
         }
-        if self.used > allowed {
-            // Deleted files that have been closed must not count.
-            (0..SWEEPS_TO_FORGET).for_each(|_| self.files.sweep());
-            _ = self.files.vfs().flush();
-            self.count();
-        }
-        self.used > allowed
+        self.is_full() && !self.has_room_now()
+    }
+
+    /// Deleted files that have been closed must not count.
+    fn count_closely(&mut self) {
+        self.files.sweep();
+        _ = self.files.vfs().flush();
+        self.count();
+        self.files.vfs().set_full(self.is_full());
     }
 
     fn count(&mut self) {
-        let started = Instant::now();
         self.free = self.free_space();
-        self.used = size_of_folder(&self.store) + self.mapped_and_deleted();
-        self.next_count = started + started.elapsed() * SAMPLING_SHARE;
+        let mut pace = Pace::default();
+        self.used = pace.run(|| size_of_folder(&self.store) + self.mapped_and_deleted());
+        self.pace = pace;
     }
 
     fn free_space(&self) -> u64 {

@@ -1,6 +1,8 @@
 //! The limits themselves, and the checks that a call makes against them.
 
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nix::Result;
 use nix::errno::Errno;
@@ -21,21 +23,43 @@ pub struct Limiter {
     pub processors: Option<Vec<u8>>,
     runner: &'static Runner,
     tasks: TaskCount,
-    reported: Mutex<Vec<Limit>>,
+    /// The thread that tells the runner of a limit, unless a command ends first.
+    housekeeping: &'static Wakeup,
+    reached: Mutex<Vec<Limit>>,
+    /// How many of those the runner has been told of.
+    reported: Mutex<usize>,
     pub(super) sampler: Wakeup,
     /// Held while every process is being killed.
     pub(super) killing: Mutex<()>,
-    pub(super) disk: Mutex<Option<Disk>>,
+    disk: Mutex<Option<Disk>>,
+    is_disk_full: AtomicBool,
 }
 
 impl Limiter {
     /// Applies to `init` what every guest is to inherit.
-    pub fn new(limits: Limits, init: Pid, runner: &'static Runner) -> Result<Self> {
+    pub fn new(
+        limits: Limits,
+        init: Pid,
+        runner: &'static Runner,
+        housekeeping: &'static Wakeup,
+    ) -> Result<Self> {
         let processors =
             limits.processors.map(|count| processor::confine(init, count)).transpose()?;
         limits.disk.map(|bytes| disk::bound_each_file(init, bytes)).transpose()?;
-        let (tasks, reported, sampler, killing, disk) = Default::default();
-        Ok(Self { limits, processors, runner, tasks, reported, sampler, killing, disk })
+        let (tasks, reached, reported, sampler, killing, disk, is_disk_full) = Default::default();
+        Ok(Self {
+            limits,
+            processors,
+            runner,
+            tasks,
+            housekeeping,
+            reached,
+            reported,
+            sampler,
+            killing,
+            disk,
+            is_disk_full,
+        })
     }
 
     /// So that a command is not killed for what an earlier one did.
@@ -51,13 +75,35 @@ impl Limiter {
     /// Counts what the overlay holds before any command can add to it.
     pub fn measure_disk(&self, files: &'static Files, tasks: &'static Tasks, store: PathBuf) {
         *self.disk.lock() = self.limits.disk.map(|bytes| Disk::new(files, tasks, store, bytes));
+        self.with_disk(|_| false);
+    }
+
+    pub(super) fn with_disk(&self, look: impl FnOnce(&mut Disk) -> bool) -> bool {
+        let mut disk = self.disk.lock();
+        let Some(disk) = &mut *disk else { return false };
+        let found = look(disk);
+        self.is_disk_full.store(disk.is_full(), Relaxed);
+        found
     }
 
     /// Once every guest is gone, since a short run may end between two samples.
     pub fn sample_disk_at_last(&self) {
-        if self.disk.lock().as_mut().is_some_and(Disk::is_exceeded_now) {
+        if self.with_disk(Disk::is_exceeded_now) {
             self.report(Limit::Disk);
         }
+    }
+
+    /// A call has failed with ENOSPC. Returns whether that was the limit's doing, and files have
+    /// been removed since, so that the call may be tried again.
+    pub fn has_room_again(&self) -> bool {
+        if !self.is_disk_full.load(Relaxed) {
+            return false;
+        }
+        let has_room = self.with_disk(Disk::has_room_now);
+        if !has_room {
+            self.report(Limit::Disk);
+        }
+        has_room
     }
 
     /// Whether the task's limit on a file's size is the one that the disk limit set.
@@ -89,12 +135,20 @@ impl Limiter {
         memory.is_some() || disk.is_some() || processors.is_some_and(|count| count.fract() > 0.0)
     }
 
-    /// Tells the runner of each limit once.
+    /// Notes that a limit was reached. It never waits, so a stopped runner holds up no kill.
     pub fn report(&self, limit: Limit) {
-        let mut reported = self.reported.lock();
-        if !reported.contains(&limit) {
-            reported.push(limit);
-            self.runner.report(&Event::Limit(limit));
+        let mut reached = self.reached.lock();
+        if !reached.contains(&limit) {
+            reached.push(limit);
+            self.housekeeping.wake();
         }
+    }
+
+    /// Tells the runner of each limit once.
+    pub fn send_reports(&self) {
+        let mut reported = self.reported.lock();
+        let reached = self.reached.lock().clone();
+        reached[*reported..].iter().for_each(|&limit| self.runner.report(&Event::Limit(limit)));
+        *reported = reached.len();
     }
 }

@@ -5,14 +5,16 @@ use std::time::{Duration, Instant};
 
 use super::disk::Disk;
 use super::limiter::Limiter;
+use super::memory::MemoryWatch;
 use super::processor::Throttle;
-use super::{SAMPLING_SHARE, memory};
 use crate::fd::Files;
 use crate::host::send_signal;
 use crate::protocol::{Limit, Limits};
 use crate::task::{Platform, Tasks};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(20);
+/// While the guest's memory grows.
+const SHORT_INTERVAL: Duration = Duration::from_millis(4);
 /// From the timeout's SIGTERM to its SIGKILL.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
@@ -32,23 +34,20 @@ impl Sampler<'_> {
         let (limiter, started) = (self.limiter, Instant::now());
         let Limits { memory, processors, time, .. } = limiter.limits;
         let mut throttle = processors.filter(|count| count.fract() > 0.0).map(Throttle::new);
+        let mut memory = memory.map(|limit| {
+            MemoryWatch::new(limit, self.tasks, self.files, self.platform, self.segment_bytes)
+        });
         let mut terminated = false;
         limiter.sampler.register();
         loop {
-            let sampled = Instant::now();
             let is_empty = !(self.has_commands)() && !self.has_guests();
-            let victim =
-                |limit| memory::victim(self.tasks, self.files, (self.segment_bytes)(), limit);
-            if let Some(victim) = memory.and_then(victim) {
-                limiter.report(Limit::Memory);
-                memory::kill_and_await(&victim);
-            }
-            if limiter.disk.lock().as_mut().is_some_and(Disk::is_exceeded) {
+            let report = || limiter.report(Limit::Memory);
+            let is_growing = memory.as_mut().is_some_and(|memory| memory.enforce(report));
+            if limiter.with_disk(Disk::is_exceeded) {
                 limiter.report(Limit::Disk);
                 self.kill_all();
             }
-            let mut pause =
-                SAMPLE_INTERVAL.max(sampled.elapsed().min(GRACE_PERIOD) * SAMPLING_SHARE);
+            let mut pause = if is_growing { SHORT_INTERVAL } else { SAMPLE_INTERVAL };
             if let Some(throttle) = &mut throttle {
                 throttle.hold_back(self.tasks, self.platform);
             }

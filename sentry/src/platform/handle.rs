@@ -19,6 +19,8 @@ pub(super) enum Request<T> {
     Wake(Pid),
     Interrupt(Vec<Pid>, mpsc::Sender<()>),
     Pause(Vec<Pid>, Instant),
+    Hold(Vec<Pid>),
+    Release(Vec<Pid>),
     ShutDown,
 }
 
@@ -71,6 +73,15 @@ impl<T: Thread> TracerHandle<T> {
     /// Has these tasks stop, and stay stopped until `deadline`. All others run on.
     pub fn pause(&self, tids: Vec<Pid>, deadline: Instant) {
         self.send(Request::Pause(tids, deadline));
+    }
+
+    /// Has these tasks stop, and stay stopped until [`Self::release`].
+    pub fn hold(&self, tids: Vec<Pid>) {
+        self.send(Request::Hold(tids));
+    }
+
+    pub fn release(&self, tids: Vec<Pid>) {
+        self.send(Request::Release(tids));
     }
 
     /// Has the tracer kill every task and return.

@@ -11,13 +11,13 @@ use super::injection::InjectedCall;
 use crate::abi::{Exit, Syscall};
 
 /// A guest thread, and the state of its call that the tracer shares with the workers.
-pub trait Thread: Send + Sync + 'static {
+pub trait Thread: Sized + Send + Sync + 'static {
     fn tid(&self) -> Pid;
     /// It starts or stops running calls of the sentry's choosing.
     fn set_injected(&self, is_injected: bool);
     /// Its own call, of this number, goes on to where a signal may end it.
     fn note_may_sleep(&self, number: i32);
-    /// It has reached a ptrace stop, so any call that was continued for it has run.
+    /// It has stopped, and not to report a fork. So any call that was continued for it is over.
     fn note_stopped(&self);
     /// Whether a continued call of its that names another task may not have run yet.
     fn may_still_name_task(&self) -> bool;
@@ -26,8 +26,8 @@ pub trait Thread: Send + Sync + 'static {
     fn is_woken(&self) -> bool;
     /// Set if it must make a served call before it runs on: where it can make one.
     fn refresh_site(&self) -> Option<u64>;
-    /// It has made that call.
-    fn note_refreshed(&self);
+    /// It has made that call. Returns what else it must run, which ends with [`super::Outcome::Again`].
+    fn take_refresh_call(&self) -> Option<InjectedCall<Self>>;
 }
 
 /// Learns of tasks being born, executing and ending.
@@ -52,10 +52,6 @@ pub trait Lifecycle<T> {
 
 /// Looks at a task's own calls where they stop for the tracer.
 pub trait CallHooks<T> {
-    /// Whether the task is to stop at the entry and exit of its next call.
-    fn is_watched(&self, task: &T) -> bool;
-    /// A watched task is at the entry or exit of `call`. Returns a result to give it instead.
-    fn at_syscall(&self, task: &T, call: Syscall, result: i64) -> Option<i64>;
     /// The task has left `call` and stopped for `signal`, or for the tracer if there is none.
     fn repair(
         &self,

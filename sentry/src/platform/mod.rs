@@ -21,3 +21,4 @@ pub struct Platform<T> {
     pub listener: Listener,
     pub tracer: TracerHandle<T>,
 }
+pub use tracee::REFRESH_CALL;

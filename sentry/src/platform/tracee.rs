@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use nix::Result;
-use nix::errno::Errno;
 use syscalls::Sysno;
 
 use super::hooks::{CallHooks, Repair, Thread};
@@ -18,6 +17,9 @@ use super::injection::{InjectedCall, Injection, Outcome};
 use crate::abi::{ERESTARTNOINTR, ERESTARTSYS, Syscall, asks_for_restart, decode, encode};
 use crate::arch::Registers;
 use crate::host::ptrace::{self, Stopped};
+
+/// The served call by which a task that is due a refresh reaches a worker.
+pub const REFRESH_CALL: Sysno = Sysno::getuid;
 
 /// A task in a ptrace stop. Tests supply one that is no process.
 pub trait StoppedTask {
@@ -74,6 +76,7 @@ pub struct Tracee<'a, T> {
     pub task: Arc<T>,
     pub parked_until: Option<Instant>,
     pub paused_until: Option<Instant>,
+    pub is_held: bool,
     pub is_job_stopped: bool,
     hooks: &'a dyn CallHooks<T>,
     state: State<T>,
@@ -99,8 +102,8 @@ struct Injected<T> {
 
 impl<'a, T: Thread> Tracee<'a, T> {
     pub fn new(task: Arc<T>, hooks: &'a dyn CallHooks<T>) -> Self {
-        let state = State::Own;
-        Self { task, parked_until: None, paused_until: None, is_job_stopped: false, hooks, state }
+        let (parked_until, paused_until, is_held, is_job_stopped) = Default::default();
+        Self { task, parked_until, paused_until, is_held, is_job_stopped, hooks, state: State::Own }
     }
 
     /// Whether no injection is requested or under way.
@@ -127,7 +130,6 @@ impl<'a, T: Thread> Tracee<'a, T> {
         }
         stopped.resume(match self.state {
             State::Injected(_) => Resume::RunToSyscall(signal),
-            State::Own if self.hooks.is_watched(&self.task) => Resume::RunToSyscall(signal),
             _ => Resume::Run(signal),
         });
     }
@@ -182,7 +184,7 @@ impl<'a, T: Thread> Tracee<'a, T> {
                 self.state = State::Injected(injected);
             }
             State::Injected(injected) => self.finish(&stopped, *injected),
-            State::Own => self.at_watched_call(&stopped),
+            State::Own => {}
             // This stop took the place of the interrupt that an injection starts at.
             waiting => {
                 self.state = waiting;
@@ -190,16 +192,6 @@ impl<'a, T: Thread> Tracee<'a, T> {
             }
         }
         self.resume(stopped, 0);
-    }
-
-    fn at_watched_call(&self, stopped: &impl StoppedTask) {
-        let Ok(own) = stopped.registers() else { return };
-        match own.syscall().and_then(|call| self.hooks.at_syscall(&self.task, call, own.result())) {
-            Some(result) => stopped.set_registers(&own.with_result(result)),
-            // This stop may have taken the place of the interrupt at which the call is repaired.
-            None if own.result() == encode(Err(Errno::EINTR)) => stopped.interrupt(),
-            None => {}
-        }
     }
 
     /// An exec has replaced the registers, so only the signal mask is put back.
@@ -216,7 +208,10 @@ impl<'a, T: Thread> Tracee<'a, T> {
             State::Requested(injection) => {
                 let Ok(own) = stopped.registers() else { return };
                 match injection {
-                    Injection::Park { .. } => self.park(stopped, own.with_result(-ERESTARTSYS)),
+                    Injection::Park { .. } => {
+                        let code = own.syscall().map_or(ERESTARTSYS, Syscall::restart_code);
+                        self.park(stopped, own.with_result(-code));
+                    }
                     Injection::Call(call) => {
                         let saved = own.with_result(-ERESTARTNOINTR);
                         self.inject(stopped, saved, None, call, own.call_site());
@@ -293,13 +288,12 @@ impl<'a, T: Thread> Tracee<'a, T> {
         self.task.set_injected(false);
     }
 
-    /// Has the task, wherever it is, make a served call that changes nothing.
+    /// Has the task, wherever it is, make a served call that changes nothing, and then any calls
+    /// that the worker has left for it.
     fn refresh(&mut self, stopped: &impl StoppedTask, site: u64) {
         let Ok(saved) = stopped.registers() else { return };
-        let harmless = InjectedCall::new(Sysno::getuid, []).then(|task: &T, _| {
-            task.note_refreshed();
-            Outcome::Again
-        });
+        let harmless = InjectedCall::new(REFRESH_CALL, [])
+            .then(|task: &T, _| task.take_refresh_call().map_or(Outcome::Again, Outcome::Inject));
         self.inject(stopped, saved, None, harmless, site);
     }
 

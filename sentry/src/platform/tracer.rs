@@ -73,6 +73,12 @@ impl<'a, T: Thread> Tracer<'a, T> {
                     Request::Pause(tids, deadline) => {
                         tids.into_iter().for_each(|tid| self.pause(tid, deadline));
                     }
+                    Request::Hold(tids) => {
+                        tids.into_iter().for_each(|tid| self.set_held(tid, true))
+                    }
+                    Request::Release(tids) => {
+                        tids.into_iter().for_each(|tid| self.set_held(tid, false));
+                    }
                     Request::ShutDown => return self.kill_all(),
                 }
             }
@@ -131,6 +137,16 @@ impl<'a, T: Thread> Tracer<'a, T> {
         ptrace::interrupt(tid);
     }
 
+    fn set_held(&mut self, tid: Pid, is_held: bool) {
+        let Some(tracee) = self.tracees.get_mut(&tid) else { return };
+        tracee.is_held = is_held;
+        if !is_held {
+            self.release(tid);
+        } else if !self.held.contains_key(&tid) {
+            ptrace::interrupt(tid);
+        }
+    }
+
     /// Runs those that are due, and returns when the next one is.
     fn run_timers(&mut self) -> Option<Instant> {
         while let Some(&(at, tid, timer)) = self.timers.first() {
@@ -176,11 +192,13 @@ impl<'a, T: Thread> Tracer<'a, T> {
             self.held.insert(tid, (stopped, why));
             return self.check_orphan_later(tid);
         };
-        tracee.task.note_stopped();
+        if !matches!(why, Stop::Clone) {
+            tracee.task.note_stopped();
+        }
         match why {
             Stop::Clone => self.cloned(stopped),
             Stop::Exec => self.executed(stopped),
-            _ if tracee.paused_until.is_some() => match stopped.acknowledge() {
+            _ if tracee.is_held || tracee.paused_until.is_some() => match stopped.acknowledge() {
                 Some(Stop::Exec) => self.executed(stopped),
                 _ => _ = self.held.insert(tid, (stopped, why)),
             },

@@ -24,12 +24,23 @@ pub fn status(folder: &TaskFolder) -> Result<Vec<u8>> {
     let mut text = Vec::new();
     for line in real.split_inclusive(|&byte| byte == b'\n') {
         let name = line.split(|&byte| byte == b':').next().unwrap_or_default();
-        match status_field(name, &identity, umask) {
+        let no_parent = (name == b"PPid" && folder.is_init()).then(|| "0".into());
+        match no_parent.or_else(|| status_field(name, &identity, umask)) {
             Some(value) => text.extend([name, b":\t", value.as_bytes(), b"\n"].concat()),
             None => text.extend(line),
         }
     }
     Ok(text)
+}
+
+/// Init's parent is the sentry, which the guest cannot see.
+pub fn stat_without_parent(folder: &TaskFolder) -> Result<Vec<u8>> {
+    let real = folder.read("stat")?;
+    let (head, rest) = real.split_at(real.iter().rposition(|&byte| byte == b')').unwrap_or(0));
+    let fields = rest.split(|&byte| byte == b' ').enumerate();
+    let fields: Vec<_> =
+        fields.map(|(index, field)| if index == 2 { b"0" } else { field }).collect();
+    Ok([head, &fields.join(&b' ')].concat())
 }
 
 fn status_field(name: &[u8], identity: &Identity, umask: u32) -> Option<String> {

@@ -48,7 +48,7 @@ fn link(folder: TaskFolder, fd: Fd, path: Vec<u8>) -> Synthetic {
     let mode = if readable { 0o500 } else { 0 } | if writable { 0o300 } else { 0 };
     let target = move |caller: &Caller| {
         let descriptor = identify(&folder, fd)?;
-        files.node(folder.task_for(caller)?, &descriptor)
+        files.node(folder.task_for(caller)?, &descriptor).map(Into::into)
     };
     let mut link = Synthetic::generated(path, mode, Body::MagicLink(vfs, Box::new(target)));
     link.stat.size = 64;
@@ -62,12 +62,10 @@ fn info(folder: &TaskFolder, fd: Fd) -> Result<Vec<u8>> {
     let close_on_exec = real.open_flags() & OFlag::O_CLOEXEC;
     let mut text = Vec::new();
     for line in real.0.split_inclusive(|&byte| byte == b'\n') {
-        match (line.split(|&byte| byte == b':').next(), descriptor.token()) {
+        match (line.split(|&byte| byte == b':').next(), descriptor.path_flags()) {
             (Some(b"lock"), _) => {}
-            (Some(b"flags"), Some(token)) => {
-                text.extend(
-                    format!("flags:\t0{:o}\n", (token.flags | close_on_exec).bits()).bytes(),
-                );
+            (Some(b"flags"), Some(flags)) => {
+                text.extend(format!("flags:\t0{:o}\n", (flags | close_on_exec).bits()).bytes());
             }
             (Some(b"ino"), _) => {
                 text.extend(

@@ -1,5 +1,6 @@
 //! `/proc` and `/sys`: the sandbox's processes alone, with the guest's paths and users, and the
-//! facts about the host that programs size themselves by. All of it is read-only.
+//! facts about the host that programs size themselves by.
+//! The guest can write only a task's name and its out-of-memory score.
 
 mod contents;
 mod descriptors;
@@ -8,6 +9,7 @@ mod mounts;
 mod net;
 mod process;
 mod task_folder;
+mod writable;
 
 use nix::Result;
 use nix::errno::Errno;
@@ -15,6 +17,7 @@ use nix::unistd::Pid;
 use vfs::{Caller, Node};
 
 pub use task_folder::Sources;
+pub use writable::TaskFileOpener;
 
 use self::host_tree::HostTree;
 use crate::fd::{Body, Folder, Synthetic, number_named};
@@ -30,15 +33,19 @@ const PROC: &[&str] = &[
     "sys/kernel/arch", "sys/kernel/cap_last_cap", "sys/kernel/domainname", "sys/kernel/hostname",
     "sys/kernel/ngroups_max", "sys/kernel/osrelease", "sys/kernel/ostype", "sys/kernel/overflowgid",
     "sys/kernel/overflowuid", "sys/kernel/pid_max", "sys/kernel/random", "sys/kernel/threads-max",
-    "sys/kernel/version", "sys/net/core/somaxconn",
+    "sys/kernel/version", "sys/net",
 ];
-const SYS: &[&str] = &["devices/system/cpu", "devices/system/node", "fs/cgroup", "kernel/mm"];
+const SYS: &[&str] =
+    &["class", "devices/system/cpu", "devices/system/node", "fs/cgroup", "kernel/mm"];
 const OWN_NAMES: [&str; 4] = ["self", "thread-self", "mounts", "net"];
 
 pub fn mount(sources: &'static Sources) -> Result<()> {
-    let host = HostTree::root("/proc", PROC);
+    let host = HostTree::root(sources.network, "/proc", PROC);
     sources.vfs.mount(b"/proc", Synthetic::folder("/proc", Root { sources, host }).into_node())?;
-    sources.vfs.mount(b"/sys", Synthetic::folder("/sys", HostTree::root("/sys", SYS)).into_node())
+    sources.vfs.mount(
+        b"/sys",
+        Synthetic::folder("/sys", HostTree::root(sources.network, "/sys", SYS)).into_node(),
+    )
 }
 
 struct Root {

@@ -3,19 +3,22 @@
 use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::Pid;
-use vfs::{Caller, Node};
+use vfs::{Caller, Dentry, Node};
 
 use super::descriptors::Descriptors;
 use super::task_folder::{Sources, TaskFolder};
 use super::{contents, mounts, net};
 use crate::fd::{Body, Folder, Synthetic, number_named};
-use crate::task::{Target, Task};
+use crate::protocol::TaskFile;
+use crate::task::{PendingCall, Target, Task};
 
 enum Content {
     /// The host's own file, which names no host path or user.
     Real,
+    /// Likewise, and its owner may write to it.
+    Writable(TaskFile),
     Text(fn(&TaskFolder, &Caller) -> Result<Vec<u8>>),
-    Link(fn(&TaskFolder, &Task) -> Option<Node>),
+    Link(fn(&TaskFolder, &Task) -> Option<Dentry>),
     Folder(fn(TaskFolder, Vec<u8>) -> Synthetic),
 }
 
@@ -27,10 +30,10 @@ const ENTRIES: &[(&str, bool, Content)] = &[
     ("auxv", PRIVATE, Content::Text(|folder, _| contents::auxv(folder))),
     ("cgroup", PUBLIC, Content::Real),
     ("cmdline", PUBLIC, Content::Real),
-    ("comm", PUBLIC, Content::Real),
+    ("comm", PUBLIC, Content::Writable(TaskFile::Name)),
     ("coredump_filter", PUBLIC, Content::Real),
     ("cpuset", PUBLIC, Content::Real),
-    ("cwd", PRIVATE, Content::Link(|_, task| Some(task.fs().cwd.clone()))),
+    ("cwd", PRIVATE, Content::Link(|_, task| Some(task.fs().cwd.clone().into()))),
     ("environ", PRIVATE, Content::Real),
     ("exe", PRIVATE, Content::Link(|_, task| Some(task.process.image().program.as_ref()?.0.clone()))),
     ("fd", PRIVATE, Content::Folder(|folder, path| Synthetic::folder(path, Descriptors::links(folder)))),
@@ -44,9 +47,9 @@ const ENTRIES: &[(&str, bool, Content)] = &[
     ("net", PUBLIC, Content::Folder(|folder, path| Synthetic::folder(path, net::Net(folder.sources.network)))),
     ("oom_adj", PUBLIC, Content::Real),
     ("oom_score", PUBLIC, Content::Real),
-    ("oom_score_adj", PUBLIC, Content::Real),
+    ("oom_score_adj", PUBLIC, Content::Writable(TaskFile::OomScore)),
     ("personality", PRIVATE, Content::Real),
-    ("root", PRIVATE, Content::Link(|folder, _| Some(folder.sources.vfs.root()))),
+    ("root", PRIVATE, Content::Link(|folder, _| Some(folder.sources.vfs.root().into()))),
     ("schedstat", PUBLIC, Content::Real),
     ("smaps", PRIVATE, Content::Text(|folder, _| contents::maps(folder, "smaps"))),
     ("smaps_rollup", PRIVATE, Content::Real),
@@ -79,6 +82,13 @@ impl Folder for TaskFolder {
             entry.filter(|_| !self.as_thread || name != b"task").ok_or(Errno::ENOENT)?;
         let folder = self.clone();
         let synthetic = match content {
+            Content::Real if *name == "stat" && folder.is_init() => {
+                Synthetic::text(path, move |_| contents::stat_without_parent(&folder))
+            }
+            &Content::Writable(file) => {
+                let open = move |call: &PendingCall, flags| folder.open_writable(call, file, flags);
+                Synthetic::generated(path, 0o644, Body::File(Box::new(open)))
+            }
             Content::Real => Synthetic::read_only(path, move |_| folder.open(name)),
             Content::Text(make) => Synthetic::text(path, move |call| make(&folder, &call.caller())),
             Content::Folder(make) => make(folder, path),

@@ -9,9 +9,11 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use vfs::{Caller, Vfs};
 
+use super::writable::TaskFileOpener;
 use crate::fd::{Files, Synthetic};
-use crate::host::{open_host_file, read_host_file};
-use crate::task::{Target, Task, Tasks};
+use crate::host::{open_host_file, read_host_file, rights};
+use crate::protocol::TaskFile;
+use crate::task::{PendingCall, Role, Target, Task, Tasks};
 
 /// All that `/proc` reads of the sandbox.
 pub struct Sources {
@@ -19,6 +21,7 @@ pub struct Sources {
     pub tasks: &'static Tasks,
     pub files: &'static Files,
     pub network: &'static Network,
+    pub opener: &'static TaskFileOpener,
     /// How the host's `maps` names the stub, which the guest's leaves nameless.
     pub stub_mapping: &'static [u8],
 }
@@ -35,6 +38,10 @@ pub struct TaskFolder {
 impl TaskFolder {
     pub fn task(&self) -> Result<&Arc<Task>> {
         self.target.live().ok().filter(|task| task.is_alive()).ok_or(Errno::ENOENT)
+    }
+
+    pub fn is_init(&self) -> bool {
+        self.target.live().is_ok_and(|task| task.process.role == Role::Init)
     }
 
     /// A zombie's users are no longer known, and Linux gives its folder to root too.
@@ -66,6 +73,28 @@ impl TaskFolder {
 
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
         self.on_host(name, read_host_file)
+    }
+
+    /// The kernel decides what a write may do: only a process itself can name its threads, and
+    /// none can be spared more than it was at the start.
+    pub fn open_writable(
+        &self,
+        call: &PendingCall,
+        file: TaskFile,
+        flags: OFlag,
+    ) -> Result<OwnedFd> {
+        let (reads, writes) = rights(flags);
+        if !writes {
+            return self.open(file.name());
+        }
+        let task = self.task()?;
+        if task.process.role.is_internal() {
+            return Err(Errno::EACCES);
+        }
+        (call.worker.before_slow_work)();
+        let opened = self.sources.opener.open(task.tid, file, reads);
+        // While it lives, its id has been no other task's.
+        self.task().and(opened)
     }
 
     pub fn open(&self, name: &str) -> Result<OwnedFd> {

@@ -114,6 +114,25 @@ pub enum FileOp {
     Remove,
 }
 
+/// A file in a task's folder of `/proc` that the guest may write.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum TaskFile {
+    /// `comm`.
+    Name,
+    /// `oom_score_adj`.
+    OomScore,
+}
+
+impl TaskFile {
+    /// Its name in that folder.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Name => "comm",
+            Self::OomScore => "oom_score_adj",
+        }
+    }
+}
+
 /// From the runner to the sentry.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -137,6 +156,8 @@ pub enum Request {
     Net(netstack::FromGateway),
     /// Kills every guest, writes out the journal and exits 0. Closing the socket does the same.
     Shutdown,
+    /// Answers [`Event::OpenTaskFile`]. The file travels with it, if it was opened.
+    TaskFileOpened,
 }
 
 /// From the sentry to the runner.
@@ -157,7 +178,7 @@ pub enum Event {
     Stopped(CommandId, i32),
     /// The command's first process ended. Others that it started may still run.
     Exited(CommandId, Exit),
-    /// A limit was reached for the first time. It is sent before what the limit does.
+    /// A limit was reached for the first time. It is sent before any end that it causes.
     Limit(Limit),
     /// What the guest has done since the last of these.
     Audit(Vec<Note>),
@@ -165,6 +186,15 @@ pub enum Event {
     Trace(String),
     /// For the gateway, with any descriptors that travel with it.
     Net(netstack::ToGateway),
+    /// Asks the runner to open a file of one of the guest's tasks for writing.
+    OpenTaskFile {
+        /// The task.
+        tid: i32,
+        /// The file.
+        file: TaskFile,
+        /// Whether to open it for reading too.
+        also_read: bool,
+    },
 }
 
 /// Why a command never ran, with an errno.

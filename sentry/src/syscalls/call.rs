@@ -9,7 +9,7 @@ use std::sync::Arc;
 use netstack::Network;
 use nix::Result;
 use nix::fcntl::OFlag;
-use vfs::{Caller, Node, Opened, Resolve, Vfs};
+use vfs::{Caller, CreateMode, Node, Opened, Resolve, Vfs};
 
 use crate::abi::{AtFlags, Fd, GuestPath};
 use crate::audit::Audit;
@@ -88,6 +88,11 @@ impl Call<'_> {
 
     pub fn lookup_as(&self, who: &Caller, dir: Fd, path: Vec<u8>, flags: AtFlags) -> Result<Node> {
         self.files().lookup(self.task, who, dir, path, flags)
+    }
+
+    /// The mode that the caller asks a new file to have.
+    pub fn create_mode(&self, mode: u32) -> CreateMode {
+        CreateMode { mode: mode & 0o7777, umask: self.task.fs().umask }
     }
 
     /// Gives the caller a descriptor of what it has opened.

@@ -7,7 +7,7 @@ use syscalls::Sysno;
 use vfs::Opened;
 
 use super::call::Call;
-use super::{locks, signals};
+use super::{inotify, locks, signals};
 use crate::abi::numbers::{low_i32, low_u32, register};
 use crate::abi::{Address, Fd};
 use crate::devfs;
@@ -20,7 +20,7 @@ use crate::task::{InjectedCall, Reply};
 pub const PASSED_IOCTLS: &[libc::Ioctl] = {
     use libc::*;
     &[
-        TCGETS, FIOCLEX, FIONBIO, FIONREAD, TIOCGWINSZ, FIONCLEX, FIOASYNC, TCSETS, TCSETSW, TCSETSF,
+        TCGETS, FIOCLEX, FIONBIO, TIOCGWINSZ, FIONCLEX, FIOASYNC, TCSETS, TCSETSW, TCSETSF,
         TCGETS2, TCSETS2, TCSETSW2, TCSETSF2, TCFLSH, TCXONC, TCSBRK, TCSBRKP, TIOCSWINSZ, TIOCGPGRP,
         TIOCSPGRP, TIOCSCTTY, TIOCNOTTY, TIOCGSID, TIOCOUTQ, TIOCEXCL, TIOCNXCL, TIOCGETD, TIOCPKT,
         TIOCGPTN, TIOCSPTLCK,
@@ -45,6 +45,7 @@ pub const PASSED_FCNTLS: &[i32] = {
 pub fn ioctl(call: &Call, fd: Fd, request: u64, argument: u64) -> Result<Reply> {
     let descriptor = call.descriptor(fd)?.opened()?;
     match libc::Ioctl::from(low_u32(request)) {
+        libc::FIONREAD => inotify::queued_bytes(call, fd, Address(argument).cast()),
         libc::TIOCGPTPEER if devfs::is_master(&descriptor.real) => open_peer(call, fd, argument),
         libc::FICLONE | libc::FICLONERANGE => Err(Errno::EOPNOTSUPP),
         libc::TIOCSTI => Err(Errno::EIO),

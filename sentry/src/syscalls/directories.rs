@@ -1,15 +1,17 @@
 //! Listing directories, and the state that CLONE_FS shares: working directory and umask.
 
+use std::sync::Arc;
+
 use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, Whence, lseek};
+use syscalls::Sysno;
 use vfs::{DirEntry, Kind, Node};
 
 use super::call::Call;
-use crate::abi::numbers::to_usize;
+use crate::abi::numbers::{register, to_usize};
 use crate::abi::{Address, AtFlags, Fd, GuestPath, Mode};
-use crate::fd::Token;
-use crate::task::Reply;
+use crate::task::{InjectedCall, Outcome, Reply};
 
 /// The most that one call returns, however large the guest's buffer.
 const MAX_LISTING_BYTES: usize = 1 << 20;
@@ -39,17 +41,21 @@ fn list(
     place: fn(&mut [u8], &[u8], u8),
 ) -> Result<Reply> {
     let descriptor = call.descriptor(fd)?.opened()?;
-    let Some(Token { node, position: Some(position), listing, unused_since_opened_by, .. }) =
-        descriptor.token()
-    else {
-        return Err(Errno::ENOTDIR);
+    let directory = descriptor.directory().ok_or(Errno::ENOTDIR)?;
+    let mut listing = directory.listing.lock();
+    // The position is the real file's offset.
+    let copy = directory.copy().or_else(|| call.files().borrow(call.task, fd).map(Arc::new));
+    let start = match &copy {
+        Some(copy) => lseek(copy, 0, Whence::SeekCur)?,
+        None => call.task.descriptor_info(fd)?.number("pos", 10).unwrap_or(0).cast_signed(),
     };
-    *unused_since_opened_by.lock() = None;
-    let mut listing = listing.lock();
-    let start = lseek(position, 0, Whence::SeekCur)?;
     let entries = match &mut *listing {
         Some(entries) if start > 0 => entries,
-        other => other.insert(call.vfs().list(&call.caller(), node)?),
+        other => {
+            let entries = other.insert(call.vfs().list(&call.caller(), &directory.node)?);
+            call.files().directories.note_listed(entries);
+            entries
+        }
     };
     let rest = entries.get(to_usize(start.cast_unsigned())..).unwrap_or_default();
     let room = (size as usize).min(MAX_LISTING_BYTES);
@@ -66,13 +72,17 @@ fn list(
         bytes.resize(at + length, 0);
         place(&mut bytes[at + 18..], name, (kind.mode_bits() >> 12).to_le_bytes()[0]);
     }
-    if next > start {
-        call.memory().write_bytes(buffer, &bytes)?;
-        lseek(position, next, Whence::SeekSet)?;
-    } else if !rest.is_empty() {
-        return Err(Errno::EINVAL);
+    if next == start {
+        return if rest.is_empty() { Ok(Reply::OK) } else { Err(Errno::EINVAL) };
     }
-    Ok(Reply::count(bytes.len()))
+    call.memory().write_bytes(buffer, &bytes)?;
+    if let Some(copy) = copy {
+        return lseek(copy, next, Whence::SeekSet).map(|_| Reply::count(bytes.len()));
+    }
+    let count = (bytes.len() as u64).cast_signed();
+    let args = [register(fd.0), next.cast_unsigned(), register(libc::SEEK_SET)];
+    let seek = InjectedCall::new(Sysno::lseek, args);
+    Ok(Reply::Inject(seek.then(move |_, moved| Outcome::Return(moved.and(Ok(count))))))
 }
 
 pub fn getcwd(call: &Call, buffer: Address, size: usize) -> Result<Reply> {

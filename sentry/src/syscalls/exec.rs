@@ -43,9 +43,9 @@ fn exec_stub(
     let name = call.memory().read_path(path)?;
     // The NUL that ends the guest's path is an empty string, so its memory need not be written.
     let empty = path.0.offset(name.len());
-    let node = call.lookup_as(&call.caller(), dir, name.clone(), flags)?;
+    let file = call.files().lookup_program(call, dir, name.clone(), flags)?;
     let program = if dir == Fd::CWD || name.starts_with(b"/") {
-        prepare(call.files(), call, node, name, true)
+        prepare(call.files(), call, file, name, true)
     } else {
         let separator: &[u8] = if name.is_empty() { b"" } else { b"/" };
         let through_descriptor =
@@ -53,7 +53,7 @@ fn exec_stub(
         prepare(
             call.files(),
             call,
-            node,
+            file,
             through_descriptor,
             !call.task.descriptor_flags(dir)?.contains(OFlag::O_CLOEXEC),
         )

@@ -70,6 +70,9 @@ pub fn test(call: &Call, fd: Fd, family: Family, lock: Pointer<RawLock>) -> Resu
     let (descriptor, asked) = (call.descriptor(fd)?.opened()?, call.memory().read(lock)?);
     let request = decode(call, &descriptor, family, asked)?;
     request.access.ok_or(Errno::EINVAL)?;
+    if !call.services.locks.prepare(call, &descriptor, family)? {
+        return Ok(call.restart());
+    }
     let answer = match call.services.locks.test(call, &descriptor, request)? {
         None => RawLock { kind: UNLOCK, ..asked },
         Some(found) => RawLock {
@@ -89,6 +92,9 @@ fn take(call: &Call, descriptor: &Descriptor, request: LockRequest, wait: bool) 
         .take_progress::<Waiting>()
         .map_or(FIRST_RETRY_DELAY, |last| MAX_RETRY_DELAY.min(last.pause * 2));
     let locks = call.services.locks;
+    if !locks.prepare(call, descriptor, request.family)? {
+        return Ok(call.restart());
+    }
     let Some(conflict) = locks.take(call, descriptor, request)? else { return Ok(Reply::OK) };
     if !wait {
         return Err(Errno::EAGAIN);

@@ -9,17 +9,13 @@ use crate::abi::{AtFlags, Fd, GuestPath, Mode};
 use crate::protocol::FileUse;
 use crate::task::Reply;
 
-fn masked(call: &Call, mode: Mode) -> u32 {
-    mode.0 & 0o7777 & !call.task.fs().umask
-}
-
 pub fn mkdir(call: &Call, path: GuestPath, mode: Mode) -> Result<Reply> {
     mkdirat(call, Fd::CWD, path, mode)
 }
 
 pub fn mkdirat(call: &Call, dir: Fd, path: GuestPath, mode: Mode) -> Result<Reply> {
     let location = call.location(dir, path)?;
-    call.vfs().mkdir(&call.caller(), &location.at(), masked(call, mode))?;
+    call.vfs().mkdir(&call.caller(), &location.at(), call.create_mode(mode.0))?;
     call.audit().named(call, FileUse::Made, &location.at());
     Ok(Reply::OK)
 }
@@ -36,7 +32,13 @@ pub fn mknodat(call: &Call, dir: Fd, path: GuestPath, mode: Mode, device: u32) -
         Some(kind) => kind,
     };
     let location = call.location(dir, path)?;
-    call.vfs().mknod(&call.caller(), &location.at(), kind, masked(call, mode), device.into())?;
+    call.vfs().mknod(
+        &call.caller(),
+        &location.at(),
+        kind,
+        call.create_mode(mode.0),
+        device.into(),
+    )?;
     call.audit().named(call, FileUse::Made, &location.at());
     Ok(Reply::OK)
 }
@@ -85,9 +87,11 @@ pub fn rmdir(call: &Call, path: GuestPath) -> Result<Reply> {
 pub fn unlinkat(call: &Call, dir: Fd, path: GuestPath, flags: AtFlags) -> Result<Reply> {
     let (flags, location) = (flags.only(AtFlags::AT_REMOVEDIR)?, call.location(dir, path)?);
     match flags.is_empty() {
-        true => call.vfs().unlink(&call.caller(), &location.at()),
-        false => call.vfs().rmdir(&call.caller(), &location.at()),
-    }?;
+        true => {
+            call.files().note_unlinked(call, call.vfs().unlink(&call.caller(), &location.at())?)
+        }
+        false => call.vfs().rmdir(&call.caller(), &location.at())?,
+    }
     call.audit().named(call, FileUse::Removed, &location.at());
     Ok(Reply::OK)
 }
@@ -121,7 +125,9 @@ pub fn renameat2(
         _ => return Err(Errno::EINVAL),
     };
     let (old, new) = (call.location(old_dir, old)?, call.location(new_dir, new)?);
-    call.vfs().rename(&call.caller(), &old.at(), &new.at(), how)?;
+    if let Some(replaced) = call.vfs().rename(&call.caller(), &old.at(), &new.at(), how)? {
+        call.files().note_unlinked(call, replaced);
+    }
     call.audit().moved(call, &old.at(), &new.at());
     if flags == libc::RENAME_EXCHANGE {
         call.audit().moved(call, &new.at(), &old.at());

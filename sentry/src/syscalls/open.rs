@@ -69,6 +69,6 @@ fn open_resolving(
         // Handing the file over would fail only after the file has been changed.
         return Err(Errno::EMFILE);
     }
-    let mode = mode & 0o7777 & !call.task.fs().umask;
+    let mode = call.create_mode(mode);
     call.install(call.vfs().open(&call.caller(), &location.at(), flags, mode)?, flags)
 }

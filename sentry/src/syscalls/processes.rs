@@ -6,13 +6,16 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::time::ClockId;
 use nix::unistd::Pid;
+use syscalls::Sysno;
 
 use super::call::Call;
 use super::identity;
 use super::targets::{changeable, target};
+use crate::abi::numbers::register;
 use crate::abi::{Address, Pointer};
 use crate::exec::{self, abi};
 use crate::host;
+use crate::protocol::Refused;
 use crate::task::{Reply, Role, Target, Task, TaskStat};
 
 /// Namespaces, and escaping the tracer.
@@ -41,6 +44,10 @@ pub fn fork(call: &Call) -> Result<Reply> {
 }
 
 pub fn clone(call: &Call, flags: u64) -> Result<Reply> {
+    if flags & register(libc::CLONE_UNTRACED) != 0 {
+        // LeakSanitizer starts its tracer so, and gives up before it calls `ptrace`.
+        call.audit().refused(call.task.process.pid.as_raw(), Refused::Syscall(Sysno::ptrace.id()));
+    }
     if flags & REFUSED_CLONE_FLAGS == 0 { fork(call) } else { Err(Errno::EPERM) }
 }
 
@@ -67,8 +74,8 @@ fn answer_stub(call: &Call, request: u64, argument: u64) -> Result<Reply> {
     }
 }
 
-pub fn personality(_: &Call, persona: i32) -> Result<Reply> {
-    if matches!(persona, -1 | 0) { Ok(Reply::Value(0)) } else { Err(Errno::EINVAL) }
+pub fn getppid(call: &Call) -> Result<Reply> {
+    Ok(Reply::Value(call.task.stat()?.parent().as_raw().into()))
 }
 
 fn exchange_limit(task: &Task, resource: u32, new: Option<[u64; 2]>) -> Result<[u64; 2]> {

@@ -10,8 +10,9 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 
 use super::call::Call;
+use crate::abi::Address;
 use crate::host::send_signal;
-use crate::task::{Reply, Role, Target, Task};
+use crate::task::{Fields, Reply, Role, Target, Task};
 
 const LAST_SIGNAL: i32 = 64;
 
@@ -81,6 +82,13 @@ pub fn tgkill(call: &Call, pid: i32, tid: i32, signal: i32) -> Result<Reply> {
         _ if pid == call.task.process.pid.as_raw() => Ok(Reply::Continue),
         _ => continue_on(call, Target::Live(thread(call, tid)?), signal),
     }
+}
+
+pub fn sigpending(call: &Call, out: Address, size: usize) -> Result<Reply> {
+    let status = Fields(call.task.read_proc("status")?);
+    let set = |name| status.number(name, 16).unwrap_or(0);
+    let pending = ((set("SigPnd") | set("ShdPnd")) & set("SigBlk")).to_ne_bytes();
+    call.memory().write_bytes(out, pending.get(..size).ok_or(Errno::EINVAL)?).map(|()| Reply::OK)
 }
 
 pub fn thread(call: &Call, tid: i32) -> Result<Arc<Task>> {

@@ -10,7 +10,7 @@ use super::call::Call;
 use crate::abi::numbers::low_u32;
 use crate::abi::{Address, AtFlags, Fd, GuestPath, Pointer};
 use crate::arch::RawStat;
-use crate::fd::{Synthetic, directory_reads};
+use crate::fd::Synthetic;
 use crate::host;
 use crate::task::Reply;
 
@@ -63,11 +63,7 @@ impl From<Stat> for RawStatx {
 }
 
 fn stat_descriptor(call: &Call, fd: Fd) -> Result<Stat> {
-    let descriptor = call.descriptor(fd)?;
-    descriptor
-        .token()
-        .inspect(|token| directory_reads::watch_after_stat(call.files(), call, token));
-    call.files().stat(call.task, &descriptor)
+    call.files().stat(call.task, &call.descriptor(fd)?)
 }
 
 fn stat_at(call: &Call, dir: Fd, path: GuestPath, flags: AtFlags) -> Result<Stat> {

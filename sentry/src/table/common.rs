@@ -5,9 +5,9 @@ use syscalls::Sysno::*;
 
 use super::row::{Builder, Test};
 use crate::syscalls::{
-    attributes, clocks, control, directories, events, exec, identity, inotify, legacy, locks,
-    names, open, processes, scheduling, semaphores, shared_memory, signals, status, sync, system,
-    xattrs,
+    attributes, clocks, control, directories, events, exec, futex, identity, inotify, legacy,
+    locks, messages, names, open, posix_queues, processes, scheduling, semaphores, shared_memory,
+    signals, status, sync, system, xattrs,
 };
 
 #[rustfmt::skip]
@@ -22,11 +22,11 @@ const PASSED_ADVICE: [i32; 18] = {
 };
 
 #[rustfmt::skip]
-const PASSED_FUTEX_OPERATIONS: [i32; 10] = {
+const PASSED_FUTEX_OPERATIONS: [i32; 8] = {
     use libc::*;
     [
-        FUTEX_WAKE, FUTEX_WAIT_BITSET, FUTEX_WAIT, FUTEX_WAKE_BITSET, FUTEX_REQUEUE,
-        FUTEX_CMP_REQUEUE, FUTEX_WAKE_OP, FUTEX_LOCK_PI, FUTEX_UNLOCK_PI, FUTEX_TRYLOCK_PI,
+        FUTEX_WAKE, FUTEX_WAIT_BITSET, FUTEX_WAIT, FUTEX_WAKE_BITSET, FUTEX_WAKE_OP,
+        FUTEX_LOCK_PI, FUTEX_UNLOCK_PI, FUTEX_TRYLOCK_PI,
     ]
 };
 
@@ -41,10 +41,23 @@ pub(super) fn add(table: &mut Builder) {
     system(table);
 }
 
+/// One of these holds unless the first argument is among [`inotify::NUMBERS`].
+fn not_of_inotify() -> impl Iterator<Item = Test> {
+    let (first, last) = inotify::NUMBERS.into_inner();
+    let bits = (0..u32::BITS).rev().map(|bit| 1 << bit).filter(move |bit| first & bit != 0);
+    bits.map(|bit| Test::clear(0, bit.into())).chain([Test::above(0, last.into())])
+}
+
 fn descriptors(table: &mut Builder) {
     table.because("Moves data through a descriptor, within the rights that it was opened with");
-    table.pass_blocking(&[read, write, readv, writev, preadv2, pwritev2, sendfile, splice]);
+    table.pass_blocking(&[write, readv, writev, preadv2, pwritev2, sendfile, splice]);
     table.pass(&[pread64, pwrite64, preadv, pwritev, lseek, copy_file_range]);
+
+    table.because("Passes, but on the descriptor numbers that inotify instances are given");
+    let row = table.check(read, inotify::read).blocks();
+    for test in not_of_inotify() {
+        row.pass_when([test]);
+    }
 
     table.because("Needs a descriptor open for writing, which is never one of a host file");
     table.pass(&[ftruncate]);
@@ -62,7 +75,10 @@ fn descriptors(table: &mut Builder) {
     table.pass(&[epoll_ctl, timerfd_settime, timerfd_gettime]);
 
     table.because("Only requests that are harmless on any descriptor pass; the rest are served");
-    table.serve(ioctl, control::ioctl).pass_values(1, control::PASSED_IOCTLS).blocks();
+    let row = table.check(ioctl, control::ioctl).pass_values(1, control::PASSED_IOCTLS).blocks();
+    for test in not_of_inotify() {
+        row.pass_when([Test::int(1, libc::FIONREAD), test]);
+    }
     table
         .check(fcntl, control::fcntl)
         .pass_values(1, control::PASSED_FCNTLS)
@@ -94,9 +110,7 @@ fn descriptors(table: &mut Builder) {
 
 fn paths(table: &mut Builder) {
     table.because("Opens a file of the overlay, and hands over a real descriptor");
-    table
-        .serve(openat, open::openat)
-        .gaps("Reading a directory gives EISDIR only soon after the open, and later EBADF");
+    table.serve(openat, open::openat);
     table.serve(openat2, open::openat2);
 
     table.because("Changes names in the overlay");
@@ -118,7 +132,7 @@ fn paths(table: &mut Builder) {
     table.because("Watches files of the overlay, for the guest's changes and the host's");
     table
         .serve(inotify_init1, inotify::inotify_init1)
-        .gaps("The descriptor is a socket, and each read returns one event");
+        .gaps("The descriptor is a socket, with a number from 1,008 up");
     table
         .serve(inotify_add_watch, inotify::inotify_add_watch)
         .gaps("The event of a write or a close comes just after that call returns");
@@ -165,14 +179,21 @@ fn memory(table: &mut Builder) {
     table.because("Only advice about the caller's own pages passes");
     table.limit(madvise, EINVAL).pass_values(2, &PASSED_ADVICE);
 
-    table.because(
-        "Waiting, waking and plain priority inheritance pass; requeueing onto it does not",
-    );
-    let row = table.limit(futex, ENOSYS).blocks();
+    table.because("Says which of the caller's own pages are in memory");
+    table.pass(&[mincore]);
+
+    table.because("Waiting, waking, plain priority inheritance and private requeueing pass");
+    let row = table.serve(futex, futex::futex).blocks();
+    row.gaps("A shared requeue wakes the waiters instead; no requeueing onto priority inheritance");
     let mask = u64::from(libc::FUTEX_CMD_MASK.cast_unsigned());
     for operation in PASSED_FUTEX_OPERATIONS {
         row.pass_when([Test { mask, ..Test::int(1, operation) }]);
     }
+    row.pass_values(
+        1,
+        &[libc::FUTEX_REQUEUE, libc::FUTEX_CMP_REQUEUE]
+            .map(|operation| operation | libc::FUTEX_PRIVATE_FLAG),
+    );
 
     table.because("System V objects are named host-wide, so the sentry keeps the sandbox's own");
     table.serve(shmget, shared_memory::shmget);
@@ -183,6 +204,18 @@ fn memory(table: &mut Builder) {
     table.serve(semop, semaphores::semop);
     table.serve(semtimedop, semaphores::semtimedop);
     table.serve(semctl, semaphores::semctl);
+    table.serve(msgget, messages::msgget);
+    table.serve(msgsnd, messages::msgsnd);
+    table.serve(msgrcv, messages::msgrcv).gaps("No MSG_COPY");
+    table.serve(msgctl, messages::msgctl).gaps("A queue holds at most 16 KiB, also for root");
+
+    table.because("POSIX queues are named host-wide, so the sentry keeps the sandbox's own");
+    table.serve(mq_open, posix_queues::mq_open).gaps("The descriptor is a pipe, not to be read");
+    table.serve(mq_unlink, posix_queues::mq_unlink);
+    table.serve(mq_timedsend, posix_queues::mq_timedsend);
+    table.serve(mq_timedreceive, posix_queues::mq_timedreceive);
+    table.serve(mq_notify, posix_queues::mq_notify);
+    table.serve(mq_getsetattr, posix_queues::mq_getsetattr);
 }
 
 fn tasks(table: &mut Builder) {
@@ -195,12 +228,23 @@ fn tasks(table: &mut Builder) {
 
     table.because("Concerns only the caller and its children");
     table.pass_blocking(&[wait4, waitid]);
-    table.pass(&[exit, exit_group, getpid, gettid, getppid, setpgid, setsid, getrusage]);
+    table.pass(&[exit, exit_group, getpid, gettid, setpgid, setsid, getrusage]);
     table.pass(&[set_tid_address, set_robust_list, rseq, sched_yield]);
 
     table.because("Only settings of the caller itself pass; the sentry keeps or refuses the rest");
-    table.serve(prctl, processes::prctl).pass_values(0, processes::PASSED_PRCTLS);
-    table.serve(personality, processes::personality).gaps("Only the default personality");
+    table
+        .serve(prctl, processes::prctl)
+        .pass_values(0, processes::PASSED_PRCTLS)
+        // With no capability, this only tells the kernel where the caller's heap and arguments are.
+        .pass_when([Test::int(0, libc::PR_SET_MM), Test::int(1, libc::PR_SET_MM_MAP)]);
+
+    table.because("Only asking, and switching the caller's address randomisation off or on, pass");
+    let personas = [u32::MAX, 0, libc::ADDR_NO_RANDOMIZE.cast_unsigned()];
+    table.limit(personality, EINVAL).pass_values(0, &personas);
+
+    table.because("The sentry can read or set it, which keeps it from the host's surface");
+    table.serve(getppid, processes::getppid).repeatable();
+    table.serve(rt_sigpending, signals::sigpending).repeatable();
     table.serve(getrlimit, processes::getrlimit).repeatable();
     table.serve(setrlimit, processes::setrlimit);
     table.serve(times, processes::times).repeatable();
@@ -230,7 +274,7 @@ fn tasks(table: &mut Builder) {
 
 fn signals_and_time(table: &mut Builder) {
     table.because("The caller's own signal handling");
-    table.pass(&[rt_sigaction, rt_sigprocmask, rt_sigreturn, rt_sigpending, sigaltstack]);
+    table.pass(&[rt_sigaction, rt_sigprocmask, rt_sigreturn, sigaltstack]);
     table.pass_blocking(&[rt_sigtimedwait, rt_sigsuspend, restart_syscall]);
 
     table.because("The guest holds pidfds only of the sandbox's tasks");

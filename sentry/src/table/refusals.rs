@@ -56,12 +56,6 @@ pub(super) fn add(table: &mut Builder) {
     table.because("A file handle names a host file without a path");
     table.refuse(EOPNOTSUPP, &[name_to_handle_at, open_by_handle_at]);
 
-    table.because("Message queues are named host-wide, and the sentry does not serve them");
-    table.refuse(ENOSYS, &[
-        msgget, msgsnd, msgrcv, msgctl, mq_open, mq_unlink, mq_timedsend, mq_timedreceive,
-        mq_notify, mq_getsetattr,
-    ]);
-
     table.because("Left out to keep the host's surface small; Linux can be built without it too");
     table.refuse(ENOSYS, &[
         io_setup, io_destroy, io_getevents, io_pgetevents, io_submit, io_cancel, mbind,
@@ -82,7 +76,7 @@ pub(super) fn add(table: &mut Builder) {
     table.because(
         "Seldom used, and left out so that at most 100 syscalls reach the host; a program that needs it fails",
     );
-    table.refuse(ENOSYS, &[tee, mincore, mlock2, mlockall, munlockall, futex_waitv]);
+    table.refuse(ENOSYS, &[tee, mlock2, mlockall, munlockall, futex_waitv]);
 
     table.because("Obsolete, or never implemented for 64-bit programs");
     table.refuse(ENOSYS, &[nfsservctl, lookup_dcookie, remap_file_pages]);

@@ -65,7 +65,7 @@ pub(super) fn add(table: &mut Builder) {
     table.check(fork, processes::fork).repeatable();
     table.check(vfork, processes::fork).repeatable();
 
-    table.because_of(prctl);
+    table.because("Only the caller's own segment bases and processor features pass");
     table.limit(arch_prctl, EINVAL).pass_values(0, PASSED_ARCH_PRCTLS);
 
     table.because_of(getpgid);

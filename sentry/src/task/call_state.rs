@@ -121,6 +121,10 @@ impl CallState {
         Self::Plain
     }
 
+    pub fn is_forking(&self) -> bool {
+        matches!(self, Self::Forking { .. })
+    }
+
     pub fn set_forking(&mut self, slot: Option<Box<dyn Send>>) -> Displaced {
         replace(self.own(), slot.map_or(Self::Plain, |_slot| Self::Forking { _slot }))
     }

@@ -16,6 +16,7 @@ mod traced;
 
 pub use identity::*;
 pub use inspect::{Fields, TaskStat};
+pub use locals::Locals;
 pub use mappings::{Mapping, mappings};
 pub use memory::Memory;
 pub use pending_call::{InjectedCall, NextStep, Outcome, PendingCall, Platform, Reply, Worker};

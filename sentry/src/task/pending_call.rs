@@ -13,7 +13,7 @@ use vfs::{Caller, Credentials};
 use super::identity::Identity;
 use super::memory::Memory;
 use super::thread::Task;
-use crate::abi::{Fd, Syscall};
+use crate::abi::{ERESTARTNOINTR, Fd, Syscall};
 use crate::platform::{self, Notification};
 
 pub type Platform = platform::Platform<Task>;
@@ -135,6 +135,12 @@ impl<'a> PendingCall<'a> {
     /// Returns once none of these tasks can run on in user mode without stopping first.
     pub fn interrupt(&self, tids: Vec<Pid>) {
         self.platform.tracer.interrupt(tids);
+    }
+
+    /// Has the task stop for the tracer, and then make this call again.
+    pub fn restart(&self) -> Reply {
+        self.interrupt(vec![self.task.tid]);
+        Reply::Value(-ERESTARTNOINTR)
     }
 
     /// Ends a [`Reply::Park`] of this task. Register it before the last look at the condition.

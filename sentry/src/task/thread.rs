@@ -9,18 +9,21 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 use parking_lot::{Mutex, MutexGuard, RwLock};
-use vfs::{Node, WriteDenial};
+use vfs::{Dentry, Node, WriteDenial};
 
 use super::call_state::{CallState, Displaced, Progress};
 use super::identity::Identity;
 use super::locals::Locals;
 use crate::abi::Syscall;
 use crate::host;
+use crate::platform::InjectedCall;
 use crate::protocol::CommandId;
 
 pub struct Task {
     pub tid: Pid,
     pub process: Arc<Process>,
+    /// Equal for tasks that share their descriptors, by CLONE_FILES.
+    pub descriptor_table: u64,
     /// Shared with other tasks by CLONE_FS.
     fs: Arc<Mutex<FsState>>,
     identity: Mutex<Arc<Identity>>,
@@ -74,27 +77,29 @@ pub struct FsState {
 #[derive(Default)]
 pub struct Image {
     /// What `/proc/PID/exe` names, kept from being written.
-    pub program: Option<(Node, Arc<WriteDenial>)>,
+    pub program: Option<(Dentry, Arc<WriteDenial>)>,
     /// The address of a syscall instruction in the stub.
     pub call_site: Option<u64>,
     /// Where the kernel put the argument count, with the auxiliary vector beyond.
     pub stack: u64,
 }
 
-/// A task's call, and the two flags that are set from outside it.
+/// A task's call, and what is set from outside it.
 #[derive(Default)]
 pub(super) struct CurrentCall {
     pub state: CallState,
     /// Its waker was woken since its call arrived.
     pub is_woken: bool,
-    /// It must not run on before a worker has replaced its descriptors of copied-up files.
+    /// It must not run on before its descriptors and mappings of copied-up files are replaced.
     pub is_stale: bool,
+    /// The next step of that.
+    pub refresh_call: Option<InjectedCall<Task>>,
 }
 
 impl Process {
     pub fn new(pid: Pid, role: Role, image: Arc<Image>) -> Arc<Self> {
         let (image, dumpable) = (Mutex::new(image), AtomicBool::new(true));
-        let (address_space, locals) = (new_address_space().into(), Locals::default());
+        let (address_space, locals) = (new_serial().into(), Locals::default());
         let core_limit = Mutex::default();
         Arc::new(Self { pid, role, image, address_space, dumpable, core_limit, locals })
     }
@@ -110,30 +115,32 @@ impl Process {
 
     pub fn set_image(&self, image: Arc<Image>) {
         *self.image.lock() = image;
-        self.address_space.store(new_address_space(), Ordering::Relaxed);
+        self.address_space.store(new_serial(), Ordering::Relaxed);
         self.dumpable.store(true, Ordering::Relaxed);
     }
 }
 
-fn new_address_space() -> u64 {
+fn new_serial() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 impl Task {
     pub fn first(process: Arc<Process>, fs: FsState, identity: Identity) -> Arc<Self> {
-        Self::new(process.pid, process, Arc::new(Mutex::new(fs)), Arc::new(identity))
+        Self::new(process.pid, process, new_serial(), Arc::new(Mutex::new(fs)), Arc::new(identity))
     }
 
     fn new(
         tid: Pid,
         process: Arc<Process>,
+        descriptor_table: u64,
         fs: Arc<Mutex<FsState>>,
         identity: Arc<Identity>,
     ) -> Arc<Self> {
         Arc::new(Self {
             tid,
             process,
+            descriptor_table,
             fs,
             identity: Mutex::new(identity),
             call: Mutex::default(),
@@ -161,12 +168,20 @@ impl Task {
             0 => Arc::new(Mutex::new(self.fs().clone())),
             _ => self.fs.clone(),
         };
-        Self::new(tid, process, fs, self.identity())
+        let table =
+            if flags & libc::CLONE_FILES == 0 { new_serial() } else { self.descriptor_table };
+        Self::new(tid, process, table, fs, self.identity())
     }
 
     /// This thread after its exec, which gave it its process's id.
     pub fn as_leader(&self) -> Arc<Self> {
-        Self::new(self.process.pid, self.process.clone(), self.fs.clone(), self.identity())
+        Self::new(
+            self.process.pid,
+            self.process.clone(),
+            new_serial(),
+            self.fs.clone(),
+            self.identity(),
+        )
     }
 
     pub fn is_leader(&self) -> bool {
@@ -219,7 +234,7 @@ impl Task {
             call.is_woken = false;
             call.state.begin(syscall)
         });
-        let is_stale = std::mem::take(&mut call.is_stale);
+        let is_stale = call.is_stale;
         drop(call);
         drop(displaced);
         is_stale
@@ -263,6 +278,11 @@ impl Task {
         self.change_call(|state| state.set_forking(Some(Box::new(slot))));
     }
 
+    /// Whether it may have made a task that is not listed yet.
+    pub fn is_forking(&self) -> bool {
+        self.call.lock().state.is_forking()
+    }
+
     pub fn end_fork(&self) {
         self.change_call(|state| state.set_forking(None));
     }
@@ -275,6 +295,15 @@ impl Task {
     /// Whether it must make a served call before it runs on.
     pub fn set_stale(&self, is_stale: bool) {
         self.call.lock().is_stale = is_stale;
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.call.lock().is_stale
+    }
+
+    /// Has a stale task run `call` once it has the answer to that served call.
+    pub fn set_refresh_call(&self, call: InjectedCall<Self>) {
+        self.call.lock().refresh_call = Some(call);
     }
 
     pub fn is_alive(&self) -> bool {

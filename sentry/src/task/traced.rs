@@ -3,7 +3,7 @@
 use nix::unistd::Pid;
 
 use super::thread::Task;
-use crate::platform::Thread;
+use crate::platform::{InjectedCall, Thread};
 
 impl Thread for Task {
     fn tid(&self) -> Pid {
@@ -19,7 +19,10 @@ impl Thread for Task {
     }
 
     fn note_stopped(&self) {
-        self.change_call(|state| state.set_naming_task(false));
+        self.change_call(|state| match state.is_forking() {
+            true => state.set_forking(None),
+            false => state.set_naming_task(false),
+        });
     }
 
     fn may_still_name_task(&self) -> bool {
@@ -40,7 +43,7 @@ impl Thread for Task {
         is_stale.then(|| self.process.image().call_site).flatten()
     }
 
-    fn note_refreshed(&self) {
-        self.set_stale(false);
+    fn take_refresh_call(&self) -> Option<InjectedCall<Self>> {
+        self.call.lock().refresh_call.take()
     }
 }

@@ -19,7 +19,8 @@ use rustc_hash::FxHashSet;
 use super::record::Number;
 use super::{Context, StoreError};
 use crate::bytes_path::as_bytes;
-use crate::{Pool, Result, Stat, host};
+use crate::pool::Pool;
+use crate::{Result, Stat, host};
 
 pub const FOLDER_NAME: &str = "content";
 

@@ -77,7 +77,12 @@ impl Vfs {
 
     /// Checks permissions as `faccessat` does.
     pub fn access(&self, caller: &Caller, node: &Node, mode: AccessFlags) -> Result<()> {
-        permission::check(caller.credentials, &self.access_stat(node)?, mode.bits().cast_unsigned())
+        self.check_access(
+            caller.credentials,
+            node,
+            &self.access_stat(node)?,
+            mode.bits().cast_unsigned(),
+        )
     }
 
     /// Sets the permission bits. It copies no data.
@@ -150,7 +155,7 @@ impl Vfs {
         let stat = self.access_stat(node)?;
         let is_touch = (atime, mtime) == (SetTime::Now, SetTime::Now);
         match permission::check_owner(caller.credentials, &stat) {
-            Err(_) if is_touch => permission::check(caller.credentials, &stat, WRITE)?,
+            Err(_) if is_touch => self.check_access(caller.credentials, node, &stat, WRITE)?,
             other => other?,
         }
         if node.foreign().is_some() {
@@ -195,7 +200,7 @@ impl Vfs {
             Kind::Directory => return Err(Errno::EISDIR),
             _ => return Err(Errno::EINVAL),
         }
-        permission::check(caller.credentials, &self.access_stat(node)?, WRITE)?;
+        self.check_access(caller.credentials, node, &self.access_stat(node)?, WRITE)?;
         self.changeable_stat(node)?;
         self.prepare_write(caller, node, size)?;
         let number = self.content_number(node);

@@ -5,7 +5,7 @@
 //! files is never refused: the host's own size bounds that.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use nix::errno::Errno;
 
@@ -20,6 +20,8 @@ const OVERHEAD: usize = 64;
 pub(super) struct Budget {
     used: AtomicUsize,
     pub limit: AtomicUsize,
+    /// The store is over its limit on disk space.
+    pub is_full: AtomicBool,
 }
 
 pub(super) struct Charge {
@@ -29,10 +31,15 @@ pub(super) struct Charge {
 
 impl Budget {
     pub fn new() -> Arc<Budget> {
-        Arc::new(Budget { used: AtomicUsize::new(0), limit: AtomicUsize::new(DEFAULT_LIMIT) })
+        Arc::new(Budget { used: 0.into(), limit: DEFAULT_LIMIT.into(), is_full: false.into() })
+    }
+
+    pub fn check_disk(&self) -> Result<()> {
+        if self.is_full.load(Relaxed) { Err(Errno::ENOSPC) } else { Ok(()) }
     }
 
     pub fn check_room(&self) -> Result<()> {
+        self.check_disk()?;
         if self.used.load(Relaxed) < self.limit.load(Relaxed) { Ok(()) } else { Err(Errno::ENOSPC) }
     }
 

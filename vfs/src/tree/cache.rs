@@ -10,10 +10,11 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::Vfs;
+use super::access;
 use super::create::FIRST_NEW_INO;
 use super::list::Listing;
 use super::node::{Cached, Folder, Name, Node, Place, State, WeakNode, remove_name};
-use super::permission::{self, SEARCH};
+use super::permission::SEARCH;
 use crate::host::{self, NAME_MAX, if_present};
 use crate::lower::{FRESH_FOR, HostFolder, Origin};
 use crate::ring::Ring;
@@ -114,8 +115,13 @@ impl Vfs {
             self.refresh(folder, now)?;
             state = folder.read();
         }
+        if !access::is_plainly_allowed(credentials, &state, SEARCH) && state.folder.is_some() {
+            let stat = *state.stat();
+            drop(state);
+            self.check_access(credentials, folder, &stat, SEARCH)?;
+            state = folder.read();
+        }
         let names = state.folder()?;
-        permission::check(credentials, state.stat(), SEARCH)?;
         if name.len() > NAME_MAX {
             return Err(Errno::ENAMETOOLONG);
         }

@@ -82,6 +82,9 @@ impl Vfs {
             }
             state.stat().size
         };
+        if size.min(keep) > 0 {
+            self.budget.check_disk()?;
+        }
         // Before the lock, since waiting for another thread's copy is slow work too.
         if size > QUICK_COPY {
             slow();
@@ -137,6 +140,7 @@ impl Vfs {
         edit.update_quietly(node, |state| {
             state.attributes.own.insert(Own::CONTENT);
             state.content = Some(Content::new(&self.contents));
+            state.may_have_host_readers = true;
         });
         Ok(())
     }

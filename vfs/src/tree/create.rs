@@ -12,7 +12,7 @@ use super::walk::Last;
 use super::{At, Node, Vfs};
 use crate::host::{self, PATH_MAX};
 use crate::store::record::{Attributes, Own};
-use crate::{Caller, Kind, Result, Stat};
+use crate::{Caller, CreateMode, Kind, Result, Stat};
 
 /// The inode number of a new file is this plus its number. Real filesystems stay far below it,
 /// and the sum stays below 2^53, which JavaScript can represent.
@@ -22,7 +22,8 @@ const MAX_LINKS: u64 = 65_000;
 
 impl Vfs {
     /// Makes a folder.
-    pub fn mkdir(&self, caller: &Caller, at: &At, mode: u32) -> Result<()> {
+    pub fn mkdir(&self, caller: &Caller, at: &At, mode: impl Into<CreateMode>) -> Result<()> {
+        let mode = mode.into();
         self.add_name(caller, at, Kind::Directory, |folder| {
             let mut state = self.new_state(caller, folder, Kind::Directory, mode)?;
             state.folder = Some(Folder::over(None));
@@ -38,9 +39,10 @@ impl Vfs {
         caller: &Caller,
         at: &At,
         kind: Kind,
-        mode: u32,
+        mode: impl Into<CreateMode>,
         rdev: u64,
     ) -> Result<Node> {
+        let mode = mode.into();
         match kind {
             Kind::Directory => return Err(Errno::EPERM),
             Kind::Symlink => return Err(Errno::EINVAL),
@@ -71,7 +73,7 @@ impl Vfs {
             _ => {}
         }
         self.add_name(caller, at, Kind::Symlink, |folder| {
-            let mut state = self.new_state(caller, folder, Kind::Symlink, 0o777)?;
+            let mut state = self.new_state(caller, folder, Kind::Symlink, 0o777.into())?;
             state.attributes.stat.size = target.len() as u64;
             state.target = Some(target.into());
             Ok(Node::new(state))
@@ -164,7 +166,7 @@ impl Vfs {
         &self,
         caller: &Caller,
         folder: &Node,
-        mode: u32,
+        mode: CreateMode,
         flags: OFlag,
     ) -> Result<(Node, File)> {
         let mut state = self.new_state(caller, folder, Kind::File, mode)?;
@@ -175,7 +177,14 @@ impl Vfs {
         Ok((Node::new(state), file))
     }
 
-    fn new_state(&self, caller: &Caller, folder: &Node, kind: Kind, mode: u32) -> Result<State> {
+    fn new_state(
+        &self,
+        caller: &Caller,
+        folder: &Node,
+        kind: Kind,
+        mode: CreateMode,
+    ) -> Result<State> {
+        let (mode, acls) = self.inherit_acls(folder, kind, mode);
         let folder = self.check_create(caller, folder)?;
         let (mode, gid) = permission::inherit(caller.credentials, &folder, kind, mode);
         let (number, now) = (self.contents.new_number(), host::file_clock());
@@ -191,7 +200,9 @@ impl Vfs {
             ..Stat::default()
         };
         let attributes = Attributes { stat, own: Own::MODE | Own::OWNER, subfolders: 0 };
-        Ok(State { attributes, number, linkable: true, unlinked: true, ..State::default() })
+        let xattrs =
+            acls.iter().map(|(name, acl)| ((*name).into(), Some(acl.encode().into()))).collect();
+        Ok(State { attributes, xattrs, number, linkable: true, unlinked: true, ..State::default() })
     }
 
     /// Checks that a name may be added to `folder`, and returns the folder's status.
@@ -200,7 +211,7 @@ impl Vfs {
             return Err(Errno::ENOENT);
         }
         let stat = self.access_stat(folder)?;
-        permission::check(caller.credentials, &stat, WRITE | SEARCH)?;
+        self.check_access(caller.credentials, folder, &stat, WRITE | SEARCH)?;
         Ok(stat)
     }
 }

@@ -1,6 +1,9 @@
 //! Listing a folder: the host's entries, overridden by the overlay's and then by mounts.
 
+use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nix::errno::Errno;
 
@@ -9,32 +12,50 @@ use super::{Node, Vfs};
 use crate::lower::FRESH_FOR;
 use crate::{Caller, DirEntry, Kind, Result, host};
 
-/// Longer listings are not cached, which bounds the memory that listings take.
-const LONGEST_CACHED: usize = 4096;
+/// Larger listings last only while a reader has them, which bounds the memory that the rest take.
+const LARGEST_CACHED: usize = 128 << 10;
 
-pub(super) struct Listing {
-    entries: Arc<[DirEntry]>,
-    expires: i64,
+/// A folder's entries at one time.
+#[derive(Debug)]
+pub struct Listing {
+    entries: Box<[DirEntry]>,
+    expires: AtomicI64,
+}
+
+impl Listing {
+    /// About the memory that it takes.
+    pub fn bytes(&self) -> usize {
+        self.iter().map(|entry| size_of_val(entry) + entry.name.len()).sum()
+    }
+}
+
+impl Deref for Listing {
+    type Target = [DirEntry];
+
+    fn deref(&self) -> &[DirEntry] {
+        &self.entries
+    }
 }
 
 impl Vfs {
     /// A snapshot of a folder's entries, with `.` and `..`. It checks no permission.
-    pub fn list(&self, caller: &Caller, folder: &Node) -> Result<Arc<[DirEntry]>> {
+    pub fn list(&self, caller: &Caller, folder: &Node) -> Result<Arc<Listing>> {
         if let Some(foreign) = folder.foreign() {
             let listed = foreign.list(caller)?;
-            return Ok(self.dots(caller, folder)?.into_iter().chain(listed).collect());
+            let entries = self.dots(caller, folder)?.into_iter().chain(listed).collect();
+            return Ok(Arc::new(Listing { entries, expires: 0.into() }));
         }
         let now = host::ticks();
-        let version = {
+        let (version, earlier) = {
             let state = folder.read();
             let names = state.folder()?;
             if state.unlinked {
                 return Err(Errno::ENOENT);
             }
-            if let Some(listing) = names.listing.upgrade().filter(|known| now < known.expires) {
-                return Ok(Arc::clone(&listing.entries));
+            match names.listing.upgrade() {
+                Some(known) if now < known.expires.load(Relaxed) => return Ok(known),
+                earlier => (names.version, earlier),
             }
-            names.version
         };
 
         let mut from_host = self.host_entries(folder)?;
@@ -52,17 +73,22 @@ impl Vfs {
         };
         let from_overlay = from_overlay.iter().map(|(name, node)| self.entry(name, node));
         let dots = self.dots(caller, folder)?;
-        let entries: Arc<[_]> = dots.into_iter().chain(from_host).chain(from_overlay).collect();
+        let entries: Box<[_]> = dots.into_iter().chain(from_host).chain(from_overlay).collect();
 
-        if entries.len() <= LONGEST_CACHED {
-            let listing = Listing { entries: Arc::clone(&entries), expires: now + FRESH_FOR };
-            let listing = Arc::new(listing);
-            if let Some(names) = folder.write().folder.as_mut().filter(|f| f.version == version) {
-                names.listing = Arc::downgrade(&listing);
-            }
-            self.caches.listings.hold(listing);
+        // Readers that keep a folder open share one listing for as long as it stays true.
+        let expires = now + FRESH_FOR;
+        if let Some(earlier) = earlier.filter(|earlier| earlier.entries == entries) {
+            earlier.expires.store(expires, Relaxed);
+            return Ok(earlier);
         }
-        Ok(entries)
+        let listing = Arc::new(Listing { entries, expires: expires.into() });
+        if let Some(names) = folder.write().folder.as_mut().filter(|f| f.version == version) {
+            names.listing = Arc::downgrade(&listing);
+        }
+        if listing.bytes() <= LARGEST_CACHED {
+            self.caches.listings.hold(Arc::clone(&listing));
+        }
+        Ok(listing)
     }
 
     /// What the host has in the folder that `node` came from, if it is one and did.

@@ -9,12 +9,15 @@
 //! and then leaves.
 //! No host call is made under the edit lock or a node's state.
 
+mod access;
+mod acl;
 mod attributes;
 mod audit;
 mod budget;
 mod cache;
 mod copy_up;
 mod create;
+mod dentry;
 mod edit;
 mod freeze;
 mod list;
@@ -36,7 +39,9 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 pub use audit::Withheld;
-pub use node::{Foreign, Node, WriteDenial};
+pub use dentry::Dentry;
+pub use list::Listing;
+pub use node::{Foreign, Node, WeakNode, WriteDenial};
 pub use open::Opened;
 pub use walk::At;
 pub use watch::Watcher;
@@ -44,7 +49,6 @@ pub use watch::Watcher;
 use self::budget::Budget;
 use self::cache::Caches;
 use self::edit::EditState;
-use self::node::WeakNode;
 use self::watch::Hub;
 use crate::bytes_path::{as_bytes, below, split};
 use crate::lower::Lower;
@@ -94,6 +98,11 @@ impl Vfs {
     /// default is 2 GiB.
     pub fn limit_memory(&self, bytes: usize) {
         self.budget.limit.store(bytes, Ordering::Relaxed);
+    }
+
+    /// While the store is full, whatever would add to it fails with ENOSPC.
+    pub fn set_full(&self, is_full: bool) {
+        self.budget.is_full.store(is_full, Ordering::Relaxed);
     }
 
     /// Puts `node` at `path` for this run, over whatever is there. Its folder must exist.

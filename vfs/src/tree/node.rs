@@ -61,8 +61,9 @@ pub trait Foreign: Any + Send + Sync {
 #[derive(Clone)]
 pub struct Node(Arc<Inode>);
 
+/// A [`Node`] that may have gone.
 #[derive(Clone, Default)]
-pub(super) struct WeakNode(Weak<Inode>);
+pub struct WeakNode(Weak<Inode>);
 
 pub(super) struct Inode {
     kind: Kind,
@@ -90,6 +91,8 @@ pub(super) struct State {
     pub linkable: bool,
     pub target: Option<Name>,
     pub content: Option<Content>,
+    /// It was copied up in this run, and the guest may still have the host's file open.
+    pub may_have_host_readers: bool,
     /// The frozen copy that readers were given in place of its origin.
     pub frozen_copy: Option<Box<FileId>>,
     pub xattrs: Xattrs,
@@ -132,6 +135,8 @@ pub(super) struct Folder {
     pub listing: Weak<Listing>,
     /// Counts changes to the entries.
     pub version: u64,
+    /// The tick until which the host's folder is taken to have no default ACL.
+    pub no_default_acl_until: i64,
 }
 
 /// A name that the overlay decides.
@@ -206,6 +211,32 @@ impl Node {
         self.read().is_stored()
     }
 
+    /// Its content file, once that has been opened.
+    pub fn content_file(&self) -> Option<FileId> {
+        self.read().content.as_ref()?.id
+    }
+
+    /// Whether it has no name, and has content that goes when the node does.
+    pub fn is_orphan(&self) -> bool {
+        let state = self.read();
+        state.is_stored() && state.stat().nlink == 0
+    }
+
+    /// True from its copy-up until [`Node::note_readers_moved`].
+    pub fn may_have_host_readers(&self) -> bool {
+        self.read().may_have_host_readers
+    }
+
+    /// Whoever had the host's file open has been dealt with.
+    pub fn note_readers_moved(&self) {
+        self.write().may_have_host_readers = false;
+    }
+
+    /// A reference that does not keep it alive.
+    pub fn downgrade(&self) -> WeakNode {
+        WeakNode(Arc::downgrade(&self.0))
+    }
+
     /// A number that is the sentry's to keep, at first 0. It lasts as long as the node is cached.
     pub fn mark(&self) -> u64 {
         self.0.mark.load(Ordering::Relaxed)
@@ -249,21 +280,18 @@ impl Node {
         self.read().places.last().cloned()
     }
 
-    pub(super) fn downgrade(&self) -> WeakNode {
-        WeakNode(Arc::downgrade(&self.0))
-    }
-
     pub(super) fn holders(&self) -> usize {
         Arc::strong_count(&self.0)
     }
 }
 
 impl WeakNode {
+    /// The node, if anything still holds it.
     pub fn upgrade(&self) -> Option<Node> {
         self.0.upgrade().map(Node)
     }
 
-    pub fn is_alive(&self) -> bool {
+    pub(super) fn is_alive(&self) -> bool {
         self.0.strong_count() > 0
     }
 }

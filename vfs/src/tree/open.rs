@@ -13,7 +13,7 @@ use super::permission::{self, READ, WRITE};
 use super::walk::{Last, Link, Parent, Walk};
 use super::{At, Node, Vfs};
 use crate::lower::FRESH_FOR;
-use crate::{Caller, FileId, Follow, Kind, Resolve, Result, Stat, host};
+use crate::{Caller, CreateMode, FileId, Follow, Kind, Resolve, Result, Stat, host};
 
 /// The flags that belong to the open file, and so are passed to the host.
 const STATUS_FLAGS: OFlag = OFlag::O_ACCMODE
@@ -53,11 +53,19 @@ fn writes(flags: OFlag) -> bool {
 }
 
 impl Vfs {
-    /// Opens or creates a file as `openat2` does. `mode` has had the umask applied.
-    pub fn open(&self, caller: &Caller, at: &At, flags: OFlag, mode: u32) -> Result<Opened> {
+    /// Opens or creates a file as `openat2` does.
+    pub fn open(
+        &self,
+        caller: &Caller,
+        at: &At,
+        flags: OFlag,
+        mode: impl Into<CreateMode>,
+    ) -> Result<Opened> {
+        let mode = mode.into();
         let follow = if flags.contains(OFlag::O_NOFOLLOW) { Follow::No } else { Follow::Yes };
         if flags.contains(OFlag::O_PATH) {
             let node = self.lookup(caller, at, follow)?;
+            self.prefer_name(caller, at, &node);
             return check_is_folder_if_asked(&node, flags).map(|()| Opened::Handle(node));
         }
         let unnamed = flags.intersects(OFlag::O_TMPFILE.difference(OFlag::O_DIRECTORY));
@@ -87,7 +95,12 @@ impl Vfs {
             };
             match opened {
                 Err(Errno::ESTALE) => {}
-                Ok(opened) => return self.finish_open(caller, opened, flags),
+                Ok(opened) => {
+                    if let Opened::File { node, .. } = &opened {
+                        self.prefer_name(caller, at, node);
+                    }
+                    return self.finish_open(caller, opened, flags);
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -115,7 +128,7 @@ impl Vfs {
         start: &Node,
         path: &[u8],
         flags: OFlag,
-        mode: u32,
+        mode: CreateMode,
     ) -> Result<Opened> {
         let Parent { folder, last, trailing_slash } = walk.parent(start, path)?;
         let node = loop {
@@ -149,12 +162,13 @@ impl Vfs {
         caller: &Caller,
         folder: &Node,
         flags: OFlag,
-        mode: u32,
+        mode: CreateMode,
     ) -> Result<Opened> {
         check_is_folder_if_asked(folder, flags)?;
         if folder.foreign().is_some() {
             return Err(Errno::EOPNOTSUPP);
         }
+        self.budget.check_disk()?;
         let (node, file) = self.new_file(caller, folder, mode, flags & STATUS_FLAGS)?;
         // What the making of the file caused is no event of the guest's.
         self.deliver_real_events();
@@ -179,7 +193,7 @@ impl Vfs {
         let stat = self.access_stat(&node)?;
         let reads = flags & OFlag::O_ACCMODE != OFlag::O_WRONLY;
         let wanted = if reads { READ } else { 0 } | if writes(flags) { WRITE } else { 0 };
-        permission::check(caller.credentials, &stat, wanted)?;
+        self.check_access(caller.credentials, &node, &stat, wanted)?;
         if flags.contains(OFlag::O_NOATIME) {
             permission::check_owner(caller.credentials, &stat)?;
         }
@@ -189,6 +203,7 @@ impl Vfs {
             Kind::Fifo => Ok(Opened::Fifo(node)),
             Kind::Socket => Err(Errno::ENXIO),
             Kind::File if writes(flags) => {
+                self.budget.check_disk()?;
                 let keep = if flags.contains(OFlag::O_TRUNC) { 0 } else { u64::MAX };
                 self.prepare_write(caller, &node, keep)?;
                 self.open_stored(node, flags & (STATUS_FLAGS | OFlag::O_TRUNC))
@@ -218,6 +233,18 @@ impl Vfs {
             }
         }
         Err(Errno::ENOENT)
+    }
+
+    /// Opens a stored file's content for the sentry itself.
+    pub fn open_stored_content(&self, node: &Node) -> Result<File> {
+        let number = node.read().number;
+        self.contents.open_file(number, OFlag::O_RDONLY)
+    }
+
+    /// Opens what is now at the place on the host that a stored file was copied from.
+    pub fn open_former_origin(&self, node: &Node) -> Result<OwnedFd> {
+        let origin = node.read().origin.clone().ok_or(Errno::ENOENT)?;
+        self.lower.open(&origin, OFlag::O_NONBLOCK).map(|(file, _)| file)
     }
 
     /// Opens the real FIFO that stands for `node`. It blocks as `open` does, and returns EINTR.

@@ -1,4 +1,4 @@
-//! Linux's permission rules, as functions of ids and a status. There are no ACLs.
+//! Linux's permission rules, as functions of ids and a status. `access` adds ACLs to them.
 
 use nix::errno::Errno;
 
@@ -26,9 +26,8 @@ pub fn check_owner(credentials: &Credentials, stat: &Stat) -> Result<()> {
     if credentials.is_root() || credentials.uid == stat.uid { Ok(()) } else { Err(Errno::EPERM) }
 }
 
-/// Whether a name for `victim` may be taken out of `folder`.
-pub fn check_remove(credentials: &Credentials, folder: &Stat, victim: &Stat) -> Result<()> {
-    check(credentials, folder, WRITE | SEARCH)?;
+/// Whether one who may write to `folder` may take a name for `victim` out of it.
+pub fn check_sticky(credentials: &Credentials, folder: &Stat, victim: &Stat) -> Result<()> {
     if folder.mode & libc::S_ISVTX == 0 {
         return Ok(());
     }

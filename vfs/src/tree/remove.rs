@@ -12,8 +12,8 @@ use crate::view::compiled::Appearance;
 use crate::{Caller, DirEntry, Rename, Result};
 
 impl Vfs {
-    /// Removes a name of anything but a folder.
-    pub fn unlink(&self, caller: &Caller, at: &At) -> Result<()> {
+    /// Removes a name of anything but a folder, and returns the file that had it.
+    pub fn unlink(&self, caller: &Caller, at: &At) -> Result<Node> {
         let parent = self.parent(caller, at)?;
         let Last::Name(name) = parent.last else { return Err(Errno::EISDIR) };
         loop {
@@ -26,7 +26,7 @@ impl Vfs {
             self.check_not_mounted(&slot)?;
             self.freeze_around(caller, &slot)?;
             if self.detach(&slot, node, &[])? {
-                return Ok(());
+                return Ok(node.clone());
             }
         }
     }
@@ -75,8 +75,9 @@ impl Vfs {
         Ok(true)
     }
 
-    /// Moves a name, or swaps two. Moving a host folder copies nothing.
-    pub fn rename(&self, caller: &Caller, from: &At, to: &At, how: Rename) -> Result<()> {
+    /// Moves a name, or swaps two. Moving a host folder copies nothing. Returns the file that it
+    /// has replaced.
+    pub fn rename(&self, caller: &Caller, from: &At, to: &At, how: Rename) -> Result<Option<Node>> {
         let (from, to) = (self.parent(caller, from)?, self.parent(caller, to)?);
         if from.folder.foreign().is_some() != to.folder.foreign().is_some() {
             return Err(Errno::EXDEV);
@@ -93,7 +94,7 @@ impl Vfs {
             check_rename_paths(&node, &from, &new, &to, how)?;
             self.without_renames(|| check_no_loop(&old, &new, how))?;
             if old.node == new.node {
-                return Ok(());
+                return Ok(None);
             }
             self.check_rename_rights(caller, &old, &node, &new, how)?;
             let replaced = new.node.clone().filter(|_| how != Rename::Exchange);
@@ -124,7 +125,7 @@ impl Vfs {
                     watches.moved(other, &to, &from, None);
                 }
             });
-            return Ok(());
+            return Ok(replaced);
         }
     }
 
@@ -148,7 +149,7 @@ impl Vfs {
         for moved in swapped.into_iter().chain([node]) {
             // Its `..` changes.
             if moved.is_folder() && old.folder != new.folder {
-                permission::check(caller.credentials, &self.access_stat(moved)?, WRITE)?;
+                self.check_access(caller.credentials, moved, &self.access_stat(moved)?, WRITE)?;
             }
         }
         self.check_not_mounted(old)?;
@@ -163,7 +164,8 @@ impl Vfs {
         as_folder: bool,
     ) -> Result<()> {
         let (folder, victim) = (self.access_stat(&slot.folder)?, self.access_stat(node)?);
-        permission::check_remove(caller.credentials, &folder, &victim)?;
+        self.check_access(caller.credentials, &slot.folder, &folder, WRITE | permission::SEARCH)?;
+        permission::check_sticky(caller.credentials, &folder, &victim)?;
         match (as_folder, node.is_folder()) {
             (true, false) => Err(Errno::ENOTDIR),
             (false, true) => Err(Errno::EISDIR),

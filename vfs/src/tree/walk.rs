@@ -5,7 +5,7 @@
 use nix::errno::Errno;
 
 use super::audit::Miss;
-use super::permission::{self, SEARCH};
+use super::permission::SEARCH;
 use super::{Node, Vfs};
 use crate::bytes_path::{names, split};
 use crate::host::{self, NAME_MAX, PATH_MAX};
@@ -204,7 +204,12 @@ impl<'a> Walk<'a> {
         if !folder.is_folder() {
             return Err(Errno::ENOTDIR);
         }
-        permission::check(self.caller.credentials, &self.vfs.access_stat(folder)?, SEARCH)
+        self.vfs.check_access(
+            self.caller.credentials,
+            folder,
+            &self.vfs.access_stat(folder)?,
+            SEARCH,
+        )
     }
 }
 

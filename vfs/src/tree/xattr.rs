@@ -1,7 +1,7 @@
 //! Extended attributes.
 //!
-//! A host file's `user.*` attributes show through. `security.*` and `trusted.*` exist only in
-//! the overlay, and `system.*`, which holds ACLs, is not supported.
+//! A host file's `user.*` attributes and ACLs show through. `security.*` and `trusted.*` exist
+//! only in the overlay.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -10,7 +10,7 @@ use nix::fcntl::OFlag;
 use nix::sys::inotify::AddWatchFlags;
 
 use super::permission::{self, READ, WRITE};
-use super::{Node, Vfs};
+use super::{Node, Vfs, acl};
 use crate::host::{self, NAME_MAX, XATTR_SIZE_MAX};
 use crate::store::frozen::FrozenFile;
 use crate::store::record::Record;
@@ -26,10 +26,22 @@ enum LowerXattrs {
     Frozen(FrozenFile),
 }
 
+fn is_acl(name: &[u8]) -> bool {
+    name == acl::ACCESS || name == acl::DEFAULT
+}
+
+/// Whether a host file's attribute of this name is the guest's too.
+fn shows_through(name: &[u8]) -> bool {
+    name.starts_with(b"user.") || is_acl(name)
+}
+
 impl Vfs {
     /// One attribute's value.
     pub fn get_xattr(&self, caller: &Caller, node: &Node, name: &[u8]) -> Result<Vec<u8>> {
         self.check_xattr(caller, node, name, READ)?;
+        if name == acl::ACCESS {
+            return self.access_acl(node);
+        }
         self.xattr_value(node, name)?.ok_or(Errno::ENODATA)
     }
 
@@ -41,7 +53,7 @@ impl Vfs {
             None => Vec::new(),
         };
         let state = node.read();
-        names.retain(|name| name.starts_with(b"user.") && !state.xattrs.contains_key(&**name));
+        names.retain(|name| shows_through(name) && !state.xattrs.contains_key(&**name));
         let own = state.xattrs.iter().filter(|(_, value)| value.is_some());
         names.extend(own.map(|(name, _)| name.to_vec()));
         names.retain(|name| caller.credentials.is_root() || !name.starts_with(b"trusted."));
@@ -76,7 +88,20 @@ impl Vfs {
         value: Option<&[u8]>,
         mode: XattrMode,
     ) -> Result<()> {
+        if is_acl(name) {
+            return self.set_acl(caller, node, name, value.unwrap_or_default());
+        }
         self.check_xattr(caller, node, name, WRITE)?;
+        self.store_xattr(node, name, value, mode)
+    }
+
+    pub(super) fn store_xattr(
+        &self,
+        node: &Node,
+        name: &[u8],
+        value: Option<&[u8]>,
+        mode: XattrMode,
+    ) -> Result<()> {
         let existed = mode != XattrMode::Any && self.xattr_value(node, name)?.is_some();
         let mut edit = self.edit()?;
         let others: usize = {
@@ -111,11 +136,11 @@ impl Vfs {
         Ok(())
     }
 
-    fn xattr_value(&self, node: &Node, name: &[u8]) -> Result<Option<Vec<u8>>> {
+    pub(super) fn xattr_value(&self, node: &Node, name: &[u8]) -> Result<Option<Vec<u8>>> {
         if let Some(value) = node.read().xattrs.get(name) {
             return Ok(value.as_deref().map(Vec::from));
         }
-        match name.starts_with(b"user.").then(|| self.lower_xattrs(node)).flatten() {
+        match shows_through(name).then(|| self.lower_xattrs(node)).flatten() {
             Some(LowerXattrs::Host(file)) => match host::get_xattr(file.as_fd(), name) {
                 Err(Errno::ENODATA | Errno::EOPNOTSUPP) => Ok(None),
                 value => value.map(Some),
@@ -156,6 +181,7 @@ impl Vfs {
             b"trusted." if !credentials.is_root() => return Err(refusal),
             b"security." if !credentials.is_root() && wanted == WRITE => return Err(refusal),
             b"trusted." | b"security." => {}
+            _ if is_acl(name) && node.kind() != Kind::Symlink => {}
             b"user." if !matches!(node.kind(), Kind::File | Kind::Directory) => {
                 return Err(refusal);
             }
@@ -163,7 +189,7 @@ impl Vfs {
                 if node.is_folder() && stat.mode & libc::S_ISVTX != 0 && wanted == WRITE {
                     permission::check_owner(credentials, &stat)?;
                 }
-                permission::check(credentials, &stat, wanted)?;
+                self.check_access(credentials, node, &stat, wanted)?;
             }
             _ => return Err(Errno::EOPNOTSUPP),
         }

@@ -227,10 +227,10 @@ impl Call {
             }
             Call::Symlink(target, path) => vfs.symlink(caller, &target.0, &guest.at(&path.0)),
             Call::Link(from, to) => vfs.link(caller, &find(from, Follow::No)?, &guest.at(&to.0)),
-            Call::Unlink(path) => vfs.unlink(caller, &guest.at(&path.0)),
-            Call::Rmdir(path) => vfs.rmdir(caller, &guest.at(&path.0)),
+            Call::Unlink(path) => vfs.unlink(caller, &guest.at(&path.0)).map(drop),
+            Call::Rmdir(path) => vfs.rmdir(caller, &guest.at(&path.0)).map(drop),
             Call::Rename(from, to, how) => {
-                vfs.rename(caller, &guest.at(&from.0), &guest.at(&to.0), *how)
+                vfs.rename(caller, &guest.at(&from.0), &guest.at(&to.0), *how).map(drop)
             }
             Call::Chmod(path, mode) => vfs.chmod(caller, &find(path, Follow::Yes)?, *mode),
             Call::Chown(path, uid, gid) => vfs.chown(caller, &find(path, Follow::No)?, *uid, *gid),

@@ -241,10 +241,10 @@ fn threads_that_race_for_names_leave_a_consistent_tree() {
             let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_APPEND;
             let outcome = match dice % 8 {
                 0 => vfs.mkdir(&caller, &one, 0o755),
-                1 => vfs.rmdir(&caller, &one),
-                2 => vfs.unlink(&caller, &one),
-                3 => vfs.rename(&caller, &one, &other, Rename::Exchange),
-                4 => vfs.rename(&caller, &one, &other, Rename::Replace),
+                1 => vfs.rmdir(&caller, &one).map(drop),
+                2 => vfs.unlink(&caller, &one).map(drop),
+                3 => vfs.rename(&caller, &one, &other, Rename::Exchange).map(drop),
+                4 => vfs.rename(&caller, &one, &other, Rename::Replace).map(drop),
                 5 => vfs
                     .lookup(&caller, &one, Follow::No)
                     .and_then(|n| vfs.link(&caller, &n, &other)),

@@ -12,6 +12,7 @@ use super::{Finding, Status};
 type Verdict = (Status, String);
 
 pub(super) fn findings(scratch: &Scratch) -> Vec<Finding> {
+    usrun::host::enter_user_scope();
     let started = start_sandbox(scratch);
     let mut verdicts = vec![
         ("kernel", kernel()),
@@ -21,7 +22,9 @@ pub(super) fn findings(scratch: &Scratch) -> Vec<Finding> {
         ("seccomp", outer_filter()),
         ("cgroups", cgroups()),
     ];
-    verdicts.extend(started.iter().map(|&has_landlock| ("landlock", landlock(has_landlock))));
+    verdicts.extend(started.iter().map(|&has_landlock| {
+        ("landlock", landlock(usrun::host::landlock_abi().filter(|_| has_landlock)))
+    }));
     let started = started.map_or_else(
         |error| (Status::Failed, error.to_string()),
         |_| ok("one starts and runs a program"),
@@ -141,13 +144,53 @@ fn cgroups() -> Verdict {
     }
 }
 
-fn landlock(is_enforced: bool) -> Verdict {
-    match is_enforced {
-        true => ok("confines the sentry and the guest"),
-        false => (
-            Status::Missing,
-            "the syscall filter is the only layer; add landlock to the kernel's lsm= parameter"
-                .into(),
+fn landlock(abi: Option<u32>) -> Verdict {
+    /// What it restricts beside opening and making files: the ABI and the Linux that first did.
+    const ADDED: [(u32, &str, &str); 4] = [
+        (3, "6.2", "truncating files"),
+        (4, "6.7", "TCP ports"),
+        (5, "6.10", "requests to devices"),
+        (6, "6.12", "signals and abstract sockets"),
+    ];
+    let Some(abi) = abi else {
+        let detail =
+            "the syscall filter is the only layer; add landlock to the kernel's lsm= parameter";
+        return (Status::Missing, detail.into());
+    };
+    let lacking = ADDED.iter().filter(|(since, ..)| abi < *since);
+    let lacking: Vec<_> =
+        lacking.map(|(_, linux, what)| format!("{what} (Linux {linux})")).collect();
+    if lacking.is_empty() {
+        return ok(format!(
+            "ABI {abi} keeps the sentry and the guest from other files, TCP ports, signals and abstract sockets"
+        ));
+    }
+    (
+        Status::Missing,
+        format!(
+            "ABI {abi} keeps the sentry and the guest from opening other files, but does not cover {}",
+            lacking.join(", ")
         ),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn landlock_is_credited_only_with_what_its_version_does() {
+        let lacks = |abi, what| {
+            landlock(Some(abi))
+                .1
+                .split_once("does not cover")
+                .is_some_and(|(_, rest)| rest.contains(what))
+        };
+        assert!(lacks(2, "truncating") && lacks(2, "TCP") && lacks(2, "signals"));
+        assert!(!lacks(4, "TCP") && lacks(4, "signals") && !lacks(6, "signals"));
+        assert!(
+            matches!(landlock(Some(5)).0, Status::Missing)
+                && matches!(landlock(Some(6)).0, Status::Ok)
+        );
     }
 }

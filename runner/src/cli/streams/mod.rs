@@ -92,8 +92,6 @@ impl Streams {
     pub(super) fn finish(self, terminal_restored: impl FnOnce()) {
         drop(self.terminal);
         terminal_restored();
-        for thread in self.outputs {
-            let _ = thread.join();
-        }
+        self.outputs.into_iter().for_each(super::deadline::join);
     }
 }

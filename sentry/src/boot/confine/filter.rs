@@ -32,7 +32,7 @@ const CALLS: &[(&str, &[Sysno])] = &[
         unlinkat, renameat, mknodat, ftruncate, utimensat, fsync, fdatasync, syncfs,
     ]),
     ("Nameless descriptors, for itself and for the guest", &[
-        memfd_create, eventfd2, epoll_create1, timerfd_create, pidfd_open, inotify_init1,
+        memfd_create, eventfd2, epoll_create1, timerfd_create, pidfd_open, inotify_init1, pipe2,
     ]),
     ("Watching files and sockets", &[
         inotify_add_watch, inotify_rm_watch, epoll_ctl, ppoll,
@@ -42,6 +42,7 @@ const CALLS: &[(&str, &[Sysno])] = &[
     ]),
     ("Following the guest, and reaching into it", &[
         waitid, rt_sigtimedwait, process_vm_readv, process_vm_writev, pidfd_getfd, kcmp, kill,
+        rt_sigqueueinfo,
     ]),
     ("Calls that it makes on a guest's behalf", &[
         prlimit64, getpgid, getsid, getpriority, setpriority, ioprio_get, ioprio_set,
@@ -67,7 +68,7 @@ type Choice = (u8, u64, Vec<u64>);
 fn limited_calls() -> [(&'static str, Sysno, Vec<Choice>); 9] {
     use libc::{
         AF_UNIX, CLONE_THREAD, F_ADD_SEALS, F_DUPFD_CLOEXEC, F_GETFD, F_GETFL, F_OFD_GETLK,
-        F_OFD_SETLK, F_SETFD, F_SETFL, FICLONE, FIONREAD, PR_SET_NAME, PROT_EXEC, PTRACE_CONT,
+        F_OFD_SETLK, F_SETFD, F_SETFL, F_SETLEASE, FICLONE, FIONREAD, PR_SET_NAME, PROT_EXEC, PTRACE_CONT,
         PTRACE_GETEVENTMSG, PTRACE_GETSIGMASK, PTRACE_INTERRUPT, PTRACE_LISTEN,
         PTRACE_SETSIGMASK, PTRACE_SYSCALL, SOCK_SEQPACKET, SOCK_STREAM,
         TIOCGPTPEER, TIOCOUTQ,
@@ -78,6 +79,7 @@ fn limited_calls() -> [(&'static str, Sysno, Vec<Choice>); 9] {
     let requests = [&LISTENER_REQUESTS[..], &[TIOCGPTPEER, FICLONE, FIONREAD, TIOCOUTQ]];
     let commands = [
         F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC, F_OFD_SETLK, F_OFD_GETLK, F_ADD_SEALS,
+        F_SETLEASE,
     ];
     let [get_registers, set_registers] = arch::REGISTER_REQUESTS;
     let steering = [
@@ -87,7 +89,7 @@ fn limited_calls() -> [(&'static str, Sysno, Vec<Choice>); 9] {
     [
         ("The listener, terminals, reflinks and queue lengths", ioctl,
             vec![(1, wide(-1), requests.concat())]),
-        ("Flags, copies and tags of descriptors", fcntl, vec![int(1, &commands)]),
+        ("Flags, copies and tags of descriptors, and asking whether a file is open", fcntl, vec![int(1, &commands)]),
         ("Steering tasks that it already traces", ptrace,
             vec![int(0, &steering.map(u32::cast_signed))]),
         ("Memory, but no new code", mmap, vec![masked(2, PROT_EXEC, &[0])]),

@@ -4,11 +4,11 @@
 pub mod filter;
 
 use std::ffi::OsStr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr,
-    RulesetError, RulesetStatus, Scope, path_beneath_rules,
+    ABI, Access, AccessFs, AccessNet, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, RulesetError, RulesetStatus, Scope, path_beneath_rules,
 };
 use vfs::View;
 
@@ -21,6 +21,7 @@ const CAP_DAC_READ_SEARCH: u32 = 1 << 2;
 /// Started as root, the sentry keeps only what reading the host tree needs.
 pub fn drop_privileges() -> nix::Result<()> {
     nix::sys::prctl::set_no_new_privs()?;
+    host::empty_bounding_set();
     host::keep_only_capabilities(CAP_DAC_READ_SEARCH)
 }
 
@@ -34,7 +35,11 @@ fn deny_all() -> Result<RulesetCreated, RulesetError> {
 }
 
 /// Lets the sentry read the visible tree and write the overlay. False without Landlock.
-pub fn restrict_sentry(view: &View, store_folder: &OsStr) -> Result<bool, RulesetError> {
+pub fn restrict_sentry(
+    view: &View,
+    store_folder: &OsStr,
+    removed: BorrowedFd<'_>,
+) -> Result<bool, RulesetError> {
     let read = AccessFs::ReadFile | AccessFs::ReadDir;
     let device = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev;
     let store = AccessFs::from_all(NEWEST) & !AccessFs::Execute;
@@ -43,6 +48,7 @@ pub fn restrict_sentry(view: &View, store_folder: &OsStr) -> Result<bool, Rulese
         .add_rules(path_beneath_rules(["/proc", "/sys"], read))?
         .add_rules(path_beneath_rules(devfs::host_paths(), device))?
         .add_rules(path_beneath_rules([store_folder], store))?
+        .add_rule(PathBeneath::new(removed, AccessFs::ReadDir))?
         .restrict_self()?;
     Ok(status.ruleset != RulesetStatus::NotEnforced)
 }
@@ -55,6 +61,7 @@ pub fn guest_ruleset() -> Result<Option<OwnedFd>, RulesetError> {
 #[cfg(test)]
 mod tests {
     use std::fs;
+    use std::os::fd::AsFd;
 
     use super::*;
 
@@ -69,9 +76,11 @@ mod tests {
             let files = folders.each_ref().map(|folder| folder.join("file"));
             files.map(|file| (fs::read(&file).is_ok(), fs::write(&file, "").is_ok()))
         };
+        let store = fs::File::open(&folders[1]).unwrap();
         // A domain is one thread's.
         let confined = || {
-            let is_enforced = restrict_sentry(&View::new(&folders[0]), folders[1].as_os_str());
+            let is_enforced =
+                restrict_sentry(&View::new(&folders[0]), folders[1].as_os_str(), store.as_fd());
             assert!(is_enforced.unwrap(), "this test needs Landlock");
             rights()
         };

@@ -20,6 +20,7 @@ pub trait Probe {
     fn ignores(&self, signal: i32) -> bool;
     /// The number of its last served call, if that could sleep.
     fn interruptible_call(&self) -> Option<i32>;
+    /// Whether it is non-blocking, or a file that no transfer sleeps on.
     fn is_nonblocking(&self, fd: Fd) -> bool;
     fn is_stream(&self, fd: Fd) -> bool;
     /// Pairs of words in its memory, as an `iovec` is one.
@@ -76,8 +77,8 @@ fn is_never_interrupted(task: &impl Probe, strace: Strace, call: Syscall) -> boo
         return true;
     }
     // The last such call could sleep. This may be the next, caught before the sentry received it.
-    let on_socket = row.is_some_and(|row| row.blocks && row.route() == Route::Checked);
-    on_socket && task.is_nonblocking(descriptor(call))
+    let on_descriptor = row.is_some_and(|row| row.blocks && row.route() == Route::Checked);
+    on_descriptor && task.is_nonblocking(descriptor(call))
 }
 
 /// The first stretch of a transfer's data that follows its first `moved` bytes.

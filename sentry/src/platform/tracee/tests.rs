@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 
+use nix::errno::Errno;
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 
@@ -16,6 +17,7 @@ struct Flags {
     is_woken: bool,
     may_sleep: Option<i32>,
     refresh_site: Option<u64>,
+    refresh_call: Option<InjectedCall<FakeThread>>,
 }
 
 #[derive(Default)]
@@ -54,8 +56,10 @@ impl Thread for FakeThread {
         self.0.lock().refresh_site
     }
 
-    fn note_refreshed(&self) {
-        self.0.lock().refresh_site = None;
+    fn take_refresh_call(&self) -> Option<InjectedCall<Self>> {
+        let mut flags = self.0.lock();
+        flags.refresh_site = flags.refresh_site.filter(|_| flags.refresh_call.is_some());
+        flags.refresh_call.take()
     }
 }
 
@@ -65,7 +69,6 @@ struct Fake {
     mask: Cell<u64>,
     is_interrupted: Cell<bool>,
     resumed: Cell<Option<Resume>>,
-    correction: Cell<Option<i64>>,
     repair: Cell<Option<Repair<FakeThread>>>,
     delivered: RefCell<Vec<i32>>,
 }
@@ -97,14 +100,6 @@ impl StoppedTask for &Fake {
 }
 
 impl CallHooks<FakeThread> for Fake {
-    fn is_watched(&self, _: &FakeThread) -> bool {
-        self.correction.get().is_some()
-    }
-
-    fn at_syscall(&self, _: &FakeThread, _: Syscall, _: i64) -> Option<i64> {
-        self.correction.take()
-    }
-
     fn repair(
         &self,
         _: &FakeThread,
@@ -132,7 +127,6 @@ impl Fake {
             mask: OWN_MASK.into(),
             is_interrupted: false.into(),
             resumed: None.into(),
-            correction: None.into(),
             repair: None.into(),
             delivered: RefCell::default(),
         }
@@ -303,15 +297,20 @@ fn a_refresh_makes_one_call_elsewhere_and_changes_no_register() {
 }
 
 #[test]
-fn a_watched_call_gets_the_result_that_the_hook_gives() {
-    let fake = Fake::leaving_with(encode(Err(Errno::EBADF)));
+fn a_task_runs_nothing_of_its_own_between_the_steps_of_a_refresh() {
+    let fake = Fake::leaving_with(42);
     let mut tracee = fake.tracee();
-    fake.correction.set(Some(encode(Err(Errno::EISDIR))));
+    let seek = InjectedCall::new(Sysno::lseek, [3]).then(|_, _| Outcome::Again);
+    *tracee.task.0.lock() =
+        Flags { refresh_site: Some(0x9000), refresh_call: Some(seek), ..Flags::default() };
     tracee.at_interrupt(&fake);
-    assert_eq!(fake.resumed.get(), Some(Resume::RunToSyscall(0)));
-    tracee.at_syscall(&fake);
-    fake.assert_own_call_has(&tracee, encode(Err(Errno::EISDIR)));
-    assert_eq!(fake.resumed.get(), Some(Resume::Run(0)));
+    fake.run_injected(&mut tracee, 1000);
+    assert_eq!(fake.next_call(), (Syscall::new(Sysno::lseek, [3]), 0x9000));
+    fake.run_injected(&mut tracee, 7);
+    fake.assert_own_call_has(&tracee, 42);
+    assert!(fake.is_interrupted.take());
+    tracee.at_interrupt(&fake);
+    assert_eq!(fake.next_call(), (Syscall::new(Sysno::getuid, []), 0x9000));
 }
 
 #[test]

@@ -63,6 +63,7 @@ pub fn interface_ioctl(call: &Call, fd: Fd, request: u32, argument: Address) -> 
         libc::SIOCGIFHWADDR => {
             |interface| [interface.hardware_type.as_bytes(), &interface.hardware_address].concat()
         }
+        libc::SIOCETHTOOL | libc::SIOCGMIIPHY => |_| Vec::new(),
         libc::SIOCSIFFLAGS | libc::SIOCSIFADDR | libc::SIOCSIFMTU | libc::SIOCADDRT => {
             return Err(Errno::EPERM);
         }
@@ -71,7 +72,12 @@ pub fn interface_ioctl(call: &Call, fd: Fd, request: u32, argument: Address) -> 
     let asked = memory.read_bytes(argument, NAME_SIZE)?;
     let asked = asked.split(|&byte| byte == 0).next();
     let interface = INTERFACES.iter().find(|interface| Some(interface.name.as_bytes()) == asked);
-    memory.write_bytes(argument.offset(NAME_SIZE), &value(interface.ok_or(Errno::ENODEV)?))?;
+    let value = value(interface.ok_or(Errno::ENODEV)?);
+    if value.is_empty() {
+        // The interfaces have no hardware to ask.
+        return Err(Errno::EOPNOTSUPP);
+    }
+    memory.write_bytes(argument.offset(NAME_SIZE), &value)?;
     Ok(Reply::OK)
 }
 

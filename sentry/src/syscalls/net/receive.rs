@@ -15,6 +15,7 @@ use super::message::{self, Header, MAX_VECTORS};
 use super::socket::Socket;
 use crate::abi::numbers::{register, to_usize};
 use crate::abi::{Address, Fd, Pointer};
+use crate::fd::copy_up;
 use crate::syscalls::call::Call;
 use crate::task::{InjectedCall, Memory, Outcome, Reply};
 
@@ -71,6 +72,9 @@ fn begin(call: &Call, fd: Fd, flags: i32, limit: usize) -> Result<Next> {
     }
     // A handler here had the task make this call, which is meant for the kernel.
     if call.task.is_injected() {
+        if call.syscall().is(Sysno::recvmsg) {
+            copy_up::expect_late_arrivals(call.files(), call.task);
+        }
         return Ok(Next::Kernel);
     }
     let socket = Socket::of(call, fd)?;
@@ -137,6 +141,10 @@ fn message_args(fd: Fd, at: Pointer<Header>, flags: i32) -> [u64; 3] {
 
 pub fn recvmsg(call: &Call, fd: Fd, at: Pointer<Header>, flags: i32) -> Result<Reply> {
     let mut reservation = match begin(call, fd, flags, 1)? {
+        // Only an injected call can be followed by anything.
+        Next::Kernel if !call.task.is_injected() && copy_up::has_late_arrivals(call.files()) => {
+            return Ok(Reply::Inject(InjectedCall::of(call.syscall(), false)));
+        }
         Next::Kernel => return Ok(Reply::Continue),
         Next::Reply(reply) => return Ok(reply),
         Next::Read(reservation) => reservation,

@@ -126,7 +126,11 @@ fn read_marks(items: &[Item]) -> Result<Marks> {
             (libc::IPPROTO_IP, libc::IP_TOS) | (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => {
                 &mut marks.traffic_class
             }
-            // Sending one datagram in place of the segments that were asked for would be wrong.
+            (libc::SOL_UDP, libc::UDP_SEGMENT) => {
+                let size = <[u8; 2]>::try_from(&*item.data).map_err(|_| Errno::EINVAL)?;
+                marks.segment_size = Some(u16::from_ne_bytes(size));
+                continue;
+            }
             (libc::SOL_UDP, _) => return Err(Errno::EINVAL),
             _ => continue,
         };
@@ -198,7 +202,7 @@ impl Socket<'_> {
         for &number in numbers {
             has_rights = true;
             if let Ok(descriptor) = self.call.descriptor(Fd(i32::from_ne_bytes(number))) {
-                self.call.services.files.note_in_flight(descriptor.id());
+                self.call.services.files.note_sent(&descriptor);
             }
         }
         has_rights

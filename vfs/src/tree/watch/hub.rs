@@ -57,6 +57,8 @@ pub struct Watches {
     pub(super) nodes: FxHashMap<Node, Watched>,
     pub(super) origins: FxHashMap<WatchDescriptor, Vec<WeakNode>>,
     pub(super) contents: Option<WatchDescriptor>,
+    /// What that watch reports.
+    pub(super) content_events: Mask,
     last_id: u64,
     last_cookie: u32,
 }
@@ -74,6 +76,7 @@ impl Hub {
             nodes: FxHashMap::default(),
             origins: FxHashMap::default(),
             contents: None,
+            content_events: Mask::empty(),
             last_id: 0,
             last_cookie: 0,
         };
@@ -99,9 +102,9 @@ impl Hub {
 
     fn serve(&self, vfs: &Weak<Vfs>) {
         loop {
-            let sockets = self.lock().sockets();
+            let sockets = self.lock().backlogged_sockets();
             let wanted =
-                sockets.iter().map(|(_, socket, flags)| PollFd::new(socket.as_fd(), *flags));
+                sockets.iter().map(|socket| PollFd::new(socket.as_fd(), PollFlags::POLLOUT));
             let own = [self.signals.inotify.as_fd(), self.signals.wake.as_fd()];
             let mut polled: Vec<_> =
                 wanted.chain(own.map(|fd| PollFd::new(fd, PollFlags::POLLIN))).collect();
@@ -110,12 +113,7 @@ impl Hub {
             _ = self.signals.wake.read();
             let Some(vfs) = vfs.upgrade() else { return };
             let mut watches = self.lock();
-            for ((id, ..), polled) in sockets.iter().zip(&polled) {
-                if polled.revents().is_some_and(|seen| seen.contains(PollFlags::POLLHUP)) {
-                    watches.remove_instance(*id);
-                }
-                watches.instances.entry(*id).and_modify(|instance| instance.queue.send());
-            }
+            watches.instances.values_mut().for_each(|instance| instance.queue.send());
             watches.read_real_events(&vfs);
         }
     }
@@ -129,26 +127,16 @@ impl Signals {
 }
 
 impl Watches {
-    /// Each instance's socket, and what to wait for on it.
-    fn sockets(&self) -> Vec<(u64, Arc<OwnedFd>, PollFlags)> {
-        let sockets = self.instances.iter().map(|(&id, Instance { queue, .. })| {
-            let flags = if queue.has_backlog() { PollFlags::POLLOUT } else { PollFlags::empty() };
-            (id, Arc::clone(&queue.socket), flags)
-        });
-        sockets.collect()
+    fn backlogged_sockets(&self) -> Vec<Arc<OwnedFd>> {
+        let queues = self.instances.values().map(|instance| &instance.queue);
+        queues.filter(|queue| queue.has_backlog()).map(|queue| Arc::clone(&queue.socket)).collect()
+    }
+
+    pub(super) fn queue(&mut self, id: u64) -> Result<&mut Queue> {
+        self.instances.get_mut(&id).map(|instance| &mut instance.queue).ok_or(Errno::EBADF)
     }
 
     pub(super) fn add_instance(&mut self, nonblocking: bool) -> Result<(u64, OwnedFd)> {
-        if self.instances.len() >= MAX_INSTANCES {
-            // The thread may not have seen the latest closes yet.
-            let sockets = self.sockets();
-            let is_closed = |socket: &OwnedFd| {
-                poll(&mut [PollFd::new(socket.as_fd(), PollFlags::empty())], PollTimeout::ZERO)
-                    == Ok(1)
-            };
-            let closed = sockets.iter().filter(|(_, socket, _)| is_closed(socket));
-            closed.for_each(|(id, ..)| self.remove_instance(*id));
-        }
         if self.instances.len() >= MAX_INSTANCES {
             return Err(Errno::EMFILE);
         }
@@ -156,7 +144,6 @@ impl Watches {
         self.last_id += 1;
         self.instances
             .insert(self.last_id, Instance { queue, nodes: FxHashMap::default(), last_wd: 0 });
-        self.signals.wake();
         Ok((self.last_id, descriptor))
     }
 

@@ -19,7 +19,8 @@ use nix::errno::Errno;
 use nix::sys::inotify::AddWatchFlags as Mask;
 
 pub(super) use self::hub::{Hub, Watches};
-use super::permission::{self, READ};
+use self::queue::Queue;
+use super::permission::READ;
 use super::{Node, Vfs};
 use crate::{Caller, Result};
 
@@ -27,7 +28,7 @@ const EXCLUDE_UNLINKED: Mask = Mask::from_bits_retain(libc::IN_EXCL_UNLINK);
 const ADD_TO_MASK: Mask = Mask::from_bits_retain(libc::IN_MASK_ADD);
 const ONLY_CREATE: Mask = Mask::from_bits_retain(libc::IN_MASK_CREATE);
 
-/// A guest's inotify instance. It ends when this is dropped or the guest closes its descriptor.
+/// A guest's inotify instance. It ends when this is dropped.
 pub struct Watcher {
     vfs: Arc<Vfs>,
     hub: Arc<Hub>,
@@ -35,7 +36,7 @@ pub struct Watcher {
 }
 
 impl Vfs {
-    /// `inotify_init`. The descriptor is the guest's: a socket that yields one event a read.
+    /// `inotify_init`. The descriptor is the guest's: a socket that holds the oldest events.
     pub fn watcher(self: &Arc<Self>, nonblocking: bool) -> Result<(Watcher, OwnedFd)> {
         let hub = {
             let _one_at_a_time = self.hub_start.lock();
@@ -46,6 +47,13 @@ impl Vfs {
         };
         let (id, descriptor) = hub.lock().add_instance(nonblocking)?;
         Ok((Watcher { vfs: Arc::clone(self), hub, id }, descriptor))
+    }
+
+    /// Whether a watcher hears when a stored file that was only read is closed.
+    pub fn reports_readers_closing(&self) -> bool {
+        let mut reports = false;
+        self.notify(|watches| reports = watches.content_events.contains(Mask::IN_CLOSE_NOWRITE));
+        reports
     }
 
     /// Delivers the real events so far, while names still are what they were.
@@ -79,11 +87,32 @@ impl Watcher {
         if mask.contains(Mask::IN_ONLYDIR) && !node.is_folder() {
             return Err(Errno::ENOTDIR);
         }
-        permission::check(caller.credentials, &self.vfs.access_stat(node)?, READ)?;
+        self.vfs.check_access(caller.credentials, node, &self.vfs.access_stat(node)?, READ)?;
         let mut watches = self.hub.lock();
         // What happened before the watch is not its to report.
         watches.read_real_events(&self.vfs);
         watches.add(&self.vfs, self.id, node, mask)
+    }
+
+    /// `read`: as many whole events as fit in `room` bytes, or none if there are none.
+    pub fn read(&self, room: usize) -> Result<Vec<u8>> {
+        self.with_queue(|queue| queue.take(room))
+    }
+
+    /// `FIONREAD`.
+    pub fn queued_bytes(&self) -> Result<usize> {
+        self.with_queue(|queue| queue.size())
+    }
+
+    /// Whether the guest's descriptor has `O_NONBLOCK`.
+    pub fn is_nonblocking(&self) -> Result<bool> {
+        self.hub.lock().queue(self.id)?.is_nonblocking()
+    }
+
+    fn with_queue<T>(&self, work: impl FnOnce(&mut Queue) -> Result<T>) -> Result<T> {
+        let mut watches = self.hub.lock();
+        watches.read_real_events(&self.vfs);
+        work(watches.queue(self.id)?)
     }
 
     /// `inotify_rm_watch`.

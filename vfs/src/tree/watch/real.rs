@@ -29,7 +29,8 @@ impl Watches {
         let inotify = &self.signals.inotify;
         if mask.intersects(THROUGH_DESCRIPTORS) {
             let mask = mask & THROUGH_DESCRIPTORS | ADD_TO_MASK;
-            self.contents = Some(inotify.add_watch(&vfs.contents.path, mask)?);
+            let earlier = self.contents.replace(inotify.add_watch(&vfs.contents.path, mask)?);
+            self.content_events = earlier.map_or(mask, |_| self.content_events | mask);
         }
         let origin = if node.is_stored() { None } else { node.read().origin.clone() };
         let follows_host = |Origin { folder, name }: &&Origin| {
