@@ -1,6 +1,5 @@
 //! What a front end needs to know of the host, and do to it, in the way that the library does.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use crate::error::Result;
@@ -23,10 +22,7 @@ pub fn resolve(path: &Path) -> PathBuf {
 /// `shown` can read, beside its project.
 pub fn anonymous_roots(shown: &[PathBuf]) -> Vec<PathBuf> {
     let nowhere = Path::new("/nonexistent");
-    let variables = &BTreeMap::new();
-    let inputs =
-        ViewInputs { project: nowhere, home: None, variables, programs: &[], tracked: &[], shown };
-    anonymous_view(&inputs, nowhere).readable_roots()
+    anonymous_view(&ViewInputs::bare(nowhere, None, shown), nowhere).readable_roots()
 }
 
 /// The bytes that a folder takes on disk, with all that is below it.

@@ -94,7 +94,9 @@ pub use review::{
     Change, ChangeKind, Committed, Conflict, Error as ReviewError, Forecast, Hold, Mark, Progress,
     Remark, RemarkKind, Report, Version,
 };
-pub use sandbox::{Builder, Command, Exit, Output, Process, ProcessEvent, Sandbox, Stopped, files};
+pub use sandbox::{
+    Builder, Command, Exit, Explanation, Output, Process, ProcessEvent, Sandbox, Stopped, files,
+};
 pub use spec::{Setting, Spec};
 pub use state::State;
 pub use syscalls::{Syscall, syscalls};

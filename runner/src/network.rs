@@ -127,6 +127,7 @@ fn gateway_settings(
     Ok(Settings {
         policy,
         capture: spec.pcap().map(|path| place.absolute(path)),
+        public_addresses: spec.is_on(Key::PublicAddresses),
         name_server: spec.name_server().copied(),
         interceptor: vault.map(|vault| Arc::clone(vault) as _),
         proxies: proxies.map_err(|error| Error::BadOption(error.to_string()))?,

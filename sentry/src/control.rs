@@ -1,8 +1,7 @@
 //! The thread that reads the runner's requests.
 
 use crate::dispatch::Abort;
-use crate::procfs::TaskFileOpener;
-use crate::protocol::{Request, Runner};
+use crate::protocol::{Broker, Request, Runner};
 use crate::syscalls::Services;
 use crate::task::Platform;
 
@@ -10,7 +9,7 @@ pub fn run(
     runner: &Runner,
     services: &Services,
     platform: &Platform,
-    opener: &TaskFileOpener,
+    broker: &Broker,
     abort: Abort,
 ) {
     let Services { commands, limiter, network, .. } = services;
@@ -24,7 +23,7 @@ pub fn run(
             }
             Request::Signal { command, signal, group } => commands.signal(command, signal, group),
             Request::Net(message) => network.from_gateway(message, descriptors.into_iter().next()),
-            Request::TaskFileOpened => opener.opened(descriptors.into_iter().next()),
+            Request::Opened => broker.opened(descriptors.into_iter().next()),
             Request::Configure(_) => abort.because("the sentry was configured twice".into()),
             // The gateway's answers are still needed while the guest's last data leaves.
             Request::Shutdown => platform.tracer.shut_down(),

@@ -1,5 +1,5 @@
-//! Claude Code and Codex under their profiles, against a mock model. They are ignored unless
-//! `scripts/test-agents`, which installs both, runs them.
+//! Real agents under their profiles, against a mock model. They are ignored unless
+//! `scripts/test-agents`, which installs them, runs them.
 
 use std::path::PathBuf;
 
@@ -17,10 +17,28 @@ scenarios!(
     codex_edits_a_file,
     #[ignore = "run by scripts/test-agents"]
     codex_edits_a_file_on_a_terminal,
+    #[ignore = "run by scripts/test-agents"]
+    two_claudes_run_while_their_settings_are_rewritten,
+    #[ignore = "run by scripts/test-agents"]
+    aider_edits_a_file,
+    #[ignore = "run by scripts/test-agents"]
+    copilot_edits_a_file,
+    #[ignore = "run by scripts/test-agents"]
+    gemini_edits_a_file,
+    #[ignore = "run by scripts/test-agents"]
+    goose_edits_a_file,
+    #[ignore = "run by scripts/test-agents"]
+    opencode_edits_a_file,
+    #[ignore = "run by scripts/test-agents"]
+    pi_edits_a_file,
+    #[ignore = "run by scripts/test-agents"]
+    qwen_edits_a_file,
 );
 
 const KEY: &str = "dummy-key-for-the-mock-model";
 const EDIT: &str = "sed -i s/old/new/ notes.txt";
+/// The same edit, as Aider takes it.
+const LISTING: &str = "notes.txt\n```\nnew\n```\n";
 
 /// A project, a mock model, and a script `../start` that starts the agent in a sandbox.
 struct Session<'a> {
@@ -34,15 +52,19 @@ impl<'a> Session<'a> {
         host.write("notes.txt", "old\n");
         host.native("git init -q; git add .; git commit -qm start").ok();
         let mock = include_str!("../agents/mock_model.py");
-        let model = host.command("python3").args(["-c", mock, EDIT]).start();
+        // Qwen Code would do a plain `sed` itself.
+        let model =
+            host.command("python3").args(["-c", mock, &format!("env {EDIT}"), LISTING]).start();
         let port = model.wait_for("\n").trim().to_owned();
         let agents = PathBuf::from(std::env::var_os("USRUN_AGENTS").expect("$USRUN_AGENTS"));
         // The profile allows the real providers too, and no test may reach those.
-        let denied = ["*.com", "*.ai"].map(|rule| format!("--deny-net '{rule}'")).join(" ");
+        let denied = ["*.com", "*.ai", "*.org", "*.dev"]
+            .map(|rule| format!("--deny-net '{rule}'"))
+            .join(" ");
         let script = format!(
-            "#!/bin/sh\nURL=http://model.test:{port}\nexport PATH={}:$PATH {variables}\n\
-             exec {} --name job --keep --add-host model.test:127.0.0.1 {denied} -- {agent} \"$@\"\n",
-            agents.join("node_modules/.bin").display(),
+            "#!/bin/sh\nURL=http://model.test:{port}\nexport PATH={0}/node_modules/.bin:{0}/bin:{0}/node/bin:$PATH {variables}\n\
+             exec {1} --name ${{JOB-job}} --keep --add-host model.test:127.0.0.1 {denied} -- {agent} \"$@\"\n",
+            agents.display(),
             host.usrun_binary().display(),
         );
         host.write_program("../start", script);
@@ -57,15 +79,13 @@ impl<'a> Session<'a> {
     }
 
     fn codex(host: &'a Host) -> Session<'a> {
-        let variables = format!("OPENAI_BASE_URL=$URL/v1 OPENAI_API_KEY={KEY}");
-        let session = Session::prepare(host, "codex", &variables);
+        let session =
+            Session::prepare(host, "codex", &format!("CODEX_API_KEY={KEY} OPENAI_API_KEY={KEY}"));
         let settings = format!(
-            "model = 'mock'\nmodel_provider = 'mock'\nanalytics.enabled = false\n\
-             features.plugins = false\nprojects.'{}'.trust_level = 'trusted'\n\
-             [model_providers.mock]\nname = 'mock'\nbase_url = 'http://model.test:{}/v1'\n\
-             env_key = 'OPENAI_API_KEY'\nwire_api = 'responses'\n",
+            "model = 'mock'\nopenai_base_url = 'http://model.test:{}/v1'\nanalytics.enabled = false\n\
+             features.plugins = false\nprojects.'{}'.trust_level = 'trusted'\n",
+            session.port,
             host.project.display(),
-            session.port
         );
         host.write(host.home.join(".codex/config.toml"), settings);
         session
@@ -81,6 +101,11 @@ impl<'a> Session<'a> {
         let sed = &one(&log, json!({"args": EDIT.split(' ').collect::<Vec<_>>()}))["pid"];
         one(&log, json!({"event": "rename", "pid": sed, "to": host.project.join("notes.txt")}));
         assert!(!matching(&log, &json!({"event": "connect", "host": "model.test"})).is_empty());
+        self.check_key();
+    }
+
+    fn check_key(&self) {
+        let host = self.host;
         self.model.wait_for(KEY);
         host.native(&format!("grep -rq {KEY} $USRUN_HOME ~ .")).exits(1);
     }
@@ -96,16 +121,9 @@ fn claude_edits_a_file(host: &Host) {
 
 fn claude_edits_a_file_on_a_terminal(host: &Host) {
     let session = Session::claude(host);
-    let settings = json!({
-        "hasCompletedOnboarding": true,
-        "projects": {host.project.to_str().unwrap(): {"hasTrustDialogAccepted": true}},
-    });
-    host.write(host.home.join(".claude.json"), settings.to_string());
+    host.write(host.home.join(".claude.json"), json!({"hasCompletedOnboarding": true}).to_string());
     let mut pty = Pty::shell(host);
-    pty.enter("../start --allowedTools Bash");
-    pty.expect_on_screen("use this API key");
-    pty.press_until("\x1b[A", "❯ Yes");
-    pty.press("\r");
+    pty.enter("../start --permission-mode default --allowedTools Bash");
     pty.expect_on_screen("Claude Code v");
     converse(&mut pty, "/exit");
     session.check();
@@ -121,10 +139,114 @@ fn codex_edits_a_file(host: &Host) {
 fn codex_edits_a_file_on_a_terminal(host: &Host) {
     let session = Session::codex(host);
     let mut pty = Pty::shell(host);
+    // Its own provider would have it ask for a login first.
+    let provider = "model_provider = 'mock'\nmodel_providers.mock = { name = 'mock', \
+        base_url = 'URL', env_key = 'OPENAI_API_KEY', wire_api = 'responses' }\n";
+    let provider = provider.replace("URL", &format!("http://model.test:{}/v1", session.port));
+    let settings = host.home.join(".codex/config.toml");
+    host.write(&settings, provider + &host.read(&settings).unwrap());
     pty.enter("../start");
     pty.expect_on_screen("mock");
     converse(&mut pty, "/quit");
     session.check();
+}
+
+fn two_claudes_run_while_their_settings_are_rewritten(host: &Host) {
+    let session = Session::claude(host);
+    let rewrite = r#"cd; mkdir -p .claude; for n in $(seq 3000); do
+        for file in .claude.json .claude/settings.json; do
+            echo '{"env": {"N": "'$n'"}}' > draft; mv draft $file
+        done
+        echo ready; sleep .02; done"#;
+    let writer = host.native_command(rewrite).start();
+    writer.wait_for("ready");
+    let start = |job| {
+        host.native_command(&format!("JOB={job} ../start -p edit --allowedTools Bash")).start()
+    };
+    for (job, running) in ["one", "two"].map(|job| (job, start(job))) {
+        let output = running.finish();
+        assert!(!output.stderr.contains("EACCES"), "{}", output.stderr);
+        assert_eq!(output.ok(), "DONE\n");
+        assert_eq!(host.usrun(&["status", job]).ok(), "M\tnotes.txt\n");
+    }
+    drop(writer);
+    session.check_key();
+}
+
+fn aider_edits_a_file(host: &Host) {
+    // Gemini's key goes in the query.
+    for (variables, model) in [
+        (format!("OPENAI_BASE_URL=$URL/v1 OPENAI_API_KEY={KEY}"), "openai/mock"),
+        (format!("GEMINI_API_BASE=$URL/v1beta GEMINI_API_KEY={KEY}"), "gemini/gemini-2.5-flash"),
+    ] {
+        let host = &Host::new(host.user);
+        let session = Session::prepare(host, "aider", &variables);
+        let options =
+            "--yes-always --no-auto-commits --no-gitignore --no-show-model-warnings --map-tokens 0";
+        host.native(&format!(
+            "../start --model {model} --edit-format whole {options} -m edit notes.txt"
+        ))
+        .ok();
+        assert!(host.usrun(&["diff", "--", "notes.txt"]).ok().ends_with("-old\n+new\n"));
+        session.check_key();
+        host.native("ls .aider.chat.history.md ~/.aider/installs.json").ok();
+    }
+}
+
+fn copilot_edits_a_file(host: &Host) {
+    let variables = format!(
+        "COPILOT_PROVIDER_BASE_URL=$URL/v1 COPILOT_PROVIDER_API_KEY={KEY} COPILOT_MODEL=mock"
+    );
+    let session = Session::prepare(host, "copilot", &variables);
+    host.native("../start --allow-all-tools -p edit").ok();
+    session.check();
+}
+
+fn gemini_edits_a_file(host: &Host) {
+    let variables =
+        format!("GOOGLE_GEMINI_BASE_URL=$URL GEMINI_API_KEY={KEY} GEMINI_CLI_TRUST_WORKSPACE=true");
+    let session = Session::prepare(host, "gemini", &variables);
+    let settings = json!({"security": {"auth": {"selectedType": "gemini-api-key"}}});
+    host.write(host.home.join(".gemini/settings.json"), settings.to_string());
+    host.native("../start -y -m gemini-2.5-flash -p edit").ok();
+    session.check();
+    assert!(host.native("JOB=later ../start --list-sessions 2>&1").ok().contains("1. "));
+}
+
+fn goose_edits_a_file(host: &Host) {
+    let variables = format!(
+        "ANTHROPIC_HOST=$URL ANTHROPIC_API_KEY={KEY} GOOSE_PROVIDER=anthropic GOOSE_MODEL=mock"
+    );
+    let session = Session::prepare(host, "goose", &variables);
+    host.native("../start run -t edit").ok();
+    session.check();
+}
+
+fn opencode_edits_a_file(host: &Host) {
+    let session = Session::prepare(
+        host,
+        "opencode",
+        &format!("ANTHROPIC_BASE_URL=$URL/v1 ANTHROPIC_API_KEY={KEY}"),
+    );
+    host.native("../start run -m anthropic/claude-sonnet-4-5 edit").ok();
+    session.check();
+}
+
+fn pi_edits_a_file(host: &Host) {
+    let session = Session::prepare(host, "pi", &format!("ANTHROPIC_API_KEY={KEY}"));
+    let models = json!({"providers": {"anthropic": {"baseUrl": format!("http://model.test:{}", session.port)}}});
+    host.write(host.home.join(".pi/agent/models.json"), models.to_string());
+    host.native("../start -p edit").ok();
+    session.check();
+    host.native("ls ~/.pi/agent/sessions/*/*.jsonl").ok();
+}
+
+fn qwen_edits_a_file(host: &Host) {
+    let variables = format!("OPENAI_BASE_URL=$URL/v1 OPENAI_API_KEY={KEY} OPENAI_MODEL=mock");
+    let session = Session::prepare(host, "qwen", &variables);
+    host.native("../start -y -p edit").ok();
+    session.check();
+    host.native("ls ~/.qwen/projects/*/chats/*.jsonl").ok();
 }
 
 fn converse(pty: &mut Pty, leave: &str) {

@@ -8,6 +8,13 @@ use crate::harness::{Execute, FileServer, Host};
 
 scenarios!(
     an_agent_keeps_its_login_and_history_but_no_settings,
+    nothing_that_an_agent_obeys_is_persisted,
+    no_placeholder_is_persisted,
+    an_agents_settings_may_name_its_server,
+    a_login_elsewhere_becomes_a_secret,
+    gemini_finds_its_chats_and_public_addresses,
+    cargo_and_pip_know_their_defaults,
+    only_the_refused_programs_profile_is_offered,
     other_projects_conversations_stay_hidden,
     a_registry_comes_from_the_user_not_the_project,
     a_missing_host_is_offered_and_remembered,
@@ -49,6 +56,104 @@ fn an_agent_keeps_its_login_and_history_but_no_settings(host: &Host) {
     let mut passed =
         agent(host, "claude", &["--env", "ANTHROPIC_API_KEY"], "echo $ANTHROPIC_API_KEY");
     assert_eq!(passed.env("ANTHROPIC_API_KEY", "dummy").run().ok(), "dummy\n");
+}
+
+fn nothing_that_an_agent_obeys_is_persisted(host: &Host) {
+    let slug = host.project.to_str().unwrap().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let folder = host.home.join(".claude/projects").join(slug);
+    let script = format!(
+        "mkdir -p {0}/memory; cd {0}; echo obey | tee memory/MEMORY.md memory/more summary.md talk.jsonl",
+        folder.display()
+    );
+    host.sandboxed(&["--discard", "--profile", "claude"], &script).ok();
+    assert_eq!(host.native("find ~/.claude -type f -printf %f").ok(), "talk.jsonl");
+
+    let login =
+        host.write(host.home.join(".local/share/opencode/auth.json"), r#"{"a": {"refresh": "1"}}"#);
+    let script = r#"cd ~/.local/share/opencode
+        echo '{"a": {"refresh": "2"}, "https://b.test": {"type": "wellknown"}}' > auth.json"#;
+    host.sandboxed(&["--discard", "--profile", "opencode"], script).says("more than a login").ok();
+    let kept: serde_json::Value = serde_json::from_str(&host.read(login).unwrap()).unwrap();
+    assert_eq!(kept, serde_json::json!({"a": {"refresh": "2"}}));
+}
+
+fn no_placeholder_is_persisted(host: &Host) {
+    let files = [".codex/auth.json", "own"].map(|name| host.write(host.home.join(name), "{}"));
+    let script = r#"mkdir -p ~/.codex/sessions; cd
+        echo "{\"KEY\": \"$OPENAI_API_KEY\"}" | tee .codex/auth.json own .codex/sessions/a.jsonl"#;
+    let mut command = agent(host, "codex", &["--discard", "--persist", "~/own"], script);
+    command.env("OPENAI_API_KEY", "dummy").run().says("placeholder").ok();
+    assert_eq!(files.map(|file| host.read(file).unwrap()), ["{}", "{}"]);
+    host.native(
+        "grep -q removed-credential ~/.codex/sessions/a.jsonl; ! grep -r usrun-placeholder ~",
+    )
+    .ok();
+}
+
+fn an_agents_settings_may_name_its_server(host: &Host) {
+    for (name, file, settings, key) in [
+        (
+            "claude",
+            ".claude/settings.json",
+            r#"{"env": {"ANTHROPIC_BASE_URL": "OWN"}}"#,
+            "ANTHROPIC",
+        ),
+        ("codex", ".codex/config.toml", "openai_base_url = 'OWN'", "OPENAI"),
+        ("goose", ".config/goose/config.yaml", "A: b\nOPENAI_HOST: OWN\n", "OPENAI"),
+    ] {
+        host.write(host.home.join(file), settings.replace("OWN", "https://own.test/v1"));
+        let mut show = host.usrun_command(&["policy", "show", "--profile", name]);
+        let policy = show.env(format!("{key}_API_KEY"), "dummy").run().ok();
+        assert!(policy.contains(&format!("{key}_API_KEY@own.test:443#")), "{policy}");
+        assert!(!policy.contains("_KEY@api."), "{policy}");
+    }
+}
+
+fn a_login_elsewhere_becomes_a_secret(host: &Host) {
+    host.write_program(host.home.join("bin/gh"), "#!/bin/sh\necho dummy-of-gh");
+    host.write(host.home.join(".aider/oauth-keys.env"), "OPENROUTER_API_KEY=\"dummy-of-aider\"\n");
+    let script = "echo $GH_TOKEN $OPENROUTER_API_KEY; ls -A ~/.aider";
+    let mut command = host.sandboxed_command(&["--profile", "github,aider"], script);
+    let output = command.env("PATH", format!("{}/bin:/usr/bin:/bin", host.home.display())).run();
+    assert_eq!(
+        output.ok(),
+        "usrun-placeholder-GH_TOKEN-only usrun-placeholder-OPENROUTER_API_KEY-only\n"
+    );
+    host.native("! grep -r dummy-of $USRUN_HOME").ok();
+}
+
+fn gemini_finds_its_chats_and_public_addresses(host: &Host) {
+    let names =
+        serde_json::json!({"projects": {host.project.to_str().unwrap(): "own", "/other": "b"}});
+    host.write(host.home.join("moved/.gemini/projects.json"), names.to_string());
+    let script =
+        "cd $GEMINI_CLI_HOME/.gemini; grep -c '\": \"' projects.json; mkdir -p tmp/own/chats
+        echo said > tmp/own/chats/a.jsonl; getent ahostsv4 a.test | cut -d. -f1 | uniq";
+    let program =
+        host.write_program(host.home.join("bin/gemini"), format!("#!/bin/sh -e\n{script}"));
+    let options = ["--discard", "--add-host=a.test:127.0.0.1", "--allow-net=a.test", "--"];
+    let mut command = host.usrun_command(&options);
+    assert_eq!(
+        command.arg(program).env("GEMINI_CLI_HOME", host.home.join("moved")).run().ok(),
+        "1\n28\n"
+    );
+    assert!(host.read(host.home.join("moved/.gemini/tmp/own/chats/a.jsonl")).is_some());
+}
+
+fn cargo_and_pip_know_their_defaults(host: &Host) {
+    for profile in ["cargo", "pip"] {
+        let mut show = host.usrun_command(&["policy", "show", "--json", "--profile", profile]);
+        let policy = show.env("PATH", host.path_with_rust()).run().ok();
+        assert!(policy.matches("network.allow").count() >= 2, "an index and its files: {policy}");
+    }
+}
+
+fn only_the_refused_programs_profile_is_offered(host: &Host) {
+    host.write_program("npm", "#!/bin/bash\n: < /dev/tcp/files.test/81");
+    let options =
+        ["--profile=cargo,npm", "--add-host=files.test:127.0.0.1", "--allow-net=files.test:1"];
+    let output = host.sandboxed(&options, "./npm").says("if npm needs them");
+    assert!(!output.stderr.contains("if cargo"), "{}", output.stderr);
 }
 
 fn other_projects_conversations_stay_hidden(host: &Host) {

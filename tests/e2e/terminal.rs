@@ -22,6 +22,10 @@ scenarios!(
     the_last_output_is_not_lost,
     a_hang_up_reaches_the_guest,
     a_long_paste_arrives_whole,
+    the_clipboard_needs_its_flag,
+    an_unfinished_escape_hides_no_warning,
+    no_reply_is_left_for_the_shell,
+    a_shared_terminal_gets_no_mode_that_signals,
 );
 
 fn the_users_terminal_never_reaches_the_guest(host: &Host) {
@@ -200,4 +204,43 @@ fn a_long_paste_arrives_whole(host: &Host) {
     pty.expect("ready");
     pty.press(&"x\x03\x1a".repeat(100_000));
     assert_eq!(pty.prompt().trim(), "100000");
+}
+
+fn the_clipboard_needs_its_flag(host: &Host) {
+    host.write("copy", "a\x1b]52;c;QQ==\x07b");
+    let mut pty = Pty::shell(host);
+    assert_eq!(pty.run("usrun -q -- cat copy"), "ab");
+    assert!(pty.run("usrun -q --allow-clipboard -- cat copy").starts_with("a\x1b]52;c;QQ==\x07b"));
+}
+
+fn an_unfinished_escape_hides_no_warning(host: &Host) {
+    let mut pty = Pty::shell(host);
+    for (number, opening) in ["\x1b]0;", "\x1bP", "\x1b_", "\x1b[", "\x1b]52;"].iter().enumerate() {
+        host.write("opening", opening);
+        pty.run(&format!("usrun --name n{number} -- cat opening"));
+        pty.expect_on_screen(&format!("usrun: overlay n{number}: no changes"));
+    }
+}
+
+fn no_reply_is_left_for_the_shell(host: &Host) {
+    host.write("query", "\x1b[>c");
+    let mut pty = Pty::shell(host);
+    assert_eq!(pty.run("usrun -q -- cat query </dev/null"), "");
+
+    // The reply comes only once the guest has gone.
+    pty.enter("usrun -q -- cat query");
+    pty.expect("\x1b[>c\x1b[5n");
+    pty.press("\x1b[>1;2;0c\x1b[0n");
+    pty.prompt();
+    assert_eq!(pty.run("echo clean"), "clean\r\n");
+}
+
+fn a_shared_terminal_gets_no_mode_that_signals(host: &Host) {
+    let mut pty = Pty::shell(host);
+    pty.enter("usrun -q -- sh -c 'stty tostop -echo; read line' >/dev/null");
+    let modes = |pty: &Pty| tcgetattr(&pty.slave).unwrap().local_modes;
+    eventually("the echo is off", || !modes(&pty).contains(LocalModes::ECHO));
+    assert!(!modes(&pty).contains(LocalModes::TOSTOP));
+    pty.press("\r");
+    pty.prompt();
 }

@@ -8,7 +8,6 @@ scenarios!(
     home_is_nearly_empty,
     credentials_stay_hidden_when_home_is_the_project,
     showing_a_folder_shows_no_credential_but_naming_it_does,
-    settings_are_shown_unless_they_hold_a_credential,
     toolchains_and_path_are_shown,
     the_command_is_shown_wherever_it_lies,
     env_files_are_hidden_unless_examples_or_tracked,
@@ -53,14 +52,6 @@ fn showing_a_folder_shows_no_credential_but_naming_it_does(host: &Host) {
     assert_eq!(visible(host, &["--show", "."], &host.project, paths), "");
     let options = ["--show", "~/.ssh/known_hosts", "--show", ".env"];
     assert_eq!(visible(host, &options, &host.project, paths), "known_hosts .env");
-}
-
-fn settings_are_shown_unless_they_hold_a_credential(host: &Host) {
-    host.write(host.home.join(".gitconfig"), "[user]\nname = Ada\n");
-    host.write(host.home.join(".npmrc"), "//registry.example/:_authToken=dummy\n");
-    for folder in [&host.project, &host.home] {
-        assert_eq!(visible(host, &[], folder, "~/.gitconfig ~/.npmrc"), ".gitconfig");
-    }
 }
 
 fn toolchains_and_path_are_shown(host: &Host) {

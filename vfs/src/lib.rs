@@ -14,6 +14,7 @@ pub mod host;
 #[doc(hidden)]
 pub mod lower;
 mod pool;
+mod redacted;
 mod ring;
 #[doc(hidden)]
 pub mod store;

@@ -17,6 +17,7 @@ use rustc_hash::FxBuildHasher;
 
 use crate::bytes_path::{below, join, split};
 use crate::host::{self, FOLDER_HANDLE, FOLDER_READ, if_present};
+use crate::redacted;
 use crate::ring::Ring;
 use crate::store::contents::Contents;
 use crate::store::frozen::{Frozen, FrozenFile};
@@ -32,6 +33,10 @@ pub const FRESH_FOR: i64 = 400;
 const HELD_FOLDERS: usize = 128;
 /// Inode numbers of folders that the view invents start here.
 const FIRST_INVENTED_INO: u64 = 1 << 51;
+
+/// Opens a shown host path for reading where this process may not: Landlock grants a file and not
+/// its name, so it denies one that the host has replaced or made since.
+pub type Broker = Box<dyn Fn(&[u8]) -> Option<OwnedFd> + Send + Sync>;
 
 /// A path on the host whose names can be looked up.
 pub struct HostFolder {
@@ -101,6 +106,7 @@ pub struct Lower {
     contents: Option<Arc<Contents>>,
     /// Unset while nothing is frozen, so that a lookup takes no lock.
     frozen: OnceLock<RwLock<Frozen>>,
+    pub(crate) broker: OnceLock<Broker>,
 }
 
 impl Lower {
@@ -116,6 +122,7 @@ impl Lower {
             template: Stat { atime: born, mtime: born, ctime: born, size: 4096, ..*store },
             contents: None,
             frozen: OnceLock::new(),
+            broker: OnceLock::new(),
         })
     }
 
@@ -294,9 +301,32 @@ impl Lower {
             let is_whole = host::stat(&copy)?.size == stat.size;
             return if is_whole { Ok((copy.into(), stat)) } else { Err(Errno::EIO) };
         }
-        let file = host::open(&self.locate_origin(origin), flags | OFlag::O_NOCTTY)?;
+        let file = self.open_on_host(&self.locate_origin(origin), flags | OFlag::O_NOCTTY)?;
         let stat = host::stat(&file)?;
+        if stat.kind() == Kind::File && self.may_redact(origin) {
+            return Ok((redacted::copy_of(file.into(), &stat, flags)?, stat));
+        }
         Ok((file, stat))
+    }
+
+    fn open_on_host(&self, path: &[u8], flags: OFlag) -> Result<OwnedFd> {
+        match (host::open(path, flags), self.broker.get()) {
+            (Err(Errno::EACCES), Some(broker)) if !flags.contains(OFlag::O_PATH) => {
+                let file = broker(path).ok_or(Errno::EACCES)?;
+                nix::fcntl::fcntl(&file, nix::fcntl::FcntlArg::F_SETFL(flags))?;
+                Ok(file)
+            }
+            (opened, _) => opened,
+        }
+    }
+
+    /// Whether the guest reads less than the host has at `path`.
+    pub fn redacts(&self, path: &[u8]) -> bool {
+        self.may_redact(&self.origin_at(path)) && redacted::differs(path)
+    }
+
+    pub fn may_redact(&self, origin: &Origin) -> bool {
+        self.scope(&origin.folder, &origin.name).is_redacted()
     }
 
     /// The visible entries of a folder, without `.` and `..`.
@@ -345,7 +375,7 @@ impl Lower {
     }
 
     pub fn open_folder(&self, folder: &HostFolder, flags: OFlag) -> Result<OwnedFd> {
-        host::open(&self.locate_if(&folder.path, || folder.scope), flags)
+        self.open_on_host(&self.locate_if(&folder.path, || folder.scope), flags)
     }
 
     fn handle(&self, folder: &HostFolder) -> Result<Arc<OwnedFd>> {

@@ -24,30 +24,42 @@ const METHODS: [&[u8]; 9] = [
 /// What the first bytes of a stream are.
 pub(super) enum Start {
     Request,
-    /// Text whose first line has not ended. It is safe to pass on, since a web server acts only on
+    /// Text that has not yet shown what it is. It is safe to pass on, since a web server acts only on
     /// a whole request.
     Unclear,
     Other,
 }
 
+/// What some server takes for a space in a request's first line.
+fn is_space(byte: &u8) -> bool {
+    matches!(byte, b'\t'..=b'\r' | 0x1c..=b' ' | 0x85 | 0xa0)
+}
+
+/// Whatever a lenient server might serve counts as a request, so that a faulty one is refused.
 pub(super) fn classify(bytes: &[u8]) -> Start {
     // Servers skip empty lines ahead of a request.
-    let text = bytes.trim_ascii_start();
+    let text = &bytes[bytes.iter().take_while(|byte| is_space(byte)).count()..];
     let line = text.split(|&byte| byte == b'\n').next().unwrap_or(text);
-    let method = line.split(u8::is_ascii_whitespace).next().unwrap_or(line);
-    if line.len() == text.len() {
-        return match text {
-            _ if METHODS.iter().any(|start| text.starts_with(start)) => Start::Request,
-            _ if method.iter().all(u8::is_ascii_graphic) => Start::Unclear,
-            _ => Start::Other,
-        };
+    let mut words = line.split(is_space).filter(|word| !word.is_empty());
+    let method = words.next().unwrap_or_default();
+    if !method.iter().all(u8::is_ascii_graphic) || line == HTTP2_PREFACE {
+        return Start::Other;
+    } else if line.len() == text.len() {
+        let is_usual = METHODS.iter().any(|start| text.starts_with(start));
+        return if is_usual { Start::Request } else { Start::Unclear };
+    } else if line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/")) {
+        return Start::Request;
     }
-    let has_version = line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/"));
-    let names_version = has_version && line != HTTP2_PREFACE;
-    if names_version && method.iter().all(u8::is_ascii_graphic) {
-        Start::Request
-    } else {
-        Start::Other
+    // Without a version, it is known by its target or by a header after it.
+    let (Some(target), version) = (words.next(), words.next()) else { return Start::Other };
+    let is_url = version.is_none() && target.windows(3).any(|part| part == b"://");
+    let next_line = &text[line.len() + 1..];
+    match next_line.iter().find(|byte| !byte.is_ascii_alphanumeric() && **byte != b'-') {
+        _ if target.starts_with(b"/") || is_url => Start::Request,
+        _ if !method.eq_ignore_ascii_case(b"GET") => Start::Other,
+        Some(b':') => Start::Request,
+        Some(_) => Start::Other,
+        None => Start::Unclear,
     }
 }
 

@@ -40,12 +40,14 @@ fn request(host: &str, body: &[u8], chunked: bool) -> Vec<u8> {
 
 #[test]
 fn other_protocols_are_never_held() {
-    let openings: [&[u8]; 8] = [
+    let openings: [&[u8]; 10] = [
         b"SSH-2.0-x\r\n",
         b"G",
         b"hello",
         b"GET key",
         b"PING\r\n",
+        b"GET key\r\nGET more\r\n",
+        b"OPTIONS rtsp://a RTSP/1.0\r\nCSeq: 1\r\n",
         b"\0\0\0\x08",
         b"\x16",
         b"PRI * HTTP/2.0\r\n",
@@ -63,6 +65,12 @@ fn every_way_to_name_another_site_is_seen() {
         "CONNECT other.test:443 HTTP/1.1\r\n\r\n",
         "\r\nBREW / HTTP/1.1\nHost: example.test\nHost: other.test\n\n",
         "GET / HTTP/1.1\r\nHost : other.test\r\n\r\n",
+        "GET\x0b/ HTTP/1.1\r\nHost: other.test\r\n\r\n",
+        "\x1cGET / HTTP/1.1\r\nHost: other.test\r\n\r\n",
+        "GET /old\r\nHost: other.test\r\n\r\n",
+        "GET old\r\nHost: other.test\r\n\r\n",
+        "POST / FOO\r\nHost: other.test\r\n\r\n",
+        "GET http://other.test/\r\n",
         "GET /  http/1.1\r\nHost: other.test\r\n\r\n",
         "GET / HTTP/1.1\r\nUpgrade: x\r\n\r\nGET / HTTP/1.1\r\nHost: other.test\r\n\r\n",
         "POST / HTTP/1.1\r\nContent-Length: 99\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\nHost: other.test",

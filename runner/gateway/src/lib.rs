@@ -73,6 +73,8 @@ pub struct Settings {
     pub interceptor: Option<Arc<dyn Interceptor>>,
     /// The host's proxies.
     pub proxies: Proxies,
+    /// Whether the addresses that stand for names look public.
+    pub public_addresses: bool,
 }
 
 /// What the tasks share.
@@ -135,7 +137,8 @@ impl Gateway {
         settings: Settings,
         sender: impl Fn(FromGateway, Option<OwnedFd>) + Send + Sync + 'static,
     ) -> Result<Gateway, GatewayError> {
-        let Settings { policy, capture, name_server, interceptor, proxies } = settings;
+        let Settings { policy, capture, name_server, interceptor, proxies, public_addresses } =
+            settings;
         let mut listeners = Vec::new();
         for publication in &policy.published {
             let failed = |error| GatewayError::Publish(publication.host, error);
@@ -153,7 +156,7 @@ impl Gateway {
                 .unwrap_or_default()
                 .to_string_lossy()
                 .to_ascii_lowercase(),
-            names: Mutex::default(),
+            names: Mutex::new(names::Names::new(public_addresses)),
             listeners: Mutex::default(),
             refusals: Mutex::default(),
             observer: OnceLock::new(),

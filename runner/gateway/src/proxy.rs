@@ -1,7 +1,9 @@
-//! Goes out through the host's HTTP proxy, of which the guest knows nothing.
+//! Goes out through the host's proxy, of which the guest knows nothing.
 //!
-//! Port 80 is sent as ordinary proxy requests, since proxies commonly tunnel to 443 alone. Every
-//! other port is tunnelled with `CONNECT`.
+//! To an HTTP proxy, port 80 is sent as ordinary requests, since many tunnel to 443 alone. WebSockets
+//! and every other port are tunnelled with `CONNECT`.
+
+mod socks;
 
 use std::fmt;
 use std::io;
@@ -14,6 +16,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
+use tokio::sync::OwnedRwLockReadGuard;
 
 use super::refusals::authority;
 use super::{Reason, Shared, dial};
@@ -27,7 +30,7 @@ const PROXY_TIMEOUT: Duration = Duration::from_secs(60);
 /// A proxy variable that cannot be used. It never shows the value, which may hold a password.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "{0} is not of the form http://[USER:PASSWORD@]HOST[:PORT], the only kind of proxy that usrun can use; change or unset it"
+    "{0} is not of the form http://[USER:PASSWORD@]HOST[:PORT] or socks5://..., the kinds of proxy that usrun can use; change or unset it"
 )]
 pub struct ProxyError(String);
 
@@ -35,8 +38,9 @@ pub struct ProxyError(String);
 pub(super) struct Proxy {
     host: String,
     port: u16,
-    /// The `Proxy-Authorization` line, or nothing.
-    authorization: String,
+    is_socks: bool,
+    /// `USER:PASSWORD`.
+    login: Option<Vec<u8>>,
 }
 
 impl fmt::Debug for Proxy {
@@ -54,7 +58,7 @@ pub struct Proxies {
 }
 
 impl Proxies {
-    /// Reads `http_proxy`, `https_proxy` and `no_proxy`, or else their upper-case twins.
+    /// Reads `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy`, or else their upper-case twins.
     pub fn from_variables(
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Proxies, ProxyError> {
@@ -77,7 +81,8 @@ impl Proxies {
         if list.trim() == "*" {
             exempt.extend(["0.0.0.0/0", "::/0"].into_iter().filter_map(|all| all.parse().ok()));
         }
-        Ok(Proxies { http: proxy("http_proxy")?, https: proxy("https_proxy")?, exempt })
+        let or_all = |name| proxy(name)?.map_or_else(|| proxy("all_proxy"), |own| Ok(Some(own)));
+        Ok(Proxies { http: or_all("http_proxy")?, https: or_all("https_proxy")?, exempt })
     }
 
     pub(super) fn for_destination(&self, host: &str, port: u16) -> Option<&Proxy> {
@@ -101,17 +106,22 @@ impl Proxy {
         let (user, place) =
             rest.rsplit_once('@').map_or((None, rest), |(user, place)| (Some(user), place));
         let place = place.trim_end_matches('/');
+        let is_socks =
+            ["socks", "socks5", "socks5h"].iter().any(|it| scheme.eq_ignore_ascii_case(it));
         let (host, port) = match place.rsplit_once(':').filter(|_| !place.ends_with(']')) {
             Some((host, port)) => (host, port.parse().ok()?),
-            None => (place, HTTP_PORT),
+            None => (place, if is_socks { socks::PORT } else { HTTP_PORT }),
         };
-        let authorization = user.map(|user| {
-            let credentials: Vec<u8> = percent_encoding::percent_decode_str(user).collect();
-            format!("Proxy-Authorization: Basic {}\r\n", STANDARD.encode(credentials))
-        });
+        let login = user.map(|user| percent_encoding::percent_decode_str(user).collect());
         let host = host.trim_matches(['[', ']']).to_owned();
-        let is_usable = scheme.eq_ignore_ascii_case("http") && !host.is_empty();
-        is_usable.then(|| Proxy { host, port, authorization: authorization.unwrap_or_default() })
+        let is_usable = (is_socks || scheme.eq_ignore_ascii_case("http")) && !host.is_empty();
+        is_usable.then_some(Proxy { host, port, is_socks, login })
+    }
+
+    /// The `Proxy-Authorization` line, or nothing.
+    fn authorization(&self) -> String {
+        let line = |login| format!("Proxy-Authorization: Basic {}\r\n", STANDARD.encode(login));
+        self.login.as_ref().map(line).unwrap_or_default()
     }
 
     /// Gives a stream to the destination, or says what the proxy did instead.
@@ -127,34 +137,76 @@ impl Proxy {
         let mut stream = dial::connect(addresses.map(|found| found.ip()).collect(), self.port)
             .await
             .map_err(unreachable)?;
-        if port == HTTP_PORT {
+        if port == HTTP_PORT && !self.is_socks {
             let (own, other) = dial::local_stream().map_err(unreachable)?;
-            let site = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
-            tokio::spawn(forward(
-                shared.clone(),
-                own,
-                stream,
-                Inspector::for_proxy(site, self.authorization.clone()),
-            ));
+            tokio::spawn(self.clone().serve_http(shared.clone(), own, stream, host.to_owned()));
             return Ok(other);
         }
-        match tokio::time::timeout(
-            PROXY_TIMEOUT,
-            self.tunnel(&mut stream, &authority(host, Some(port))),
-        )
-        .await
-        {
-            Ok(Ok(200..300)) => dial::hand_over(stream).map_err(unreachable),
+        self.open_tunnel(&mut stream, host, port).await?;
+        dial::hand_over(stream).map_err(unreachable)
+    }
+
+    async fn open_tunnel(
+        &self,
+        stream: &mut TcpStream,
+        host: &str,
+        port: u16,
+    ) -> Result<(), String> {
+        let status = async {
+            match self.is_socks {
+                true => {
+                    socks::connect(stream, self.login.as_deref(), host, port).await.map(|()| 200)
+                }
+                false => self.tunnel(stream, &authority(host, Some(port))).await,
+            }
+        };
+        match tokio::time::timeout(PROXY_TIMEOUT, status).await {
+            Ok(Ok(200..300)) => Ok(()),
             Ok(Ok(status)) => Err(format!("answered {status}")),
             Ok(Err(error)) => Err(format!("failed: {error}")),
             Err(_) => Err("did not answer".to_owned()),
         }
     }
 
+    /// A connection whose first request is for a WebSocket gets a tunnel, as a browser's does.
+    async fn serve_http(
+        self,
+        shared: Arc<Shared>,
+        mut guest: UnixStream,
+        mut proxy: TcpStream,
+        host: String,
+    ) -> io::Result<()> {
+        let relaying = Arc::clone(&shared.relaying).read_owned().await;
+        let mut start = Vec::new();
+        let is_websocket = loop {
+            let mut headers = [httparse::EMPTY_HEADER; 128];
+            let mut request = httparse::Request::new(&mut headers);
+            if request.parse(&start) != Ok(httparse::Status::Partial) {
+                let mut headers = request.headers.iter();
+                break headers.any(|header| {
+                    header.name.eq_ignore_ascii_case("upgrade")
+                        && header.value.eq_ignore_ascii_case(b"websocket")
+                });
+            } else if start.len() > MAX_ANSWER || guest.read_buf(&mut start).await? == 0 {
+                break false;
+            }
+        };
+        let site = if host.contains(':') { format!("[{host}]") } else { host.clone() };
+        let inspector = if is_websocket {
+            let opened = self.open_tunnel(&mut proxy, &host, HTTP_PORT).await;
+            opened
+                .map_err(|failure| shared.refuse(&host, Some(HTTP_PORT), Reason::Proxy(failure)))?;
+            Inspector::new(site)
+        } else {
+            Inspector::for_proxy(site, self.authorization())
+        };
+        forward(&shared, relaying, (start, guest), proxy, inspector).await
+    }
+
     /// Asks for a tunnel, and returns the status of the answer.
     async fn tunnel(&self, stream: &mut TcpStream, target: &str) -> io::Result<u16> {
         let request =
-            format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", self.authorization);
+            format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", self.authorization());
         stream.write_all(request.as_bytes()).await?;
         // A byte at a time, to leave the greeting of a server that speaks first.
         let mut answer = Vec::new();
@@ -177,16 +229,18 @@ impl Proxy {
 /// Relays plain HTTP, with each request rewritten. This runs here so that the proxy's password
 /// stays out of the sentry.
 async fn forward(
-    shared: Arc<Shared>,
-    mut guest: UnixStream,
+    shared: &Shared,
+    relaying: OwnedRwLockReadGuard<()>,
+    (start, mut guest): (Vec<u8>, UnixStream),
     mut proxy: TcpStream,
     mut inspector: Inspector,
 ) -> io::Result<()> {
     proxy.set_nodelay(true)?;
-    let (mut from_guest, to_guest) = guest.split();
+    let (from_guest, to_guest) = guest.split();
+    let mut from_guest = start.as_slice().chain(from_guest);
     let (from_proxy, mut to_proxy) = proxy.split();
     let requests = async {
-        let _relaying = shared.relaying.read().await;
+        let _relaying = relaying;
         let (mut buffer, mut cleared) = (vec![0; 16 << 10], Vec::new());
         while let count @ 1.. = from_guest.read(&mut buffer).await? {
             if let Err(violation) = inspector.feed(&buffer[..count], &mut cleared) {
@@ -236,7 +290,7 @@ mod tests {
 
     #[test]
     fn a_password_is_never_shown() {
-        let error = proxies(&[("https_proxy", "socks5://me:hunter2@proxy")]).unwrap_err();
+        let error = proxies(&[("https_proxy", "socks4://me:hunter2@proxy")]).unwrap_err();
         let good = proxies(&[("https_proxy", "http://me:hunter2@proxy/")]).unwrap();
         assert!(error.to_string().starts_with("https_proxy"));
         assert!(!format!("{error} {good:?}").contains("hunter2"));

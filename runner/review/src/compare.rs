@@ -356,6 +356,9 @@ impl Walk<'_> {
         }
         let at_origin = overlay.fit_to_host(&mut difference);
         if self.differs(&mut difference, base) {
+            if overlay.meets_redaction(&difference) {
+                difference.barred = Some(Hold::Hidden);
+            }
             difference.conflict = self.conflict(&difference, base, is_accounted).or(at_origin);
             difference.is_superseded = difference.new.is_some();
             if is_isolated {

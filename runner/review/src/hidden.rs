@@ -3,12 +3,12 @@
 //! The guest never saw them, so they stay where they are and the user is told. A `.env` file that
 //! came with an installed package is the package's, and goes when the package does.
 
-use vfs::bytes_path::{as_bytes, as_path, below, names, split};
+use vfs::bytes_path::{as_bytes, as_path, below, join, names, split};
 use vfs::view::{Absence, Reasons};
 use vfs::{Kind, Stat};
 
 use crate::Overlay;
-use crate::compare::Comparison;
+use crate::compare::{Comparison, Difference};
 use crate::guest_file::{Data, GuestFile};
 
 /// Folders that only a package manager fills.
@@ -20,6 +20,22 @@ const MIXED_FOLDERS: &[&str] = &["vendor", "deps", "Pods"];
 const LISTED: usize = 20;
 
 impl Overlay {
+    /// Whether a difference would replace or remove a file that the guest read without its
+    /// credentials, or give that a name under which it reads whole. A config is no such file while its
+    /// settings cross one by one, or when it goes with its repository.
+    pub(crate) fn meets_redaction(&self, difference: &Difference) -> bool {
+        let Difference { path, old, new, .. } = difference;
+        let (folder, name) = split(path);
+        let has =
+            |name: &&str| matches!(self.guest_file_at(&join(folder, name.as_bytes())), Ok(Some(_)));
+        let is_config =
+            || name == b"config" && (new.is_none() || ["HEAD", "objects", "refs"].iter().all(has));
+        let origin = new.as_ref().filter(|new| matches!(new.data, Some(Data::Host(_))));
+        let origin = origin.and_then(GuestFile::origin_path).filter(|origin| *origin != &**path);
+        let is_lost = old.is_some() && self.lower.redacts(path) && !is_config();
+        is_lost || origin.is_some_and(|origin| self.lower.redacts(origin))
+    }
+
     /// Whether the host's hidden file at `path` is a package's, so that `new` may replace it.
     pub(crate) fn is_shipped(&self, path: &[u8], old: &Stat, new: Option<&GuestFile>) -> bool {
         let package = split(path).0;

@@ -36,7 +36,7 @@ pub use self::git::sandbox::{Launcher, Sandbox};
 pub use self::git::{Remark, RemarkKind, frozen_group};
 pub use self::guard::{Guard, Hold, Mark};
 pub use self::isolation::{isolate, isolated_folders};
-pub use self::persist::Persister;
+pub use self::persist::{Persister, Screen, Screening};
 pub use self::request::CommitOptions;
 pub use self::sparse::hole_bytes;
 pub use self::upkeep::{compact, fork, remove, salvage, size};
@@ -167,7 +167,7 @@ impl Overlay {
         let project = &self.view.project;
         let own = repository::git_folder(project)?.canonicalize().ok()?;
         let is_given = !own.starts_with(project) && self.view.is_visible(own.join("HEAD"));
-        is_given.then(|| repository::outside_git_folder(project))?
+        is_given.then(|| repository::outside_repository(&self.view))?
     }
 
     /// What a commit would change on the host as it is now.

@@ -14,6 +14,8 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::{AccessFlags, access};
 
+pub use crate::guard::is_hook;
+
 const SMALL_FILE_LIMIT: u64 = 1 << 20;
 const GIT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -69,6 +71,21 @@ pub fn outside_git_folder(project: &Path) -> Option<PathBuf> {
     (named_by(&folder, &work_tree).canonicalize().ok()? == project).then_some(folder)
 }
 
+/// The git folder outside `project` that its `.git` names or links to, although that does not name
+/// the project in return.
+pub fn separate_git_folder(project: &Path) -> Option<PathBuf> {
+    let folder = git_folder(project)?.canonicalize().ok()?;
+    let is_whole = ["objects", "refs"].iter().all(|name| folder.join(name).is_dir());
+    // A folder named `.git` belongs to the work tree that it is in.
+    (is_whole && !folder.starts_with(project) && !folder.ends_with(".git")).then_some(folder)
+}
+
+/// The repository of the project of `view`, if it lies outside that.
+pub fn outside_repository(view: &vfs::View) -> Option<PathBuf> {
+    let separate = || separate_git_folder(&view.project).filter(|folder| view.was_shown(folder));
+    outside_git_folder(&view.project).or_else(separate)
+}
+
 /// The branch that is checked out in the work tree `top`, or else "HEAD". Git is asked only for a
 /// reftable, and only if the repository `is_users`: this is on the way of every start.
 pub fn checked_out(top: &Path, is_users: bool) -> Option<Vec<u8>> {
@@ -104,20 +121,24 @@ pub fn excludes_file(project: &Path) -> Option<PathBuf> {
     })
 }
 
-/// The host's git, if it has one, set to start no other program and reach no remote. A `git` in
-/// `project` does not count, since a guest may have written it.
-pub fn host_git(project: &Path) -> Option<Command> {
+/// The host's program of this name. One in `project` does not count, since a guest may have written
+/// it.
+pub fn host_program(project: &Path, name: &str) -> Option<PathBuf> {
     let search_path = std::env::var_os("PATH").unwrap_or_default();
     let folders = std::env::split_paths(&search_path).chain(["/usr/bin".into()]);
     let is_outside = |path: &Path| {
         !path.starts_with(project)
             && path.canonicalize().is_ok_and(|real| !real.starts_with(project))
     };
-    let program = (folders.filter(|folder| folder.is_absolute()))
-        .map(|folder| folder.join("git"))
+    (folders.filter(|folder| folder.is_absolute()))
+        .map(|folder| folder.join(name))
         .filter(|path| access(path, AccessFlags::X_OK).is_ok() && path.is_file())
-        .find(|path| is_outside(path) && path.parent().is_some_and(is_outside))?;
-    let mut git = Command::new(program);
+        .find(|path| is_outside(path) && path.parent().is_some_and(is_outside))
+}
+
+/// The host's git, if it has one, set to start no other program and reach no remote.
+pub fn host_git(project: &Path) -> Option<Command> {
+    let mut git = Command::new(host_program(project, "git")?);
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_bytes().starts_with(b"GIT_")) {
         git.env_remove(name);
     }

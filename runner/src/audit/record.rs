@@ -127,6 +127,16 @@ pub enum Event {
         port: u16,
         answer: String,
     },
+    #[non_exhaustive]
+    SshAgent {
+        action: String,
+        key: Option<String>,
+        host: Option<String>,
+    },
+    #[non_exhaustive]
+    RefuseSshAgent {
+        request: String,
+    },
     RefuseFile(FileRefusal),
     RefuseNet(NetRefusal),
     #[non_exhaustive]
@@ -260,8 +270,10 @@ impl Event {
                 Topic::Changes
             }
             Lookup { .. } | Connect { .. } | Close { .. } | Inbound { .. } => Topic::Network,
-            HostSocket { .. } | Ask { .. } => Topic::Network,
-            RefuseFile(_) | RefuseNet(_) | RefuseSyscall { .. } => Topic::Refusals,
+            HostSocket { .. } | Ask { .. } | SshAgent { .. } => Topic::Network,
+            RefuseFile(_) | RefuseNet(_) | RefuseSyscall { .. } | RefuseSshAgent { .. } => {
+                Topic::Refusals
+            }
             Start(_) | Limit { .. } | Omitted { .. } | End | Unknown => return None,
         })
     }

@@ -46,6 +46,8 @@ struct RecorderState {
     /// The first files that a rule hid, and the first that merely lay outside the view.
     refused: [Vec<FileRefusal>; 2],
     was_ptrace_refused: bool,
+    /// The first request that the ssh agent refused.
+    agent_refusal: Option<String>,
 }
 
 impl Recorder {
@@ -77,6 +79,7 @@ impl Recorder {
             limits,
             refused,
             was_ptrace_refused,
+            agent_refusal: None,
         });
         Ok(Recorder { log, inspector, state })
     }
@@ -86,9 +89,12 @@ impl Recorder {
     }
 
     fn record_by(&self, pid: Option<i32>, event: Event) {
-        let writer = &mut self.state.lock().writer;
-        writer.add(Record { pid, ..Record::now(event) });
-        writer.flush();
+        let mut state = self.state.lock();
+        if let Event::RefuseSshAgent { request } = &event {
+            state.agent_refusal.get_or_insert_with(|| request.clone());
+        }
+        state.writer.add(Record { pid, ..Record::now(event) });
+        state.writer.flush();
     }
 
     /// Takes a batch from the sentry.
@@ -160,6 +166,8 @@ impl Recorder {
                 pid = by;
                 Event::Close { id, host, port, sent, received }
             }
+            // The agent logs what it is asked.
+            Activity::Bridged(path) if path.ends_with(crate::secrets::SSH_AGENT_SOCKET) => return,
             Activity::Bridged(path) => Event::HostSocket { path: Bytes::new(path) },
             Activity::Refused(refusal) => Event::RefuseNet(refused_net(refusal)),
         };
@@ -191,7 +199,9 @@ impl Recorder {
     pub(crate) fn refused_calls(&self) -> Vec<String> {
         const PTRACE: &str = "ptrace, so debuggers and strace must run outside the sandbox, and a \
             program built with AddressSanitizer needs --env ASAN_OPTIONS=detect_leaks=0";
-        self.state.lock().was_ptrace_refused.then(|| PTRACE.to_owned()).into_iter().collect()
+        let state = self.state.lock();
+        let agent = state.agent_refusal.iter().map(|request| format!("by --ssh-agent, {request}"));
+        state.was_ptrace_refused.then(|| PTRACE.to_owned()).into_iter().chain(agent).collect()
     }
 
     /// Ends the log, and says why it is incomplete, if it is.
@@ -234,7 +244,14 @@ impl std::fmt::Display for FileRefusal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         use crate::text::{display, shell_quote};
         let path = display(&self.path.0);
+        let is_key = || crate::view::is_private_key(self.path.0.as_ref());
         let what = match self.rule {
+            FileRule::NotShown | FileRule::Credential | FileRule::EnvFile if is_key() => {
+                return write!(
+                    f,
+                    "{path}, a credential that should stay outside (--ssh-agent lets git use your keys)"
+                );
+            }
             FileRule::NotShown => "outside the view",
             FileRule::Credential => "a credential",
             FileRule::EnvFile => "a .env file",

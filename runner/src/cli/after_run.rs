@@ -18,7 +18,7 @@ pub(super) fn finish(finished: Finished, policy: &Policy) -> Result<bool> {
     let is_quiet = policy.spec.is_on(Key::Quiet);
     if !is_quiet {
         tell_refusals(&finished);
-        super::run::offer_hosts(policy, &finished.stopped.missing_rules);
+        super::run::offer_hosts(policy, &finished.stopped);
     }
     let Finished { stopped, is_resumed, succeeded, .. } = finished;
     let overlay = stopped.overlay;

@@ -256,8 +256,8 @@ pub(super) struct LayerOptions {
     #[arg(long, value_name = "FILE")]
     pub(super) policy: Vec<PathBuf>,
 
-    /// Add claude, codex, gemini, opencode or aider (default: by the command's name); github,
-    /// npm, pip, cargo or apt; or none
+    /// Add an agent's profile, such as claude (default: by the command's name); github, npm, yarn,
+    /// pip, uv, cargo, go, maven, gradle or apt; or none
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub(super) profile: Vec<String>,
 }
@@ -288,6 +288,14 @@ pub(super) struct ViewOptions {
     #[arg(long, value_name = "NAME[=VALUE]")]
     pub(super) env: Vec<OsString>,
 
+    /// Set the variables in a file, written as for docker run
+    #[arg(long, value_name = "FILE")]
+    pub(super) env_file: Vec<PathBuf>,
+
+    /// Let the command set and read the clipboard through your terminal
+    #[arg(long)]
+    pub(super) allow_clipboard: bool,
+
     /// Run as uid 0, with no real privilege (the default for root)
     #[arg(long)]
     pub(super) root: bool,
@@ -306,6 +314,14 @@ pub(super) struct NetworkOptions {
     /// Give the command a placeholder for a variable; only requests to HOST get the value
     #[arg(long, value_name = "NAME@HOST")]
     pub(super) secret: Vec<String>,
+
+    /// Log git in to HOST over HTTPS with the token in a variable, which the command never sees
+    #[arg(long, value_name = "NAME@HOST")]
+    pub(super) git_credential: Vec<String>,
+
+    /// Let your ssh agent sign commits, and logins to known hosts that a rule names
+    #[arg(long)]
+    pub(super) ssh_agent: bool,
 
     /// Allow a host only such requests, as in 'GET,HEAD example.org/v1/*'
     #[arg(long, value_name = "RULE")]

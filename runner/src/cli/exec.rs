@@ -23,6 +23,10 @@ pub(super) struct ExecOptions {
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
 
+    /// Let the command set and read the clipboard through your terminal
+    #[arg(long)]
+    allow_clipboard: bool,
+
     /// The command to run, and its arguments
     #[arg(last = true, required = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -48,13 +52,23 @@ pub(super) fn exec(state: &State, options: &ExecOptions) -> Result<u8> {
         command = command.working_folder(folder);
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build();
-    runtime.to("start the event loop")?.block_on(attach(&overlay, command, inherited))
+    runtime.to("start the event loop")?.block_on(attach(
+        &overlay,
+        command,
+        inherited,
+        options.allow_clipboard,
+    ))
 }
 
-async fn attach(overlay: &Overlay, command: Command, inherited: Inherited) -> Result<u8> {
+async fn attach(
+    overlay: &Overlay,
+    command: Command,
+    inherited: Inherited,
+    allows_clipboard: bool,
+) -> Result<u8> {
     // Signals are caught first, so that none can leave the terminal raw.
     let forwarder = Forwarder::new(inherited).to("catch signals")?;
-    let (streams, command) = Streams::connect(command)?;
+    let (streams, command) = Streams::connect(command, allows_clipboard)?;
     let mut process = overlay.join(command)?;
     let exit = forwarder.supervise(&mut process, streams.terminal.as_ref()).await;
     streams.finish(|| drop(forwarder));

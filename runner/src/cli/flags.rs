@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use usrun::policy::Place;
+use usrun::policy::{self, Place};
 use usrun::spec::{Afterwards, Assignment, Key, Pattern, Traced};
 use usrun::text::count;
 use usrun::{Error, Policy, Result, Setting, Spec, State};
@@ -15,20 +15,36 @@ use super::args::{
 /// The policy of a run with these options in the working folder, and its command.
 pub(super) fn load(state: &State, options: RunOptions) -> Result<(Policy, Vec<OsString>)> {
     // Every struct is destructured in full, so a flag that is left out does not compile.
-    let RunOptions { name, audit, afterwards, layers, view, network, limits, messages, command } =
-        options;
+    let RunOptions {
+        name,
+        audit,
+        afterwards,
+        layers,
+        mut view,
+        network,
+        limits,
+        messages,
+        command,
+    } = options;
     let LayerOptions { policy: files, profile } = layers;
     let mut flags = Flags::default();
     flags.add(profile, Setting::Profiles);
     flags.add(name, Setting::Name);
     flags.add(audit, Setting::Audit);
     flags.add_afterwards(afterwards);
+    let place = Place::here()?;
+    let env_files = std::mem::take(&mut view.env_file);
+    for file in &env_files {
+        flags.0.extend(policy::read_env_file(state, &place, file)?);
+    }
     flags.add_view(view)?;
     flags.add_network(network)?;
     flags.add_limits(limits);
     flags.add_messages(messages);
     let program = command.first().map(OsString::as_os_str);
-    let mut policy = Policy::load(state, &Place::here()?, &files, flags.0, program)?;
+    let mut policy = Policy::load(state, &place, &files, flags.0, program)?;
+    // Such a file can pass any variable, so a commit must hold it back as it does a policy.
+    policy.files.extend(env_files.iter().filter_map(|file| file.canonicalize().ok()));
     add_kept_restrictions(state, &mut policy)?;
     Ok((policy, command))
 }
@@ -95,7 +111,17 @@ impl Flags {
     }
 
     fn add_view(&mut self, options: ViewOptions) -> Result<()> {
-        let ViewOptions { rootfs, isolate, show, hide, persist, env, root } = options;
+        let ViewOptions {
+            rootfs,
+            isolate,
+            show,
+            hide,
+            persist,
+            env,
+            env_file: _,
+            allow_clipboard,
+            root,
+        } = options;
         self.add(rootfs, Setting::Rootfs);
         self.switch(isolate, Setting::Isolate);
         self.add(show, Setting::Show);
@@ -107,6 +133,7 @@ impl Flags {
                 (name, None) => Setting::PassEnv(name.to_owned()),
             });
         }
+        self.switch(allow_clipboard, Setting::AllowClipboard);
         self.switch(root, Setting::Root);
         Ok(())
     }
@@ -116,6 +143,8 @@ impl Flags {
             allow_net,
             deny_net,
             secret,
+            git_credential,
+            ssh_agent,
             allow_http,
             ask,
             add_host,
@@ -127,6 +156,8 @@ impl Flags {
         self.parse(allow_net, Key::AllowNet)?;
         self.parse(deny_net, Key::DenyNet)?;
         self.parse(secret, Key::Secrets)?;
+        self.parse(git_credential, Key::GitCredentials)?;
+        self.switch(ssh_agent, Setting::SshAgent);
         self.parse(allow_http, Key::AllowHttp)?;
         self.switch(ask, Setting::Ask);
         self.parse(add_host, Key::AddHost)?;
@@ -168,7 +199,7 @@ mod tests {
         let mut flags: Vec<&str> =
             grammar.get_arguments().filter_map(clap::Arg::get_long).collect();
         let mut named: Vec<&str> = Key::ALL.iter().filter_map(|key| key.flag()).collect();
-        named.extend(["policy", "commit", "discard", "keep"]);
+        named.extend(["policy", "env-file", "commit", "discard", "keep"]);
         flags.sort_unstable();
         named.sort_unstable();
         named.dedup();

@@ -1,12 +1,13 @@
 //! `usrun policy`: showing, checking, learning and trusting policies, and allowing hosts for later runs.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use usrun::policy::{self, Place, PolicyFile};
 use usrun::spec::{Entry, NetRule};
 use usrun::text::display;
-use usrun::{Error, Result, State};
+use usrun::{Error, Explanation, Policy, Result, Sandbox, State};
 
 use super::EXIT_INCOMPLETE;
 use super::args::RunOptions;
@@ -23,6 +24,16 @@ pub(super) enum PolicyAction {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        #[command(flatten)]
+        run: Box<RunOptions>,
+    },
+
+    /// Say whether a run with these options would see a path or a variable, and why not
+    #[command(mut_arg("command", |command| command.required(false)))]
+    Explain {
+        /// Paths, and names of variables
+        #[arg(value_name = "PATH_OR_NAME", required = true)]
+        subjects: Vec<OsString>,
         #[command(flatten)]
         run: Box<RunOptions>,
     },
@@ -58,6 +69,7 @@ pub(super) fn policy(state: &State, action: PolicyAction) -> Result<u8> {
     let place = Place::here()?;
     match action {
         PolicyAction::Show { json, run } => show(state, *run, json),
+        PolicyAction::Explain { subjects, run } => explain(state, *run, &subjects),
         PolicyAction::Check { files } => return Ok(check(&place, files)),
         PolicyAction::Learn(choice) => learn(state, &place, &choice),
         PolicyAction::Trust { revoke: false } => trust(state, &place),
@@ -68,7 +80,7 @@ pub(super) fn policy(state: &State, action: PolicyAction) -> Result<u8> {
 }
 
 fn show(state: &State, options: RunOptions, is_json: bool) -> Result<()> {
-    let (policy, _) = flags::load(state, options)?;
+    let (policy, command) = flags::load(state, options)?;
     policy.notices.iter().for_each(|notice| say!("{notice}"));
     let mut output = Output::short();
     if is_json {
@@ -84,7 +96,39 @@ fn show(state: &State, options: RunOptions, is_json: bool) -> Result<()> {
         let words: Vec<String> = policy.arguments.iter().map(usrun::text::shell_quote).collect();
         text += &format!("# The command's profile adds the arguments {}\n", words.join(" "));
     }
+    text += "# `usrun policy explain PATH_OR_NAME` says why a path or a variable is hidden.\n";
+    if let Ok(explanation) = explanation(state, &policy, &command) {
+        for name in explanation.withheld() {
+            text += &format!("# ${}: {}\n", display(name), explanation.variable(name));
+        }
+    }
     output.raw(|out| out.write_all((text + &policy.spec.to_toml()).as_bytes()))?;
+    output.finish()
+}
+
+fn explanation(state: &State, policy: &Policy, command: &[OsString]) -> Result<Explanation> {
+    Sandbox::builder().state(state.clone()).policy(policy).intended_for(command).explain()
+}
+
+fn explain(state: &State, options: RunOptions, subjects: &[OsString]) -> Result<()> {
+    let (policy, command) = flags::load(state, options)?;
+    let explanation = explanation(state, &policy, &command)?;
+    let mut text = String::new();
+    for subject in subjects {
+        let name = subject.to_str().map(|text| text.trim_start_matches('$')).filter(|name| {
+            !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        });
+        // A word can be both.
+        let is_file = Path::new(subject).symlink_metadata().is_ok();
+        if is_file || name.is_none() {
+            text += &format!("{}: {}\n", display(subject), explanation.path(subject.as_ref()));
+        }
+        if let Some(name) = name.filter(|name| !is_file || std::env::var_os(name).is_some()) {
+            text += &format!("${name}: {}\n", explanation.variable(name.as_ref()));
+        }
+    }
+    let mut output = Output::short();
+    output.raw(|out| out.write_all(text.as_bytes()))?;
     output.finish()
 }
 

@@ -1,7 +1,10 @@
 //! `usrun -- CMD`: one command in a sandbox of its own, on the user's streams.
 
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
+use std::path::Path;
 
+use usrun::record::Event;
 use usrun::spec::{Afterwards, Key, Traced};
 use usrun::text::{display, shell_quote};
 use usrun::{
@@ -53,15 +56,45 @@ pub(super) fn run(state: State, options: RunOptions) -> Result<u8> {
 }
 
 /// Offers to remember refused hosts, where a package manager's profile may have missed them.
-pub(super) fn offer_hosts(policy: &Policy, rules: &[String]) {
-    let rules: Vec<String> = rules.iter().take(MAX_OFFERED).map(shell_quote).collect();
-    for profile in policy.registries.iter().filter(|_| !rules.is_empty()) {
+pub(super) fn offer_hosts(policy: &Policy, stopped: &Stopped) {
+    let rules: Vec<String> =
+        stopped.missing_rules.iter().take(MAX_OFFERED).map(shell_quote).collect();
+    let mut profiles: Vec<&String> =
+        policy.registries.iter().filter(|_| !rules.is_empty()).collect();
+    if profiles.len() > 1 {
+        let programs = refused_programs(stopped).unwrap_or_default();
+        let was_refused = |profile: &&String| {
+            let name = if *profile == "maven" { "mvn" } else { profile };
+            programs.iter().any(|program| program.starts_with(name))
+        };
+        if profiles.iter().any(was_refused) {
+            profiles.retain(was_refused);
+        }
+    }
+    for profile in profiles {
         say!(
             "if {profile} needs them, this allows them from now on: \
              usrun policy allow --profile {profile} {}",
             rules.join(" ")
         );
     }
+}
+
+/// The names by which the processes that were refused a host were started. A script's comes after
+/// its interpreter's, and a module's after an option too.
+fn refused_programs(stopped: &Stopped) -> Result<BTreeSet<String>> {
+    let (mut names, mut refused) = (HashMap::<_, Vec<String>>::new(), Vec::new());
+    for record in stopped.log.read()?.records()? {
+        match record.event {
+            Event::Exec { args, .. } => {
+                let words = args.iter().take(3).filter_map(|it| Path::new(&it.0).file_name());
+                names.entry(record.pid).or_default().extend(words.map(display));
+            }
+            Event::RefuseNet(_) => refused.push(record.pid),
+            _ => {}
+        }
+    }
+    Ok(refused.iter().filter_map(|pid| names.remove(pid)).flatten().collect())
 }
 
 /// Starts the sandbox, runs the command to its end, and stops the sandbox.
@@ -85,6 +118,9 @@ async fn run_in(policy: &Policy, command: &[OsString], state: State) -> Result<(
     for warning in sandbox.warnings() {
         say!("warning: {warning}");
     }
+    for preset in &policy.presets {
+        preset.apply(&sandbox).await.unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
     let is_resumed = sandbox.is_resumed();
     let withheld = sandbox.withheld_variables().iter().map(display).collect();
 
@@ -99,7 +135,9 @@ async fn run_in(policy: &Policy, command: &[OsString], state: State) -> Result<(
             ask::serve(questions, terminal, remember);
         }
     };
-    let (outcome, mut stopped) = attach(sandbox, command, inherited, on_terminal).await;
+    let (outcome, mut stopped) =
+        attach(sandbox, command, inherited, policy.spec.is_on(Key::AllowClipboard), on_terminal)
+            .await;
     let outcome = stopped.failure.take().map_or(outcome, Err);
     for &limit in &stopped.limits {
         say!("{}", policy.spec.limits().describe(limit));
@@ -120,15 +158,17 @@ async fn attach(
     sandbox: Sandbox,
     command: Command,
     inherited: Inherited,
+    allows_clipboard: bool,
     on_terminal: impl FnOnce(Option<&Terminal>),
 ) -> (Result<Exit>, Stopped) {
     // Signals are caught first, so that none can leave the terminal raw.
     let forwarder = Forwarder::new(inherited).to("catch signals");
-    let (forwarder, (streams, command)) =
-        match forwarder.and_then(|forwarder| Ok((forwarder, Streams::connect(command)?))) {
-            Ok(connected) => connected,
-            Err(error) => return (Err(error), sandbox.stop().await),
-        };
+    let (forwarder, (streams, command)) = match forwarder
+        .and_then(|forwarder| Ok((forwarder, Streams::connect(command, allows_clipboard)?)))
+    {
+        Ok(connected) => connected,
+        Err(error) => return (Err(error), sandbox.stop().await),
+    };
     on_terminal(streams.terminal.as_ref());
     let outcome = match sandbox.spawn(command) {
         Ok(mut process) => forwarder.supervise(&mut process, streams.terminal.as_ref()).await,

@@ -33,6 +33,9 @@ pub(crate) struct Metadata {
     pub(crate) last_used: SystemTime,
     /// The `--persist` paths of a run that has not yet copied them out for the last time.
     pub(crate) persisted: Vec<Bytes>,
+    /// Where those are screened.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) screened: Vec<Bytes>,
     /// It has a file of its own, which is read and written with this one.
     #[serde(skip)]
     pub(crate) run: Option<Arc<Run>>,
@@ -53,6 +56,7 @@ impl Metadata {
             created: now,
             last_used: now,
             persisted: Vec::new(),
+            screened: Vec::new(),
             run: None,
             spec: None,
         }

@@ -21,11 +21,23 @@ pub(super) struct ProfileSection {
     pub(super) arguments: Vec<String>,
     /// Variables that move a path, each with the usual path.
     pub(super) moved: BTreeMap<String, String>,
-    /// Variables that hold the URL of another server, each with the usual host.
+    /// Variables, and settings as `FILE#KEY.KEY`, that hold the URL of another server, each with
+    /// the usual host.
     pub(super) endpoints: BTreeMap<String, String>,
+    /// The same, for a server that the program may use besides the usual one.
+    pub(super) other_endpoints: BTreeMap<String, String>,
+    /// Variables of secrets, each with a script that prints the value if it is unset.
+    pub(super) secret_scripts: BTreeMap<String, String>,
+    /// JSON files, each with entries that it gets in the sandbox.
+    pub(super) presets: BTreeMap<String, String>,
+    /// Settings as `FILE#KEY.KEY` that hold the program's name for the working folder.
+    pub(super) folder_names: Vec<String>,
+    /// The ports on which the program waits for a browser during a login.
+    pub(super) login_ports: Vec<String>,
     /// Folders that hold the conversations of all projects together.
     pub(super) shared_history: Vec<String>,
     pub(super) registry_commands: Vec<String>,
+    pub(super) registry_scripts: Vec<String>,
     pub(super) registry_files: Vec<String>,
     pub(super) registry_variables: Vec<String>,
     /// The words that mark a line of those commands' output or files as naming a registry.
@@ -42,10 +54,16 @@ pub(super) enum Field {
     ProfileTable(&'static str, fn(&mut ProfileSection) -> &mut BTreeMap<String, String>),
 }
 
-const PROFILE_FIELDS: [Field; 8] = [
+const PROFILE_FIELDS: [Field; 14] = [
     Field::ProfileList("arguments", Syntax::Text, |own| &mut own.arguments),
     Field::ProfileTable("moved", |own| &mut own.moved),
     Field::ProfileTable("endpoints", |own| &mut own.endpoints),
+    Field::ProfileTable("other_endpoints", |own| &mut own.other_endpoints),
+    Field::ProfileTable("secret_scripts", |own| &mut own.secret_scripts),
+    Field::ProfileTable("presets", |own| &mut own.presets),
+    Field::ProfileList("folder_names", Syntax::Text, |own| &mut own.folder_names),
+    Field::ProfileList("login_ports", Syntax::Text, |own| &mut own.login_ports),
+    Field::ProfileList("registry_scripts", Syntax::Text, |own| &mut own.registry_scripts),
     Field::ProfileList("shared_history", Syntax::Path, |own| &mut own.shared_history),
     Field::ProfileList("registry_commands", Syntax::Text, |own| &mut own.registry_commands),
     Field::ProfileList("registry_files", Syntax::Path, |own| &mut own.registry_files),

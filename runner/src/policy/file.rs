@@ -45,7 +45,7 @@ impl<'a> Reader<'a> {
         } else if self.files.len() >= MAX_FILES {
             return Err(Error::BadOption(format!("a policy may have {MAX_FILES} files at most")));
         }
-        let bytes = read_bounded(path)?;
+        let bytes = read_bounded(path, "read the policy")?;
         let own = parse(&bytes, &display(path), is_profile)?;
         self.files.push((path.to_owned(), bytes));
 
@@ -63,12 +63,14 @@ impl<'a> Reader<'a> {
     }
 }
 
-fn read_bounded(path: &Path) -> Result<Vec<u8>> {
+pub(super) fn read_bounded(path: &Path, action: &'static str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let mut file = File::open(path).at("read the policy", path)?.take(MAX_SIZE + 1);
-    file.read_to_end(&mut bytes).at("read the policy", path)?;
+    let mut file = File::open(path).at(action, path)?.take(MAX_SIZE + 1);
+    file.read_to_end(&mut bytes).at(action, path)?;
     match file.limit() {
-        0 => Err(Error::BadOption(format!("{} is over 1 MiB: is it a policy?", display(path)))),
+        0 => {
+            Err(Error::BadOption(format!("{} is over 1 MiB: is it the right file?", display(path))))
+        }
         _ => Ok(bytes),
     }
 }

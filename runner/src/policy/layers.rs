@@ -8,7 +8,7 @@ use vfs::view::resolve as real_path;
 
 use super::profile::{self, Profile};
 use super::store::{self, Scope};
-use super::{Place, Reader};
+use super::{Place, Preset, Reader};
 use crate::error::{Error, Result};
 use crate::spec::{Setting, Spec};
 use crate::state::State;
@@ -29,6 +29,8 @@ pub struct Policy {
     pub files: Vec<PathBuf>,
     /// What the program's profile puts ahead of its own arguments.
     pub arguments: Vec<OsString>,
+    /// What it adds to the program's files, with [`Preset::apply`].
+    pub presets: Vec<Preset>,
     /// The package managers' profiles in use, which may lack hosts.
     pub registries: Vec<String>,
     /// What the user should know, a line of inert text each.
@@ -66,6 +68,7 @@ impl Policy {
             place: place.clone(),
             files: Vec::new(),
             arguments: Vec::new(),
+            presets: Vec::new(),
             registries: Vec::new(),
             notices: Vec::new(),
         };
@@ -92,6 +95,7 @@ impl Policy {
             policy.spec.extend(store::remembered(state, Scope::Profile(&name))?);
             if program == Some(&name) {
                 policy.arguments.extend(profile.arguments().iter().map(OsString::from));
+                policy.presets.extend(profile.presets(&policy.spec));
             }
             if profile.learns_registries() {
                 policy.registries.push(name);

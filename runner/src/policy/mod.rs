@@ -15,11 +15,13 @@
 //! # }
 //! ```
 
+mod env_file;
 mod field;
 mod file;
 mod layers;
 mod learn;
 mod place;
+mod presets;
 mod profile;
 mod registry;
 mod store;
@@ -29,9 +31,11 @@ mod tests;
 
 use std::path::{Path, PathBuf};
 
+pub use self::env_file::read_env_file;
 use self::file::Reader;
 pub use self::layers::{Policy, project_file, user_file};
 pub use self::place::Place;
+pub use self::presets::Preset;
 use self::profile::Profile;
 use self::store::Scope;
 pub(crate) use self::store::{files_in_use, note_in_use};

@@ -6,15 +6,18 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use review::repository::read_small_file;
+use serde_json::Value;
+
 use super::field::Document;
-use super::{Place, Reader, file, registry, store};
+use super::{Place, Preset, Reader, file, registry, store};
 use crate::error::{Error, Result};
-use crate::secrets::{Binding, Site};
-use crate::spec::{Pattern, Setting, Spec};
+use crate::secrets::{Binding, Fetched, Site, placeholder};
+use crate::spec::{Key, Pattern, Setting, Spec};
 use crate::text::display;
 
 /// The profile name that drops the profiles named so far, and the one that the command's name would
@@ -22,6 +25,10 @@ use crate::text::display;
 pub(super) const NONE: &str = "none";
 /// How far into a conversation's file its working folder is looked for.
 const HISTORY_HEAD: u64 = 8 << 10;
+/// The usual host of a provider that has none. What names it counts only if an endpoint replaces it.
+const NO_HOST: &str = "provider.invalid";
+/// Claude Code cuts a longer name.
+const MAX_SLUG: usize = 200;
 
 macro_rules! built_in {
     ($($name:literal),*) => {
@@ -31,8 +38,9 @@ macro_rules! built_in {
 
 /// Chosen by the command's name.
 pub(super) const AGENTS: &[(&str, &str)] =
-    built_in!("aider", "claude", "codex", "gemini", "opencode");
-pub(super) const TOOLS: &[(&str, &str)] = built_in!("apt", "cargo", "github", "npm", "pip");
+    built_in!("aider", "claude", "codex", "copilot", "gemini", "goose", "opencode", "pi", "qwen");
+pub(super) const TOOLS: &[(&str, &str)] =
+    built_in!("apt", "cargo", "github", "go", "gradle", "maven", "npm", "pip", "uv", "yarn");
 
 pub(super) fn is_agent(name: &str) -> bool {
     AGENTS.iter().any(|(agent, _)| *agent == name)
@@ -69,15 +77,31 @@ impl<'a> Profile<'a> {
     }
 
     pub(super) fn learns_registries(&self) -> bool {
-        !self.data.profile.registry_lines.is_empty()
+        let section = &self.data.profile;
+        !section.registry_lines.is_empty() || !section.registry_scripts.is_empty()
     }
 
     /// Its plain settings on this machine, for a run whose other layers are `stated`.
     pub(super) fn settings(&self, stated: &Spec) -> Spec {
         let section = &self.data.profile;
         let mut spec = Spec::default();
-        for setting in self.data.spec.settings().filter_map(|setting| self.adapt(setting, stated)) {
-            spec.add(setting, &self.origin);
+        let mut fetched = BTreeMap::new();
+        for setting in self.data.spec.settings() {
+            for setting in self.adapt(setting, stated, &mut fetched) {
+                spec.add(setting, &self.origin);
+            }
+        }
+        let is_logged_in =
+            spec.secrets().next().is_some() || spec.persisted().any(|it| it.is_file());
+        for port in
+            section.login_ports.iter().filter(|_| !is_logged_in && std::io::stdin().is_terminal())
+        {
+            let is_free = std::net::TcpListener::bind(format!("127.0.0.1:{port}")).is_ok();
+            if let Some(setting) =
+                Key::Publish.parse(format!("{port}:{port}")).ok().filter(|_| is_free)
+            {
+                spec.add(setting, format!("{}: for its login", self.origin));
+            }
         }
         for folder in section.shared_history.iter().filter_map(|path| self.path(path.as_ref())) {
             let origin = format!("{}: another project's conversation", self.origin);
@@ -94,68 +118,181 @@ impl<'a> Profile<'a> {
         spec
     }
 
-    /// What `setting` becomes on this machine, if anything.
-    fn adapt(&self, setting: &Setting, stated: &Spec) -> Option<Setting> {
-        match setting {
-            Setting::Show(path) => self.path(path).filter(|path| path.exists()).map(Setting::Show),
-            Setting::Persist(path) => self.path(path).map(Setting::Persist),
-            Setting::AllowNet(rule) => {
-                let moved = self.endpoint(rule.to_string().trim_end_matches(":443"));
-                Some(Setting::AllowNet(moved.map_or_else(|| rule.clone(), |site| site.net_rule())))
+    /// What it adds to the program's files in a run with `spec`. One that would name the
+    /// placeholder of a variable that is no secret there is left out.
+    pub(super) fn presets(&self, spec: &Spec) -> Vec<Preset> {
+        let quoted = |text: &str| Value::from(text).to_string().trim_matches('"').to_owned();
+        let preset = |(path, entries): (&String, &String)| {
+            let mut text = (entries.replace("{folder}", &quoted(self.place.folder.to_str()?)))
+                .replace("{project}", &quoted(self.place.project.to_str()?))
+                .replace("{folder_name}", &self.folder_name());
+            for name in spec.secrets().map(Binding::variable) {
+                let placeholder = placeholder(name);
+                let end = &placeholder[placeholder.len() - 20..];
+                text = text.replace(&format!("{{end of {name}}}"), end);
             }
-            Setting::Secrets(binding) => self.secret(binding, stated).map(Setting::Secrets),
-            other => Some(other.clone()),
+            let mut entries: Value = serde_json::from_str(&text).ok()?;
+            entries.as_object_mut()?.retain(|_, value| !value.to_string().contains("{end of "));
+            Some(Preset { path: self.path(path.as_ref())?, entries })
+        };
+        self.data.profile.presets.iter().filter_map(preset).collect()
+    }
+
+    /// What `setting` becomes on this machine. `fetched` keeps what scripts have printed.
+    fn adapt(
+        &self,
+        setting: &Setting,
+        stated: &Spec,
+        fetched: &mut BTreeMap<String, Option<Fetched>>,
+    ) -> Vec<Setting> {
+        match setting {
+            Setting::Show(path) => {
+                Vec::from_iter(self.path(path).filter(|it| it.exists()).map(Setting::Show))
+            }
+            Setting::Persist(path) => Vec::from_iter(self.path(path).map(Setting::Persist)),
+            Setting::Screen(path) => Vec::from_iter(self.path(path).map(Setting::Screen)),
+            Setting::AllowNet(rule) => {
+                let sites = self.sites(rule.to_string().trim_end_matches(":443")).into_iter();
+                sites
+                    .map(|it| {
+                        Setting::AllowNet(it.map_or_else(|| rule.clone(), |it| it.net_rule()))
+                    })
+                    .collect()
+            }
+            Setting::Secrets(binding) => {
+                let Some(binding) = self.secret(binding, stated, fetched) else {
+                    return Vec::new();
+                };
+                let at = |site: Option<Site>| {
+                    let mut moved = binding.clone();
+                    moved.site = site.unwrap_or(moved.site);
+                    Setting::Secrets(moved)
+                };
+                self.sites(&binding.site.to_string()).into_iter().map(at).collect()
+            }
+            other => vec![other.clone()],
         }
+    }
+
+    fn folder_name(&self) -> String {
+        let is_plain = |name: &String| {
+            !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+        };
+        let mut named = self.data.profile.folder_names.iter().filter_map(|key| self.look_up(key));
+        named.find(is_plain).unwrap_or_else(|| self.folder_sha256())
+    }
+
+    fn folder_sha256(&self) -> String {
+        store::sha256([self.place.folder.as_os_str().as_bytes()])
+    }
+
+    /// The value of a variable, or of `FILE#KEY.KEY` in one of the user's JSON, TOML or YAML files.
+    fn look_up(&self, name: &str) -> Option<String> {
+        let Some((file, keys)) = name.split_once('#') else {
+            return std::env::var(name).ok().filter(|value| !value.is_empty());
+        };
+        let file = self.path(file.as_ref()).filter(|it| registry::is_users_own(it, self.place))?;
+        let text = String::from_utf8(read_small_file(&file)?).ok()?;
+        let text = text.trim_start_matches('\u{feff}');
+        let document: Value = match file.extension()?.to_str()? {
+            "json" => serde_json::from_str(text).ok()?,
+            "toml" => toml::from_str(text).ok()?,
+            _ => {
+                let value =
+                    text.lines().find_map(|line| line.strip_prefix(keys)?.strip_prefix(':'))?;
+                return Some(value.trim().trim_matches(['"', '\'']).to_owned());
+            }
+        };
+        let folder = self.place.folder.to_str()?;
+        let mut keys = keys.split('.').map(|key| if key == "{folder}" { folder } else { key });
+        keys.try_fold(&document, |at, key| at.get(key))?.as_str().map(str::to_owned)
     }
 
     /// Where a path of the profile lies here, unless a symlink in the project diverts it.
     fn path(&self, written: &Path) -> Option<PathBuf> {
         let Place { folder, project, .. } = self.place;
-        let written = PathBuf::from(
-            (written.to_str()?)
-                .replace("{folder_slug}", &slug(folder))
-                .replace("{folder_sha256}", &store::sha256([folder.as_os_str().as_bytes()])),
-        );
+        let mut written = written.to_str()?.to_owned();
+        if written.contains('{') {
+            let dashed =
+                folder.to_string_lossy().trim_start_matches('/').replace(['/', '\\', ':'], "-");
+            written = (written.replace("{folder_slug}", &slug(folder)))
+                .replace("{folder_sha256}", &self.folder_sha256());
+            if written.contains("{folder_name}") {
+                written = written.replace("{folder_name}", &self.folder_name());
+            }
+            written = written.replace("{folder_dashed}", &dashed);
+        }
+        let written = PathBuf::from(written);
         let moved = overrides(&self.data.profile.moved).find_map(|(usual, moved)| {
-            Some(Path::new(&moved).join(written.strip_prefix(usual).ok()?))
+            Some(Path::new(&moved).join(written.strip_prefix(usual).ok()?).components().collect())
         });
         let path = self.place.expand(moved.unwrap_or(written), project);
         (!self.place.is_diverted(&path)).then_some(path)
     }
 
-    /// The server that the user has put in place of `host`.
-    fn endpoint(&self, host: &str) -> Option<Site> {
-        let (_, url) = overrides(&self.data.profile.endpoints).find(|(usual, _)| *usual == host)?;
-        Site::of_url(url.to_str()?)
+    /// The servers that the program reaches for `host`, with `None` for that itself.
+    fn sites(&self, host: &str) -> Vec<Option<Site>> {
+        let named = |table: &BTreeMap<String, String>| -> Vec<Site> {
+            let names = table.iter().filter(|(_, usual)| *usual == host);
+            names.filter_map(|(name, _)| Site::of_url(&self.look_up(name)?)).collect()
+        };
+        let mut sites: Vec<_> = named(&self.data.profile.endpoints).into_iter().map(Some).collect();
+        sites.extend((sites.is_empty() && host != NO_HOST).then_some(None));
+        sites.extend(named(&self.data.profile.other_endpoints).into_iter().map(Some));
+        sites
     }
 
-    /// The secret as it applies here. `None` if the variable is unset, or another layer passes or
-    /// sets it.
-    fn secret(&self, binding: &Binding, stated: &Spec) -> Option<Binding> {
-        let variable = binding.variable.clone();
-        std::env::var_os(&variable).filter(|value| !value.is_empty())?;
+    /// `None` if the secret has no value here, or another layer passes or sets its variable.
+    fn secret(
+        &self,
+        binding: &Binding,
+        stated: &Spec,
+        fetched: &mut BTreeMap<String, Option<Fetched>>,
+    ) -> Option<Binding> {
+        let (variable, mut binding) = (&binding.variable, binding.clone());
         let set = stated.set_variables().map(|assignment| &assignment.name);
-        let is_stated = stated.passed_variables().chain(set).any(|name| **name == *variable);
-        let site = self.endpoint(&binding.site.to_string()).unwrap_or_else(|| binding.site.clone());
-        (!is_stated).then_some(Binding { variable, site })
+        if stated.passed_variables().chain(set).any(|name| **name == **variable) {
+            return None;
+        } else if self.look_up(variable).is_none() {
+            let script = self.data.profile.secret_scripts.get(variable)?;
+            let fetch = || {
+                let value = String::from_utf8(registry::run_script(script, self.place)?).ok()?;
+                value.lines().next().filter(|it| !it.trim().is_empty()).map(|it| Fetched(it.into()))
+            };
+            binding.fetched = Some(fetched.entry(variable.clone()).or_insert_with(fetch).clone()?);
+        }
+        Some(binding)
     }
 }
 
-/// For each variable in `table` that is set: the default that it overrides, and its value.
+/// For each variable in `table` that is set: the default that it overrides, and its value with any
+/// path that follows its name.
 fn overrides(table: &BTreeMap<String, String>) -> impl Iterator<Item = (&str, OsString)> {
-    table.iter().filter_map(|(variable, usual)| {
-        Some((usual.as_str(), std::env::var_os(variable).filter(|value| !value.is_empty())?))
+    table.iter().filter_map(|(name, usual)| {
+        let (variable, rest) = name.split_at(name.find('/').unwrap_or(name.len()));
+        let mut value = std::env::var_os(variable).filter(|value| !value.is_empty())?;
+        value.push(rest);
+        Some((usual.as_str(), value))
     })
 }
 
-/// A folder's name among Claude Code's projects, which counts in UTF-16 units.
+/// A folder's name among Claude Code's projects, which counts in UTF-16 units. One that is cut ends
+/// in Java's hash of the path, in base 36.
 fn slug(folder: &Path) -> String {
-    let plain = |unit| u8::try_from(unit).ok().filter(u8::is_ascii_alphanumeric);
-    folder
-        .to_string_lossy()
-        .encode_utf16()
-        .map(|unit| plain(unit).map_or('-', char::from))
-        .collect()
+    let units: Vec<u16> = folder.to_string_lossy().encode_utf16().collect();
+    let plain =
+        |&unit| u8::try_from(unit).ok().filter(u8::is_ascii_alphanumeric).map_or('-', char::from);
+    let slug: String = units.iter().take(MAX_SLUG).map(plain).collect();
+    if units.len() <= MAX_SLUG {
+        return slug;
+    }
+    let hash =
+        units.iter().fold(0_i32, |hash, &unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
+    let rests = std::iter::successors(Some(hash.unsigned_abs()), |rest| {
+        Some(rest / 36).filter(|&it| it > 0)
+    });
+    let digits: Vec<char> = rests.filter_map(|rest| char::from_digit(rest % 36, 36)).collect();
+    format!("{slug}-{}", String::from_iter(digits.iter().rev()))
 }
 
 /// The files below `folder` that do not begin by naming a working folder in `project`.
@@ -173,4 +310,14 @@ fn others_history(folder: &Path, project: &Path) -> impl Iterator<Item = PathBuf
         .filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()))
         .map(ignore::DirEntry::into_path)
         .filter(move |path| !is_own(path))
+}
+
+#[cfg(test)]
+mod tests {
+    /// The end is what Claude Code 2.1.358 gave this folder.
+    #[test]
+    fn a_long_slug_is_cut() {
+        let slug = super::slug(format!("/tmp/{:0120}/é{:0120}", 0, 1).as_ref());
+        assert_eq!(slug.split_at(super::MAX_SLUG).1, "-m5vtdu");
+    }
 }

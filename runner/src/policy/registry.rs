@@ -45,21 +45,29 @@ pub(super) fn learn(
         note(&read_small_file(&path).unwrap_or_default(), &words, display(&path));
     }
     for command in &profile.registry_commands {
-        note(&ask_client(command, place).unwrap_or_default(), &words, format!("`{command}`"));
+        let output = ask_client(&command.split_whitespace().collect::<Vec<_>>(), place);
+        note(&output.unwrap_or_default(), &words, format!("`{command}`"));
+    }
+    for script in &profile.registry_scripts {
+        note(&run_script(script, place).unwrap_or_default(), &[""], "its client".to_owned());
     }
     found
 }
 
 /// Whether `path` lies outside the project, where no guest can have written it. If the project
 /// holds the home folder any path counts, since a commit holds the user's settings files back.
-fn is_users_own(path: &Path, place: &Place) -> bool {
+pub(super) fn is_users_own(path: &Path, place: &Place) -> bool {
     let holds_home = place.home.as_ref().is_some_and(|home| home.starts_with(&place.project));
     let is_inside = |path: &Path| path.starts_with(&place.project);
     path.is_absolute() && (holds_home || !is_inside(path) && !is_inside(&vfs::view::resolve(path)))
 }
 
+pub(super) fn run_script(script: &str, place: &Place) -> Option<Vec<u8>> {
+    ask_client(&["/bin/sh", "-c", script], place)
+}
+
 /// What a client prints when it runs away from the project, if it is installed and answers.
-fn ask_client(command: &str, place: &Place) -> Option<Vec<u8>> {
+fn ask_client(command: &[&str], place: &Place) -> Option<Vec<u8>> {
     // An option such as `--require=FILE` can name the project, and make the client load its code.
     let is_clean = |name: &OsStr, value: &OsStr| {
         let project = place.project.as_os_str().as_bytes();
@@ -71,8 +79,8 @@ fn ask_client(command: &str, place: &Place) -> Option<Vec<u8>> {
     };
     let search_path = std::env::var_os("PATH")?;
     let folders = std::env::split_paths(&search_path).filter(|path| is_users_own(path, place));
-    let mut words = command.split_whitespace();
-    let mut child = Command::new(words.next()?)
+    let (program, words) = command.split_first()?;
+    let mut child = Command::new(program)
         .args(words)
         .current_dir("/")
         .env_clear()
@@ -100,7 +108,7 @@ fn ask_client(command: &str, place: &Place) -> Option<Vec<u8>> {
 
 /// The servers of the URLs on lines that hold one of `words` and are no comment.
 pub(super) fn sites_in(text: &str, words: &[&str]) -> Vec<Site> {
-    let is_edge = |c: char| c.is_whitespace() || "\"'(),=+".contains(c);
+    let is_edge = |c: char| c.is_whitespace() || "\"'(),=+<>|".contains(c);
     text.lines()
         .map(|line| line.split(" #").next().unwrap_or(line).trim_start())
         .filter(|line| {

@@ -1,5 +1,6 @@
 //! A sandbox's settings, and how they become a view and an overlay.
 
+mod explain;
 mod isolation;
 mod tracked;
 mod view;
@@ -13,10 +14,12 @@ use nix::unistd::{getegid, geteuid};
 use sentry::protocol::{Config, NOTICE_PATH, Strace};
 use vfs::view::resolve;
 
+pub use self::explain::Explanation;
+use self::view::Built;
 use super::environment::Environment;
 use super::join::{CommandDefaults, JoinListener};
 use super::link::{Link, Observers, TraceSink};
-use super::{Sandbox, notice};
+use super::{Sandbox, accounts, notice};
 use crate::ask::{self, Question, Questions};
 use crate::audit::record::{self, Routes, Start};
 use crate::audit::{Inspector, Recorder};
@@ -26,6 +29,7 @@ use crate::network::{Asking, Network, Uplink};
 use crate::overlay::{Bytes, LockedOverlay, Metadata, Overlay, Run};
 use crate::persist::Copier;
 use crate::policy::{self, Place, Policy};
+use crate::secrets::SshAgent;
 use crate::spec::{Assignment, Key, Pattern, Setting, Spec, Value};
 use crate::state::State;
 use crate::text::display;
@@ -241,6 +245,15 @@ impl Builder {
             self.spec.narrow(&resumed.restrictions()?);
         }
         self.check_named_paths(&state, &place)?;
+        // The agent's socket is this run's alone, so it is left out of the settings that are kept.
+        let mut lasting = None;
+        let ssh_agent = self.spec.is_on(Key::SshAgent).then(|| SshAgent::start(&self.spec, &place));
+        let ssh_agent = ssh_agent.transpose()?;
+        if let Some(SshAgent { socket, .. }) = &ssh_agent {
+            lasting = Some(self.spec.clone());
+            self.spec.add(Setting::AllowSocket(socket.clone()), ORIGIN);
+            self.spec.add(Setting::SetEnv(Assignment::new("SSH_AUTH_SOCK", socket)), ORIGIN);
+        }
         let (cgroup, limits) = self.spec.limits().divide()?;
         let (strace, trace) = self.strace.take().unzip();
         let uplink = Arc::new(Uplink::open(&self.spec, &place, self.asking())?);
@@ -259,9 +272,11 @@ impl Builder {
             environment.withheld.retain(|name| !environment.variables.contains_key(name));
         }
         let root = self.spec.root().copied().unwrap_or_else(|| geteuid().is_root());
-        let persisted: Vec<PathBuf> =
-            self.spec.persisted().map(|path| resolve(&place.absolute(path))).collect();
-        let (mut view, users_rules) = self.view(&state, &place, &environment, &persisted)?;
+        let persisted = self.persisted(&place);
+        let Built { mut view, users_rules, needed, mut warnings } =
+            self.view(&state, &place, &environment, &persisted)?;
+        warnings.extend_from_slice(&uplink.warnings);
+        environment.variables.extend(needed.into_iter().map(|name| (name, OsString::new())));
         // Shells stat OLDPWD as they start. Outside the project that would be logged as a refusal.
         let is_elsewhere = |folder: &OsString| !Path::new(folder).starts_with(&view.project);
         environment.variables.retain(|name, value| name != "OLDPWD" || !is_elsewhere(value));
@@ -285,7 +300,10 @@ impl Builder {
         if self.spec.rootfs().is_some() {
             net.hosts_file = Some(IMAGE_HOSTS.to_owned());
         }
+        let mut files = accounts::files(&view, root);
+        files.extend(ssh_agent.as_ref().map(SshAgent::hosts_file));
         let config = Config {
+            files,
             notice: notice::text(&view, &shown, &self.spec, questions.is_some()),
             store: overlay.store().into(),
             view,
@@ -306,7 +324,7 @@ impl Builder {
             }
             // Not earlier: a requirement that this host fails must not stay with the overlay.
             if !(self.is_anonymous && is_resumed) {
-                overlay.record_spec(&self.spec)?;
+                overlay.record_spec(lasting.as_ref().unwrap_or(&self.spec))?;
             }
             Ok((has_landlock, Arc::new(Recorder::start(&state, first_line, inspector, copy)?)))
         });
@@ -315,7 +333,9 @@ impl Builder {
                 link.control.recorder.get_or_init(|| Arc::clone(&recorder));
                 uplink.set_observer(Arc::clone(&recorder), questions);
                 uplink.attach(&link.control);
-                let copier = Copier::start(&mut overlay, &persisted)?;
+                ssh_agent.iter().for_each(|agent| agent.log_to(Arc::clone(&recorder)));
+                let screened = self.spec.screened().map(|path| resolve(&place.absolute(path)));
+                let copier = Copier::start(&mut overlay, &persisted, &Vec::from_iter(screened))?;
                 if self.is_anonymous {
                     // If a power cut lost the records, no user would be there to confirm the
                     // overlay's project.
@@ -337,6 +357,8 @@ impl Builder {
                     environment,
                     has_landlock,
                     cgroup,
+                    warnings,
+                    _ssh_agent: ssh_agent,
                 })
             }
             Err(error) => {
@@ -380,7 +402,9 @@ impl Builder {
         let passed = self.spec.passed_variables().map(|name| (name.clone(), None));
         let set = self.spec.set_variables().filter(|assignment| assignment.value.is_some());
         let set = set.map(|Assignment { name, value }| (name.clone(), value.clone()));
-        [notice].into_iter().chain(passed).chain(set).collect()
+        // The vault puts placeholders in these, and wherever their values are repeated.
+        let secrets = self.spec.secrets().map(|binding| (binding.variable().into(), None));
+        [notice].into_iter().chain(secrets).chain(passed).chain(set).collect()
     }
 
     fn first_line(&self, overlay: &Overlay, shown: &[PathBuf]) -> Start {

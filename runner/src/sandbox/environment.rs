@@ -2,69 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-/// A name with one of these words, between underscores, holds a credential.
-const SECRET_WORDS: &[&str] = &[
-    "AUTH",
-    "AUTHORIZATION",
-    "BEARER",
-    "COOKIE",
-    "CREDS",
-    "DSN",
-    "JWT",
-    "KEY",
-    "KEYS",
-    "PASS",
-    "PAT",
-    "PW",
-    "PWD",
-    "WEBHOOK",
-];
+use vfs::view::credentials::{holds_credential, is_secret_setting, is_secret_variable, is_token};
 
-/// So does a name with a word that ends in one of these, as `PGPASSWORD` does.
-const SECRET_ENDINGS: &[&str] = &[
-    "ACCESSKEY",
-    "APIKEY",
-    "CREDENTIAL",
-    "CREDENTIALS",
-    "PASSPHRASE",
-    "PASSWD",
-    "PASSWORD",
-    "PRIVATEKEY",
-    "SECRET",
-    "SECRETKEY",
-    "SECRETS",
-    "TOKEN",
-];
-
-/// Names that read like credentials and are not.
-const HARMLESS: &[&str] = &["PWD", "COREPACK_INTEGRITY_KEYS"];
+/// Names that read like credentials, or whose values do, and are not.
+const HARMLESS: &[&str] = &["COREPACK_INTEGRITY_KEYS", "LS_COLORS", "OLDPWD", "PATH", "PWD"];
 
 /// Vault sessions, whose names end in an account's.
 const SECRET_NAME_PREFIXES: &[&str] = &["BW_SESSION", "OP_SESSION_"];
 
-/// How well-known kinds of token begin.
-const TOKEN_PREFIXES: &[&str] = &[
-    "AIza",
-    "AKIA",
-    "ASIA",
-    "eyJ",
-    "gho_",
-    "ghp_",
-    "ghs_",
-    "ghu_",
-    "github_pat_",
-    "glpat-",
-    "hf_",
-    "npm_",
-    "pypi-",
-    "sk-",
-    "sk_live_",
-    "xoxb-",
-    "xoxp-",
+/// Tools that load a folder's variables keep copies of them, packed, under names that start so.
+#[rustfmt::skip]
+const COPY_PREFIXES: &[&str] = &[
+    "DIRENV_BACKUP", "DIRENV_DIFF", "DIRENV_DIR", "DIRENV_FILE", "DIRENV_WATCHES", "__MISE_DIFF",
+    "__MISE_SESSION", "__MISE_WATCH", "__RTX_DIFF", "__SHADOWENV_DATA",
 ];
-const MIN_TOKEN_LENGTH: usize = 20;
+
+/// A shorter value may turn up in another by chance.
+const MIN_SEARCHED_LENGTH: usize = 12;
 
 /// Variables that lead to a service of the host. None is reachable from inside, and programs do
 /// better to find the variable unset than the service gone.
@@ -105,22 +62,58 @@ impl Environment {
         named: &[(OsString, Option<OsString>)],
     ) -> Self {
         let mut environment = Self::default();
+        let is_named = |name: &OsStr| named.iter().any(|(wanted, _)| wanted == name);
+        let mut secrets = Vec::new();
         for (name, value) in inherited {
-            let upper = name.to_string_lossy().to_ascii_uppercase();
-            if named.iter().any(|(wanted, _)| *wanted == name) {
-                environment.variables.insert(name, value);
-            } else if refers_to_host(&upper) {
-                tracing::debug!(?name, "variable refers to the host; dropped");
-            } else if is_secret_name(&upper) || is_secret_value(&value) {
-                environment.withheld.push(name);
-            } else {
-                environment.variables.insert(name, value);
+            match why_left_out(&name, &value).filter(|_| !is_named(&name)) {
+                None => drop(environment.variables.insert(name, value)),
+                Some(Cause::Host | Cause::Copy) => tracing::debug!(?name, "variable dropped"),
+                Some(Cause::Name | Cause::Value) => {
+                    environment.withheld.push(name);
+                    secrets.push(value);
+                }
             }
         }
+        // Paths and addresses are often repeated, and are no secret in themselves.
+        secrets.retain(|it| it.len() >= MIN_SEARCHED_LENGTH && is_random(it.as_bytes()));
+        let repeats = |name: &OsString, value: &mut OsString| {
+            let has =
+                |it: &OsString| memchr::memmem::find(value.as_bytes(), it.as_bytes()).is_some();
+            !is_named(name) && !HARMLESS.iter().any(|it| name == it) && secrets.iter().any(has)
+        };
+        let repeating: Vec<_> = environment.variables.extract_if(.., repeats).collect();
+        environment.withheld.extend(repeating.into_iter().map(|(name, _)| name));
+        environment.renumber_git_settings();
         let values = named.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?)));
         environment.variables.extend(values);
         environment.withheld.sort();
         environment
+    }
+
+    /// Git refuses to start if one of its numbered settings lacks a half, so it loses both.
+    fn renumber_git_settings(&mut self) {
+        let count = self.variables.get(OsStr::new("GIT_CONFIG_COUNT"));
+        let Some(count) = count.and_then(|it| it.to_str()?.trim().parse::<usize>().ok()) else {
+            return;
+        };
+        let names =
+            |number| ["KEY", "VALUE"].map(|it| OsString::from(format!("GIT_CONFIG_{it}_{number}")));
+        let mut kept = 0;
+        for number in 0..count.min(self.variables.len() + self.withheld.len()) {
+            let [Some(key), Some(value)] = names(number).map(|it| self.variables.remove(&it))
+            else {
+                continue;
+            };
+            if is_secret_setting(key.as_bytes())
+                && holds_credential(&[key.as_bytes(), value.as_bytes()].join(&b'='))
+            {
+                self.withheld.extend(names(number).into_iter().last());
+            } else {
+                self.variables.extend(names(kept).into_iter().zip([key, value]));
+                kept += 1;
+            }
+        }
+        self.variables.insert("GIT_CONFIG_COUNT".into(), kept.to_string().into());
     }
 
     /// Only `named` and the `kept` ones, on top of a standard `PATH` and of `home`.
@@ -140,35 +133,57 @@ impl Environment {
     }
 }
 
-/// Proxies have many spellings, such as `PIP_PROXY` and `npm_config_https_proxy`.
-fn refers_to_host(name: &str) -> bool {
-    HOST_SERVICES.contains(&name) || TEMPORARY_FOLDERS.contains(&name) || name.ends_with("_PROXY")
+/// Why a guest does not inherit a variable.
+#[derive(Clone, Copy)]
+pub(crate) enum Cause {
+    Host,
+    Copy,
+    Name,
+    Value,
 }
 
-fn is_secret_name(name: &str) -> bool {
-    // Git refuses to start when GIT_CONFIG_COUNT promises a key that is missing.
-    if HARMLESS.contains(&name) || name.starts_with("GIT_CONFIG_KEY_") {
-        return false;
+impl Cause {
+    pub(crate) fn text(self) -> &'static str {
+        match self {
+            Cause::Host => "it leads to something of the host's that is out of reach",
+            Cause::Copy => "it holds copies of other variables",
+            Cause::Name => "its name is that of a credential",
+            Cause::Value => "its value seems to hold a credential",
+        }
     }
-    SECRET_NAME_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-        || name.split(|c: char| !c.is_ascii_alphabetic()).any(|word| {
-            SECRET_WORDS.contains(&word) || SECRET_ENDINGS.iter().any(|end| word.ends_with(end))
-        })
 }
 
-fn is_secret_value(value: &OsStr) -> bool {
-    let value = value.to_string_lossy();
-    let is_token = value.len() >= MIN_TOKEN_LENGTH
-        && TOKEN_PREFIXES.iter().any(|prefix| value.starts_with(prefix))
-        && value.chars().all(|c| c.is_ascii_alphanumeric() || "-_.=".contains(c));
-    let has_url_password = value.split("://").skip(1).any(|rest| {
-        let authority = rest.split(['/', ' ']).next().unwrap_or_default();
-        authority.rsplit_once('@').is_some_and(|(user, _)| user.contains(':'))
-    });
-    let lower = value.to_ascii_lowercase();
-    is_token
-        || has_url_password
-        || ["private key-----", "password=", "authorization:"].iter().any(|s| lower.contains(s))
+pub(crate) fn why_left_out(name: &OsStr, value: &OsStr) -> Option<Cause> {
+    let (name, value) = (&*name.to_string_lossy().to_ascii_uppercase(), value.as_bytes());
+    let starts_with_any = |prefixes: &[&str]| prefixes.iter().any(|it| name.starts_with(it));
+    // Bundler has a login for each host, and OpenTelemetry its key in a header of any name.
+    let is_login = name.starts_with("BUNDLE_") && name.contains("__") && is_random(value)
+        || name.starts_with("OTEL_") && name.ends_with("_HEADERS");
+    let is_secret_name = starts_with_any(SECRET_NAME_PREFIXES)
+        || is_secret_variable(name.as_bytes()) && !name.starts_with("GIT_CONFIG_KEY_");
+    // Proxies have many spellings, such as `PIP_PROXY` and `npm_config_https_proxy`.
+    if HOST_SERVICES.contains(&name)
+        || TEMPORARY_FOLDERS.contains(&name)
+        || name.ends_with("_PROXY")
+    {
+        Some(Cause::Host)
+    } else if starts_with_any(COPY_PREFIXES) {
+        Some(Cause::Copy)
+    } else if HARMLESS.contains(&name) {
+        None
+    } else if is_secret_name || is_login {
+        Some(Cause::Name)
+    } else {
+        (is_token(value) || holds_credential(value)).then_some(Cause::Value)
+    }
+}
+
+/// Whether `value` could be a token or a login, and is no path, address, option or switch.
+fn is_random(value: &[u8]) -> bool {
+    value.len() > "false".len()
+        && !value.starts_with(b"/")
+        && !value.starts_with(b"-")
+        && memchr::memmem::find(value, b"://").is_none()
 }
 
 #[cfg(test)]
@@ -192,6 +207,10 @@ mod tests {
             "OP_SESSION_me",
             "TOKEN2",
             "SSH_AUTH_SOCK",
+            "SSHPASS",
+            "DIRENV_DIFF",
+            "__MISE_DIFF",
+            "OTEL_EXPORTER_OTLP_HEADERS",
         ] {
             assert!(!passes(name, "x"), "{name}");
         }
@@ -203,6 +222,34 @@ mod tests {
         assert!(!passes("X", "ghp_dummydummydummydummydummy"));
         assert!(!passes("X", "-----BEGIN RSA PRIVATE KEY-----\ndummy"));
         assert!(passes("DATABASE_URL", "postgres://me@db:5432/app"));
+        for value in
+            ["Server=a;Pwd=dummy", "AccountName=a;AccountKey=dummy", "https://dummy@a.test"]
+        {
+            assert!(!passes("X", value), "{value}");
+        }
+        assert!(!passes("BUNDLE_GEMS__TEST", "me:dummy") && passes("BUNDLE_BUILD__A", "--with-b"));
+    }
+
+    #[test]
+    fn a_repeated_credential_and_a_git_setting_with_one_are_withheld() {
+        let inherited = [
+            ("A_KEY", "dummy-0123456789"),
+            ("OPTIONS", "-k dummy-0123456789"),
+            ("GIT_CONFIG_COUNT", "3"),
+            ("GIT_CONFIG_KEY_0", "http.extraHeader"),
+            ("GIT_CONFIG_VALUE_0", "X-Any: dummy"),
+            ("GIT_CONFIG_KEY_1", "url.https://me:dummy@a.test/.insteadOf"),
+            ("GIT_CONFIG_VALUE_1", "https://a.test/"),
+            ("GIT_CONFIG_KEY_2", "user.name"),
+            ("GIT_CONFIG_VALUE_2", "Ada"),
+        ];
+        let pair = |(name, value): (&str, &str)| (OsString::from(name), OsString::from(value));
+        let kept = [
+            ("GIT_CONFIG_COUNT", "1"),
+            ("GIT_CONFIG_KEY_0", "user.name"),
+            ("GIT_CONFIG_VALUE_0", "Ada"),
+        ];
+        assert_eq!(Environment::new(inherited.map(pair), &[]).variables, kept.map(pair).into());
     }
 
     #[test]
@@ -215,6 +262,7 @@ mod tests {
             "KEYTIMEOUT",
             "TOKENIZERS_PARALLELISM",
             "MAX_TOKENS",
+            "GIT_ASKPASS",
         ] {
             assert!(passes(name, "x"), "{name}");
         }

@@ -66,20 +66,15 @@ impl GitLauncher {
         let (overlay, home) = (&self.overlay, crate::state::home());
         let mut view = overlay.view()?;
         if view.image().is_some() {
-            let inputs = ViewInputs {
-                project: overlay.project(),
-                home: home.as_deref(),
-                variables: &Default::default(),
-                programs: &[],
-                shown: &[],
-                tracked: &[],
-            };
+            let inputs = ViewInputs::bare(overlay.project(), home.as_deref(), &[]);
             view = anonymous_view(&inputs, Path::new("/home/sandbox"));
             if !overlay.is_anonymous().unwrap_or_default() {
-                show_git_folder(&mut view);
+                show_git_folder(&mut view, overlay.state());
             }
             view.hide(overlay.state().path());
         }
+        // Git rewrites the repository's settings here, and the result goes to the host.
+        view.stop_redacting();
         if geteuid().is_root() {
             view.appear_as_root(0, getegid().as_raw());
         }
@@ -107,6 +102,7 @@ impl GitLauncher {
             group: vfs::Group::default(),
             net: uplink.config(),
             notice: String::new(),
+            files: Vec::new(),
             root: geteuid().is_root(),
             strace: Strace::Off,
             limits,

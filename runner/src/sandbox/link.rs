@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use sentry::protocol::{CommandId, Config, Event, Limit, Request};
 use tokio::sync::{mpsc, oneshot};
 
-use super::task_files;
+use super::broker::Broker;
 use crate::audit::Recorder;
 use crate::error::{Context, Error, Result};
 use crate::lock::Lock;
@@ -42,6 +42,7 @@ pub(crate) struct Control {
     pub(super) recorder: OnceLock<Arc<Recorder>>,
     /// Set before the first command starts, if there are secrets.
     pub(super) vault: OnceLock<Arc<Vault>>,
+    broker: OnceLock<Broker>,
 }
 
 #[derive(Default)]
@@ -55,8 +56,16 @@ struct Routes {
 
 impl Control {
     fn new(channel: sentry::Channel<Request, Event>, routes: Routes) -> Arc<Control> {
-        let (reached, sentry, recorder, vault) = Default::default();
-        Arc::new(Control { channel, routes: Mutex::new(routes), reached, sentry, recorder, vault })
+        let (reached, sentry, recorder, vault, broker) = Default::default();
+        Arc::new(Control {
+            channel,
+            routes: Mutex::new(routes),
+            reached,
+            sentry,
+            recorder,
+            vault,
+            broker,
+        })
     }
 
     /// For a sandbox of another process, which stands in for the sentry on `stream`.
@@ -147,13 +156,11 @@ impl Control {
                     reached.retain(|&known| known != limit);
                     reached.push(limit);
                 }
-                Event::OpenTaskFile { tid, file, also_read } => {
-                    let open = |&sentry| task_files::open_for_writing(sentry, tid, file, also_read);
-                    let opened = self.sentry.get().and_then(open);
-                    let _ = self.send(
-                        &Request::TaskFileOpened,
-                        opened.as_ref().map(AsFd::as_fd).as_slice(),
-                    );
+                Event::Open(wanted) => {
+                    let parts = self.broker.get().zip(self.sentry.get());
+                    let opened = parts.and_then(|(broker, &sentry)| broker.open(sentry, wanted));
+                    let _ =
+                        self.send(&Request::Opened, opened.as_ref().map(AsFd::as_fd).as_slice());
                 }
                 Event::Trace(line) => {
                     if let Some(Observers { trace: Some(trace), .. }) = &mut observers {
@@ -248,6 +255,7 @@ impl Link {
         config: Config,
         lock: Option<&Lock>,
     ) -> Result<(bool, i32)> {
+        self.control.broker.get_or_init(|| Broker::new(config.view.clone()));
         self.control
             .send(&Request::Configure(Box::new(config)), lock.map(Lock::as_fd).as_slice())?;
         (&mut self.ready).await.map_err(|_| self.control.ending())

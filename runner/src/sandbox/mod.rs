@@ -1,5 +1,7 @@
 //! A running sandbox: one sentry, one locked overlay, and any number of commands.
 
+mod accounts;
+mod broker;
 mod builder;
 mod command;
 mod environment;
@@ -9,13 +11,12 @@ mod join;
 mod link;
 mod notice;
 mod process;
-mod task_files;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use self::builder::Builder;
+pub use self::builder::{Builder, Explanation};
 pub use self::command::Command;
 use self::environment::Environment;
 use self::join::JoinListener;
@@ -29,6 +30,7 @@ use crate::limits::cgroup::Cgroup;
 use crate::network::Uplink;
 use crate::overlay::{LockedOverlay, Overlay};
 use crate::persist::Copier;
+use crate::secrets::SshAgent;
 
 /// A running sandbox. Dropping it kills its processes and keeps its overlay.
 pub struct Sandbox {
@@ -43,6 +45,9 @@ pub struct Sandbox {
     environment: Environment,
     has_landlock: bool,
     cgroup: Option<Cgroup>,
+    warnings: Vec<String>,
+    /// It serves until it is dropped.
+    _ssh_agent: Option<SshAgent>,
 }
 
 /// What a sandbox leaves behind.
@@ -103,7 +108,7 @@ impl Sandbox {
 
     /// What its settings allow that may come as a surprise, a sentence each.
     pub fn warnings(&self) -> &[String] {
-        &self.uplink.warnings
+        &self.warnings
     }
 
     /// The limits that it has reached so far.
@@ -140,8 +145,7 @@ impl Sandbox {
         limits.iter().for_each(|&limit| self.recorder.take_limit(limit));
         let failure = closed.and(copied).err().or_else(|| self.uplink.failure());
         let failure = failure.or(self.recorder.finish());
-        // Warn if the project was moved or replaced during the run. Landlock ties the sentry to the
-        // original folder, so the guest then lost sight of its files.
+        // Warn if the project was moved or replaced during the run.
         self.overlay.check_project(false).unwrap_or_else(|error| tracing::warn!("{error}"));
         let [hidden, unseen] = self.recorder.refused_files();
         Stopped {

@@ -40,6 +40,7 @@ The loopback interface is the sandbox's own, so you can run servers and connect 
 Allowed (a name without a port means ports 80 and 443):{allowed}
 Allowed too, with the real value in place of a variable's placeholder in request headers
 (VARIABLE@HOST):{secrets}
+Git is logged in over HTTPS, with no token in here, to:{git}
 Allowed only these HTTP requests:{requests}
 Denied:{denied}
 {others}
@@ -53,6 +54,7 @@ Mounts, namespaces, ptrace and nested sandboxes are not available, and root has 
         shown = list(shown.iter().map(display)),
         allowed = list(spec.allowed()),
         secrets = list(spec.secrets()),
+        git = list(spec.git_credentials().map(|binding| &binding.site)),
         requests = list(spec.http_rules()),
         denied = list(spec.denied()),
     )

@@ -2,7 +2,7 @@
 //! leaves this process, and the host's authorities, which real servers are verified against.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -20,6 +20,13 @@ use super::BUNDLE_VARIABLES;
 use crate::error::{Error, Result};
 
 const LIFETIME: Duration = Duration::days(365);
+/// Where Debian, Fedora, SUSE and Alpine keep theirs.
+const SYSTEM_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
 /// The only protocol that the relay speaks.
 const HTTP_1: &[u8] = b"http/1.1";
 
@@ -110,15 +117,21 @@ fn params(subject: &str, hosts: Vec<String>) -> Result<CertificateParams, rcgen:
     Ok(params)
 }
 
-/// The system's authorities, and those in the variables that the bundle takes the place of.
+/// The system's authorities, and those in the variables and settings that the bundle takes the
+/// place of.
 fn host_roots() -> Vec<CertificateDer<'static>> {
-    let mut files: Vec<_> = BUNDLE_VARIABLES.iter().filter_map(std::env::var_os).collect();
+    let named = BUNDLE_VARIABLES.iter().filter_map(std::env::var_os).map(PathBuf::from);
+    // With one of these variables, the usual search leaves the system's out.
+    let is_displaced =
+        ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().any(|it| std::env::var_os(it).is_some());
+    let system = SYSTEM_BUNDLES.iter().map(PathBuf::from).find(|it| is_displaced && it.exists());
+    let in_settings = crate::view::named_authorities(crate::state::home().as_deref());
+    let mut files: Vec<_> = named.chain(system).chain(in_settings).collect();
     files.sort();
     files.dedup();
     let mut roots = rustls_native_certs::load_native_certs().certs;
     for file in files {
-        roots
-            .extend(rustls_native_certs::load_certs_from_paths(Some(Path::new(&file)), None).certs);
+        roots.extend(rustls_native_certs::load_certs_from_paths(Some(&file), None).certs);
     }
     roots.sort_unstable_by(|one, other| one.cmp(other));
     roots.dedup();

@@ -10,22 +10,26 @@ mod headers;
 mod mask;
 mod relay;
 mod rules;
+mod ssh;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use gateway::{Flow, Interceptor};
 
 use self::authority::Authority;
-pub(crate) use self::rules::Site;
 pub use self::rules::{Binding, HttpRule};
+pub(crate) use self::rules::{Fetched, Site};
+pub(crate) use self::ssh::{SOCKET_NAME as SSH_AGENT_SOCKET, SshAgent};
 use crate::error::{Error, Result};
 use crate::spec::Spec;
 
+/// How every placeholder begins.
+pub(crate) const PLACEHOLDER_START: &str = "usrun-placeholder-";
 /// Where the guest finds the host's certificate authorities and the run's.
 const BUNDLE_PATH: &str = "/run/usrun-ca-bundle.pem";
 /// Settings for wget, which with GnuTLS heeds none of the variables.
@@ -51,22 +55,38 @@ struct Secret {
     binding: Binding,
     placeholder: String,
     value: String,
+    /// It is added to git's requests, and takes the place of no placeholder.
+    is_for_git: bool,
+    git_user: Option<String>,
+    /// For the one warning that its placeholder was in another header.
+    is_misplaced: Once,
+}
+
+/// What a guest holds in place of the variable `name`. It is the same in every run, so that a
+/// resumed overlay's copies still work.
+pub(crate) fn placeholder(name: &str) -> String {
+    format!("{PLACEHOLDER_START}{name}-only")
 }
 
 impl Secret {
-    fn from_env(binding: Binding) -> Result<Secret> {
+    fn from_env(binding: &Binding, is_for_git: bool) -> Result<Secret> {
         let name = &binding.variable;
-        let value = std::env::var(name).unwrap_or_default().trim().to_owned();
+        let value = binding.fetched.as_ref().map(|fetched| fetched.0.clone());
+        let value = value.or_else(|| std::env::var(name).ok()).unwrap_or_default();
+        let value = value.trim();
         let problem = if value.is_empty() {
             "is not set; export it first"
         } else if value.contains(char::is_control) {
             "holds a line break or a control character, which no HTTP header can"
         } else {
-            // The same in every run, so that a resumed overlay's copies still work.
+            let login = value.split_once(':').filter(|_| is_for_git);
             return Ok(Secret {
-                placeholder: format!("usrun-placeholder-{name}-only"),
-                binding,
-                value,
+                placeholder: placeholder(name),
+                binding: binding.clone(),
+                value: login.map_or(value, |(_, token)| token).to_owned(),
+                is_for_git,
+                git_user: login.map(|(user, _)| user.to_owned()),
+                is_misplaced: Once::new(),
             });
         };
         Err(Error::BadOption(format!("the secret {name} {problem}")))
@@ -83,8 +103,9 @@ pub(crate) struct Vault {
 impl Vault {
     /// Takes the values from this process's environment. With nothing to do, there is no vault.
     pub(crate) fn open(spec: &Spec) -> Result<Option<Arc<Vault>>> {
-        let secrets: Vec<Secret> =
-            spec.secrets().cloned().map(Secret::from_env).collect::<Result<_>>()?;
+        let for_git = spec.git_credentials().map(|binding| Secret::from_env(binding, true));
+        let others = spec.secrets().map(|binding| Secret::from_env(binding, false));
+        let secrets: Vec<Secret> = for_git.chain(others).collect::<Result<_>>()?;
         let rules: Vec<HttpRule> = spec.http_rules().cloned().collect();
         if secrets.is_empty() && rules.is_empty() {
             return Ok(None);
@@ -109,8 +130,13 @@ impl Vault {
     /// Puts the placeholders into a guest's environment, also where other variables repeat a value.
     pub(crate) fn disguise(&self, variables: &mut BTreeMap<OsString, OsString>) {
         variables.values_mut().for_each(|value| self.conceal(value));
-        for Secret { binding, placeholder, .. } in &self.secrets {
-            variables.insert(binding.variable.clone().into(), placeholder.into());
+        for Secret { binding, placeholder, is_for_git, .. } in &self.secrets {
+            let name = OsString::from(&binding.variable);
+            if *is_for_git {
+                variables.remove(&name)
+            } else {
+                variables.insert(name, placeholder.into())
+            };
         }
         variables.extend(BUNDLE_VARIABLES.map(|name| (name.into(), BUNDLE_PATH.into())));
         variables.insert("SYSTEM_WGETRC".into(), WGETRC_PATH.into());

@@ -143,7 +143,7 @@ impl Relay<'_> {
         if let Err(reason) = self.check(&request) {
             return Ok(forbidden(&self.refusals.refuse(reason).to_string()));
         }
-        let mut values = headers::substitute(request.headers_mut(), &self.secrets);
+        let mut values = headers::substitute(&mut request, &self.secrets);
         if !values.is_empty() {
             // A compressed reply could not be masked.
             request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));

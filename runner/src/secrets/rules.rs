@@ -14,7 +14,7 @@ const METHODS: [&str; 8] = ["*", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "P
 /// One server: `HOST`, `HOST:PORT`, or either after `http://` for one that speaks no TLS.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Site {
-    pub(super) host: String,
+    pub(crate) host: String,
     /// Without one: every port that is allowed.
     port: Option<u16>,
     pub(super) is_plain: bool,
@@ -68,11 +68,30 @@ impl fmt::Display for Site {
     }
 }
 
-/// `NAME@HOST`: a variable whose value only that host receives.
+/// `NAME@HOST`: a variable whose value only that host receives. Each `#HEADER` or `?PARAMETER` after
+/// it names a place for the value, in place of the usual headers.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Binding {
     pub(crate) variable: String,
     pub(crate) site: Site,
+    pub(super) slots: Vec<Slot>,
+    /// The value, if a profile has fetched it since the variable is unset.
+    pub(crate) fetched: Option<Fetched>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Slot {
+    Header(String),
+    Query(String),
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Fetched(pub(crate) String);
+
+impl fmt::Debug for Fetched {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("..")
+    }
 }
 
 impl Binding {
@@ -80,6 +99,34 @@ impl Binding {
     pub fn variable(&self) -> &str {
         &self.variable
     }
+
+    pub(super) fn takes_query(&self, parameter: &str) -> bool {
+        let is_named = |slot: &Slot| matches!(slot, Slot::Query(name) if name == parameter);
+        // Google's clients put the key there.
+        self.slots.iter().any(is_named)
+            || self.slots.is_empty()
+                && parameter == "key"
+                && self.site.host.ends_with(".googleapis.com")
+    }
+}
+
+/// Takes the slots off the end of `text`.
+fn split_slots(mut text: &str) -> (&str, Vec<Slot>) {
+    let mut slots = Vec::new();
+    let is_name = |name: &str| {
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+    };
+    while let Some(at) = text.rfind(['#', '?']).filter(|&at| is_name(&text[at + 1..])) {
+        slots.insert(
+            0,
+            match text[at..].split_at(1) {
+                ("#", header) => Slot::Header(header.to_ascii_lowercase()),
+                (_, parameter) => Slot::Query(parameter.to_owned()),
+            },
+        );
+        text = &text[..at];
+    }
+    (text, slots)
 }
 
 impl FromStr for Binding {
@@ -93,7 +140,13 @@ impl FromStr for Binding {
         };
         match text.trim().split_once('@') {
             Some((variable, site)) if is_name(variable) => {
-                Ok(Binding { variable: variable.to_owned(), site: site.parse()? })
+                let (site, slots) = split_slots(site);
+                Ok(Binding {
+                    variable: variable.to_owned(),
+                    site: site.parse()?,
+                    slots,
+                    fetched: None,
+                })
             }
             _ => Err("write NAME@HOST with the name of a variable, as in API_KEY@api.example.org"
                 .to_owned()),
@@ -103,7 +156,11 @@ impl FromStr for Binding {
 
 impl fmt::Display for Binding {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}@{}", self.variable, self.site)
+        write!(f, "{}@{}", self.variable, self.site)?;
+        self.slots.iter().try_for_each(|slot| match slot {
+            Slot::Header(name) => write!(f, "#{name}"),
+            Slot::Query(name) => write!(f, "?{name}"),
+        })
     }
 }
 
@@ -179,6 +236,7 @@ mod tests {
         assert_eq!(clean("KEY@API.Example.test.").unwrap(), "KEY@api.example.test");
         assert_eq!(clean("KEY@https://a.test/v1").unwrap(), "KEY@a.test:443");
         assert_eq!(clean("KEY@http://[::1]:81").unwrap(), "KEY@http://[::1]:81");
+        assert_eq!(clean("KEY@a.test#X-Mine?key").unwrap(), "KEY@a.test#x-mine?key");
         for text in ["KEY", "@a.test", "KEY@*.a.test", "KEY@192.0.2.0/24", "KEY=dummy@a.test"] {
             assert!(!clean(text).unwrap_err().contains("dummy"), "{text}");
         }

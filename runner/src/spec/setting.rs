@@ -141,6 +141,8 @@ settings! {
     Strace(Traced) as strace: Single, "run" "strace", Some("strace");
     /// A file that gets a copy of the audit log.
     Audit(PathBuf) as audit: Single, "run" "audit", Some("audit");
+    /// Whether the caller should let commands set and read the clipboard through its terminal.
+    AllowClipboard(bool) as allows_clipboard: Single, "run" "allow_clipboard", Some("allow-clipboard");
 
     /// An unpacked image that takes the place of the host's files.
     Rootfs(PathBuf) as rootfs: Single, "files" "rootfs", Some("rootfs");
@@ -152,6 +154,8 @@ settings! {
     Hide(Pattern) as hidden: List, "files" "hide", Some("hide");
     /// A path whose changes are copied to the host as they happen.
     Persist(PathBuf) as persisted: List, "files" "persist", Some("persist");
+    /// A path at and below which only an agent's login and conversations are persisted.
+    Screen(PathBuf) as screened: List, "files" "screen", None;
 
     /// The name of a variable that is passed even if it looks like a credential.
     PassEnv(OsString) as passed_variables: List, "env" "pass", Some("env");
@@ -166,6 +170,12 @@ settings! {
     AllowHttp(HttpRule) as http_rules: List, "network" "allow_http", Some("allow-http");
     /// A variable whose value only one host receives.
     Secrets(Binding) as secrets: List, "network" "secrets", Some("secret");
+    /// A variable whose value logs git in to one host. Commands get no placeholder for it.
+    GitCredentials(Binding) as git_credentials: List, "network" "git_credentials", Some("git-credential");
+    /// Whether commands may sign commits, and log in to allowed hosts, through the user's ssh agent.
+    SshAgent(bool) as ssh_agent: Single, "network" "ssh_agent", Some("ssh-agent");
+    /// Whether the addresses that stand for allowed names look public.
+    PublicAddresses(bool) as public_addresses: Single, "network" "public_addresses", None;
     /// The address that is dialled for a name.
     AddHost(HostEntry) as added_hosts: List, "network" "add_host", Some("add-host");
     /// The server at which allowed names are looked up.
@@ -214,7 +224,7 @@ impl Key {
             let name = self.flag().map_or_else(|| self.full_name(), |flag| format!("--{flag}"));
             Error::BadOption(display(match self {
                 // The text may be a credential.
-                Key::Secrets | Key::SetEnv => format!("{name}: {problem}"),
+                Key::Secrets | Key::GitCredentials | Key::SetEnv => format!("{name}: {problem}"),
                 Key::AllowHttp => format!("{name} '{}': {problem}", display(text)),
                 _ => format!("{name} {}: {problem}", display(text)),
             }))

@@ -54,7 +54,7 @@ pub(crate) fn check_symlinks(
 
 /// Whether `link` is among the home folder's settings, which a commit holds back, and not in a
 /// project of its own there.
-fn is_setting(state: &State, home: &Path, project: &Path, link: &Path) -> bool {
+pub(super) fn is_setting(state: &State, home: &Path, project: &Path, link: &Path) -> bool {
     let mut folders = link.ancestors().skip(1).take_while(|folder| *folder != home);
     link.strip_prefix(home).is_ok_and(|rest| rest.as_os_str().as_bytes().starts_with(b"."))
         && !folders.any(|folder| folder == project || state.is_touched(folder))

@@ -2,12 +2,16 @@
 //!
 //! It holds the system folders, the project, and of the rest only programs, toolchains and
 //! harmless settings. Building it scans no tree. What it reads in the project
-//! may come from an earlier guest, so that can show a program at most, never a folder of choice.
+//! may come from an earlier guest or a stranger, so that can show only what is recognisably a program,
+//! an interpreter, a package store or a git folder.
 
+mod git;
 mod links;
 mod places;
 mod programs;
 mod project;
+mod secrets;
+mod settings;
 pub(crate) mod tracked;
 
 use std::collections::BTreeMap;
@@ -15,46 +19,86 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use review::repository::read_small_file;
 use vfs::View;
-use vfs::view::{Reasons, resolve};
+use vfs::view::resolve;
 
 pub(crate) use self::links::{Access, check_symlinks};
+pub(crate) use self::places::is_private_key;
 pub(crate) use self::project::{is_work_tree, project_of, show_git_folder};
+use self::secrets::Settings;
+pub(crate) use self::secrets::tracked_warning;
+pub(crate) use self::settings::{named_authorities, needed_variables};
+use crate::state::State;
 
 /// What a default view is built from.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(crate) struct ViewInputs<'a> {
+    /// `None` for a client's project, which is never given to the host's git.
+    pub(crate) state: Option<&'a State>,
     /// See [`project_of`].
     pub(crate) project: &'a Path,
+    /// The working folder, which is in the project.
+    pub(crate) folder: &'a Path,
     /// The user's home folder.
     pub(crate) home: Option<&'a Path>,
     /// The guest's environment, which names toolchains.
     pub(crate) variables: &'a BTreeMap<OsString, OsString>,
+    /// The user's variables that the guest does not get, since they look like credentials.
+    pub(crate) withheld: &'a [OsString],
     /// Programs that the guest must be able to run wherever they lie.
     pub(crate) programs: &'a [PathBuf],
     /// Paths that the user asked to show. Naming a credential shows it; naming a folder above
     /// one does not.
     pub(crate) shown: &'a [PathBuf],
-    /// The `.env` files to show because git tracks them.
+    /// Those of them that the guest's changes are copied to.
+    pub(crate) persisted: &'a [PathBuf],
+    /// The `.env` files and settings to show whole because git tracks them.
     pub(crate) tracked: &'a [PathBuf],
+    pub(crate) has_ssh_agent: bool,
 }
 
-impl ViewInputs<'_> {
+impl<'a> ViewInputs<'a> {
+    /// For a view that takes nothing from the user's variables or the project's files.
+    pub(crate) fn bare(project: &'a Path, home: Option<&'a Path>, shown: &'a [PathBuf]) -> Self {
+        static NO_VARIABLES: BTreeMap<OsString, OsString> = BTreeMap::new();
+        ViewInputs {
+            state: None,
+            project,
+            folder: project,
+            home,
+            variables: &NO_VARIABLES,
+            withheld: &[],
+            programs: &[],
+            shown,
+            persisted: &[],
+            tracked: &[],
+            has_ssh_agent: false,
+        }
+    }
+
     /// The value of a variable, if it is an absolute path.
     fn path_in(&self, variable: &str) -> Option<&Path> {
         self.variables.get(OsStr::new(variable)).map(Path::new).filter(|path| path.is_absolute())
     }
 
-    /// Where an entry of a table in [`places`] lies: at its usual place, and wherever a variable
-    /// has moved it.
+    /// A variable of the guest's, or one that was withheld from it.
+    fn variable(&self, name: &str) -> Option<OsString> {
+        let withheld = || std::env::var_os(self.withheld.iter().find(|it| *it == name)?);
+        self.variables.get(OsStr::new(name)).cloned().or_else(withheld)
+    }
+
     fn locate(&self, entry: &str) -> impl Iterator<Item = PathBuf> {
-        let moved = places::MOVABLE.iter().filter_map(move |(usual, variable)| {
-            let rest = entry.strip_prefix(usual)?;
-            let rest = if rest.is_empty() { rest } else { rest.strip_prefix('/')? };
-            Some(self.path_in(variable)?.join(rest).components().collect())
-        });
-        self.home.map(|home| home.join(entry)).into_iter().chain(moved)
+        places::locate(entry, self.home, self.variables)
+    }
+
+    /// The working folder, and those above it up to the project's top.
+    fn project_folders(&self) -> impl Iterator<Item = &Path> {
+        self.folder.ancestors().take_while(|folder| folder.starts_with(self.project))
+    }
+
+    /// The folders that are shown by name, and only to be read.
+    fn shown_folders(&self) -> impl Iterator<Item = &PathBuf> {
+        self.shown.iter().filter(|path| !self.persisted.contains(path) && path.is_dir())
     }
 
     /// Whether the way to `path` leads through the project, under whatever name.
@@ -88,7 +132,7 @@ impl ViewInputs<'_> {
 }
 
 /// Builds the default view.
-pub(crate) fn default_view(inputs: &ViewInputs) -> View {
+pub(crate) fn default_view(inputs: &ViewInputs, state: &State) -> View {
     let mut view = View::new(inputs.project);
     for (folder, mode) in places::PRIVATE {
         view.private(folder, *mode);
@@ -96,23 +140,27 @@ pub(crate) fn default_view(inputs: &ViewInputs) -> View {
     show_system(&mut view, inputs);
     show_home(&mut view, inputs);
     programs::show(&mut view, inputs);
-    show_git_folder(&mut view);
-    let secret_settings = show_settings(&mut view, inputs);
-    hide_credentials(&mut view, inputs, secret_settings);
+    show_git_folder(&mut view, state);
+    project::show_logical_path(&mut view, inputs);
+    project::show_package_stores(&mut view, inputs);
+    let mut settings =
+        Settings { redacted: settings::show(&mut view, inputs, state), public: Vec::new() };
+    git::show(&mut view, inputs, state, &mut settings);
+    secrets::hide(&mut view, inputs, settings);
     view
 }
 
 /// Builds a view with nothing of the user's but the project and the shown paths, and an empty
 /// folder at `guest_home`. Neither variables nor programs nor the project's files add to it.
 pub(crate) fn anonymous_view(inputs: &ViewInputs, guest_home: &Path) -> View {
-    let inputs = &ViewInputs { variables: &BTreeMap::new(), ..*inputs };
+    let inputs = &ViewInputs { variables: &BTreeMap::new(), withheld: &[], ..*inputs };
     let mut view = View::new(inputs.project);
     for (folder, mode) in places::PRIVATE {
         view.private(folder, *mode);
     }
     view.private(guest_home, 0o700);
     show_system(&mut view, inputs);
-    hide_credentials(&mut view, inputs, Vec::new());
+    secrets::hide(&mut view, inputs, Settings::default());
     view
 }
 
@@ -127,7 +175,7 @@ pub(crate) fn image_view(inputs: &ViewInputs, image: &Path, guest_home: &Path) -
     for folder in [guest_home, Path::new("/etc")] {
         view.show_empty(folder);
     }
-    hide_credentials(&mut view, inputs, Vec::new());
+    secrets::hide(&mut view, inputs, Settings::default());
     view
 }
 
@@ -163,70 +211,5 @@ fn show_home(view: &mut View, inputs: &ViewInputs) {
         if path.exists() && !inputs.is_too_wide(&path) {
             view.show(path);
         }
-    }
-}
-
-/// Shows the user's settings files, and returns those that it left out for a credential in them.
-fn show_settings(view: &mut View, inputs: &ViewInputs) -> Vec<PathBuf> {
-    let (harmless, secret): (Vec<_>, _) = (places::HOME_SETTINGS.iter())
-        .flat_map(|entry| inputs.locate(entry))
-        .filter_map(|path| Some((read_small_file(&path)?, path)))
-        .partition(|(text, _)| !places::mentions_credential(text));
-    for (_, path) in harmless {
-        view.show(path);
-    }
-    secret.into_iter().map(|(_, path)| path).collect()
-}
-
-/// Adds the rules that hide, and those that show what the user chose, the narrowest last.
-fn hide_credentials(view: &mut View, inputs: &ViewInputs, secret_settings: Vec<PathBuf>) {
-    let home = inputs.home.and_then(|home| home.canonicalize().ok());
-    let resolved = ViewInputs { home: home.as_deref(), ..*inputs };
-    let mut secrets: Vec<PathBuf> = (places::SYSTEM_SECRETS.iter().map(PathBuf::from))
-        .chain(places::HOME_SECRETS.iter().flat_map(|entry| resolved.locate(entry)))
-        .chain(places::SECRET_VARIABLES.iter().filter_map(|v| Some(resolved.path_in(v)?.into())))
-        .chain(secret_settings)
-        .collect();
-    secrets.retain(|secret| secret.as_os_str() != "/dev/null");
-    // A secret may be a symlink, and its target is as secret.
-    let targets: Vec<PathBuf> = (secrets.iter())
-        .filter(|secret| secret.exists())
-        .filter_map(|secret| secret.canonicalize().ok().filter(|target| target != secret))
-        .collect();
-    secrets.extend(targets);
-
-    let project = view.project.clone();
-    let chosen: Vec<PathBuf> =
-        (inputs.shown.iter().chain([&project])).map(|path| resolve(path)).collect();
-    if view.image().is_some() {
-        // What the image has at such a path is no secret of the host's.
-        secrets.retain(|secret| chosen.iter().any(|shown| secret.starts_with(shown)));
-    }
-    let mut rules: Vec<(&Path, bool)> = (secrets.iter().map(|path| (&**path, false)))
-        .chain(chosen.iter().map(|path| (&**path, true)))
-        .collect();
-    rules.sort_by_cached_key(|&(path, is_chosen)| (path.components().count(), is_chosen));
-    for (path, is_chosen) in rules {
-        view.add_rule(path, !is_chosen);
-    }
-
-    hide_env_files(view, inputs.tracked);
-    for path in inputs.shown {
-        if path.is_dir() {
-            view.show(path)
-        } else {
-            view.exempt(path)
-        };
-    }
-}
-
-/// Hides the project's `.env` files but the `tracked` ones. What is hidden already stays so.
-fn hide_env_files(view: &mut View, tracked: &[PathBuf]) {
-    let earlier = (!tracked.is_empty()).then(|| Reasons::new(view).ok()).flatten();
-    view.hide_env_files(view.project.clone());
-    let is_visible =
-        |path: &&PathBuf| earlier.as_ref().is_some_and(|it| it.absence(path).is_none());
-    for path in tracked.iter().filter(is_visible) {
-        view.add_rule(path, false);
     }
 }

@@ -1,6 +1,10 @@
 //! The tables behind the default view: what is shown and what is secret.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use review::repository::read_small_file;
 
 /// Folders that start empty and never reach the host, with their modes.
 pub(super) const PRIVATE: &[(&str, u32)] = &[
@@ -42,7 +46,7 @@ pub(super) const SYSTEM_SECRETS: &[&str] = &[
 
 /// Places in the home folder that a variable can move.
 #[rustfmt::skip]
-pub(super) const MOVABLE: &[(&str, &str)] = &[
+const MOVABLE: &[(&str, &str)] = &[
     (".cache", "XDG_CACHE_HOME"), (".config", "XDG_CONFIG_HOME"), (".local/share", "XDG_DATA_HOME"),
     (".asdf", "ASDF_DATA_DIR"), (".bun", "BUN_INSTALL"), (".cargo", "CARGO_HOME"),
     (".claude", "CLAUDE_CONFIG_DIR"), (".codex", "CODEX_HOME"), (".docker", "DOCKER_CONFIG"),
@@ -53,6 +57,13 @@ pub(super) const MOVABLE: &[(&str, &str)] = &[
     (".config/pip/pip.conf", "PIP_CONFIG_FILE"), (".jdks", "JAVA_HOME"),
     (".local/share/pnpm", "PNPM_HOME"), ("go", "GOPATH"), ("go/pkg/mod", "GOMODCACHE"),
     ("miniconda3", "CONDA_PREFIX"), ("sdk/go", "GOROOT"),
+    (".npmrc", "npm_config_userconfig"), (".config/go/env", "GOENV"), (".condarc", "CONDARC"),
+    (".config/uv/uv.toml", "UV_CONFIG_FILE"), (".cache/uv", "UV_CACHE_DIR"),
+    (".local/share/uv/python", "UV_PYTHON_INSTALL_DIR"), (".local/share/mise", "MISE_DATA_DIR"),
+    (".cache/pre-commit", "PRE_COMMIT_HOME"), (".virtualenvs", "WORKON_HOME"),
+    (".copilot", "COPILOT_HOME"), (".qwen", "QWEN_HOME"), (".pi/agent", "PI_CODING_AGENT_DIR"),
+    (".config/gh", "GH_CONFIG_DIR"), (".config/gcloud", "CLOUDSDK_CONFIG"),
+    (".azure", "AZURE_CONFIG_DIR"),
 ];
 
 /// Toolchains, their caches and settings that hold no credential, below the home folder.
@@ -70,14 +81,32 @@ pub(super) const HOME_SHOWN: &[&str] = &[
     ".asdf", ".tool-versions", ".local/share/mise", ".nix-profile",
     ".dotnet/sdk", ".nuget/packages", ".ghcup", ".elan", ".opam", ".cache/ccache",
     ".config/git/attributes", ".config/git/ignore", ".gitignore_global", ".inputrc", ".terminfo",
+    ".cache/pre-commit", ".cache/prek", ".config/husky", ".huskyrc",
+    ".virtualenvs", ".local/share/virtualenvs", ".local/share/hatch", ".pnpm-store", ".cache/pnpm",
+    ".yarn/berry/cache",
 ];
 
-/// Settings that are shown unless [`mentions_credential`] finds one in them.
+/// The files by which version managers choose, in the home folder or any other above the project.
+#[rustfmt::skip]
+pub(super) const VERSION_FILES: &[&str] = &[
+    ".go-version", ".java-version", ".node-version", ".nvmrc", ".prototools", ".python-version",
+    ".ruby-version", ".terraform-version", ".tool-versions",
+];
+
+/// Settings in the system folders that are shown without their credentials.
+pub(super) const SYSTEM_SETTINGS: &[&str] =
+    &["/etc/environment", "/etc/maven/settings.xml", "/etc/npmrc", "/etc/pip.conf"];
+
+pub(super) const GIT_SETTINGS: [&str; 2] = [".gitconfig", ".config/git/config"];
+
+/// The other settings in the home folder that are shown without their credentials.
 #[rustfmt::skip]
 pub(super) const HOME_SETTINGS: &[&str] = &[
-    ".gitconfig", ".config/git/config", ".cargo/config.toml", ".config/go/env", ".npmrc",
+    ".cargo/config", ".cargo/config.toml", ".config/go/env", ".npmrc",
     ".yarnrc", ".yarnrc.yml", ".config/pip/pip.conf", ".pip/pip.conf", ".config/uv/uv.toml",
     ".condarc", ".m2/settings.xml", ".gradle/gradle.properties", ".config/mise/config.toml",
+    ".m2/toolchains.xml", ".gradle/init.gradle", ".gradle/init.gradle.kts", ".bunfig.toml",
+    ".config/pnpm/rc", ".gemrc", ".nuget/NuGet/NuGet.Config",
 ];
 
 /// What stays hidden below the home folder, also when that is the project.
@@ -93,65 +122,72 @@ pub(super) const HOME_SECRETS: &[&str] = &[
     ".cargo/credentials.toml", ".gem/credentials", ".bundle/config", ".m2/settings-security.xml",
     ".config/composer/auth.json", ".cache/huggingface/token", ".cache/huggingface/stored_tokens",
     ".claude/.credentials.json", ".claude.json", ".codex/auth.json", ".gemini/oauth_creds.json",
-    ".local/share/opencode/auth.json", ".aider.conf.yml",
+    ".local/share/opencode/auth.json", ".aider.conf.yml", ".aider/oauth-keys.env",
+    ".copilot/config.json", ".qwen/oauth_creds.json", ".pi/agent/auth.json",
+    ".config/goose/secrets.yaml",
+];
+
+/// So do browsers' profiles, histories and usrun's state, which are too large to look into.
+#[rustfmt::skip]
+pub(super) const HOME_DATA: &[&str] = &[
     ".mozilla", ".thunderbird", ".config/google-chrome", ".config/chromium",
     ".config/BraveSoftware", ".config/microsoft-edge",
     ".bash_history", ".zsh_history", ".local/share/fish/fish_history", ".python_history",
     ".psql_history", ".mysql_history", ".local/state/usrun",
 ];
 
-/// Variables that name a file of credentials.
-pub(super) const SECRET_VARIABLES: &[&str] = &["KUBECONFIG", "NETRC", "PGPASSFILE"];
+/// Variables that name files or folders of credentials, whatever they are called.
+#[rustfmt::skip]
+pub(super) const SECRET_VARIABLES: &[&str] = &[
+    "AWS_CONFIG_FILE", "BOTO_CONFIG", "CREDENTIALS_DIRECTORY", "HISTFILE", "KUBECONFIG", "NETRC",
+    "OCI_CLI_CONFIG_FILE", "PASSWORD_STORE_DIR", "PGPASSFILE", "PGSERVICEFILE", "RCLONE_CONFIG",
+    "TF_CLI_CONFIG_FILE",
+];
 
 /// Variables that name certificate authorities, without which TLS clients fail.
 #[rustfmt::skip]
 pub(super) const CERTIFICATE_VARIABLES: &[&str] = &[
     "SSL_CERT_FILE", "SSL_CERT_DIR", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS",
-    "PIP_CERT", "REQUESTS_CA_BUNDLE", "CARGO_HTTP_CAINFO",
+    "PIP_CERT", "REQUESTS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "DENO_CERT",
+    "GIT_SSL_CAPATH", "NIX_SSL_CERT_FILE", "NPM_CONFIG_CAFILE", "npm_config_cafile",
 ];
+
+/// The settings that do.
+pub(super) const CERTIFICATE_SETTINGS: &[&str] =
+    &["cafile", "cainfo", "cert", "httpsCaFilePath", "sslCAInfo", "ssl_ca_cert", "ssl_verify"];
+
+/// Where an entry of these tables lies: at its usual place, and wherever a variable has moved it.
+pub(super) fn locate(
+    entry: &str,
+    home: Option<&Path>,
+    variables: &BTreeMap<OsString, OsString>,
+) -> impl Iterator<Item = PathBuf> + use<> {
+    let moved = MOVABLE.iter().filter_map(|(usual, variable)| {
+        let rest = entry.strip_prefix(usual)?;
+        let rest = if rest.is_empty() { rest } else { rest.strip_prefix('/')? };
+        let moved = Path::new(variables.get(OsStr::new(variable))?);
+        moved.is_absolute().then(|| moved.join(rest).components().collect())
+    });
+    let moved: Vec<PathBuf> = moved.collect();
+    home.map(|home| home.join(entry)).into_iter().chain(moved)
+}
+
+/// Whether `path` is one of the files in `.ssh` that hold no private key.
+pub(super) fn is_public_in_ssh(path: &Path) -> bool {
+    let is_named = ["authorized_keys", "config", "known_hosts"].iter().any(|it| path.ends_with(it));
+    path.parent().is_some_and(|folder| folder.ends_with(".ssh"))
+        && (is_named || path.extension() == Some("pub".as_ref()))
+}
+
+/// Whether `path` is a private key, or a folder that has some.
+pub(crate) fn is_private_key(path: &Path) -> bool {
+    let holds_key = |text: Vec<u8>| memchr::memmem::find(&text, b"PRIVATE KEY").is_some();
+    let is_among_keys = path.iter().any(|name| name == ".ssh" || name == ".gnupg")
+        || path.starts_with("/etc/ssl/private");
+    is_among_keys && !is_public_in_ssh(path) || read_small_file(path).is_some_and(holds_key)
+}
 
 /// Whether `path` is named below a system folder.
 pub(super) fn is_in_system(path: &Path) -> bool {
     SYSTEM.iter().any(|folder| path.starts_with(folder))
-}
-
-/// Whether a settings file seems to hold a credential: as a setting's name, or in a URL.
-pub(super) fn mentions_credential(settings: &[u8]) -> bool {
-    const NAMES: &[&str] =
-        &["_auth", "apikey", "api_key", "authident", "extraheader", "pass", "secret", "token"];
-    let settings = String::from_utf8_lossy(settings).to_ascii_lowercase();
-    settings.lines().any(|line| {
-        let name = line.split(['=', '>']).next().unwrap_or_default().trim_start();
-        let is_setting = !name.starts_with(['#', ';', '[']);
-        let has_url_login = line.split("://").skip(1).any(|rest| {
-            let authority = rest.split('/').next().unwrap_or_default();
-            authority.rsplit_once('@').is_some_and(|(login, _)| login != "git")
-        });
-        has_url_login || is_setting && NAMES.iter().any(|word| name.contains(word))
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::mentions_credential;
-
-    #[test]
-    fn credentials_in_settings_are_noticed() {
-        for text in [
-            "//registry.example/:_authToken=dummy",
-            "[url \"https://dummy@git.example/\"]",
-            "[http]\n\textraHeader = Authorization: dummy",
-            "<server>\n<password>dummy</password>",
-            "npmAuthToken: dummy",
-        ] {
-            assert!(mentions_credential(text.as_bytes()), "{text}");
-        }
-    }
-
-    #[test]
-    fn an_identity_is_no_credential() {
-        let text = "[user]\nname = Al Passmore\nemail = al@example.org\n\
-                    [url \"ssh://git@git.example/\"]\n[credential]\nhelper = store\n";
-        assert!(!mentions_credential(text.as_bytes()));
-    }
 }

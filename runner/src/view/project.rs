@@ -1,13 +1,25 @@
-//! Finds the project, and shows the parts of its repository that lie outside it.
+//! Finds the project, and shows the parts of it that lie elsewhere: git folders and packages.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use review::repository::{common_folder, git_folder, linked_worktree, outside_git_folder};
+use review::repository::{
+    common_folder, git_folder, linked_worktree, outside_git_folder, read_small_file,
+    separate_git_folder,
+};
 use vfs::View;
+use vfs::view::Route;
+
+use super::ViewInputs;
+use crate::state::State;
 
 /// The most linked worktrees of one repository that are looked at.
 const MAX_WORKTREES: usize = 1024;
+/// The most folders that a repository borrows objects from, and the most packages looked at.
+const MAX_LENDERS: usize = 32;
+const MAX_PACKAGES: usize = 64;
 
 /// The project of a command started in `folder`, which is absolute and free of symlinks: the git
 /// work tree that holds it, or else the folder itself.
@@ -26,19 +38,84 @@ pub(crate) fn is_work_tree(top: &Path, home: Option<&Path>) -> bool {
     top.parent().is_some() && git_folder(top).is_some() && !is_shared() && !holds_home()
 }
 
-/// Shows the git folder of a linked worktree or a submodule, and the `.git` file of each of the
-/// repository's other worktrees, without which git would take them for deleted.
-pub(crate) fn show_git_folder(view: &mut View) {
-    let outside = outside_git_folder(&view.project);
+/// Shows the git folder if that lies elsewhere, the objects that it borrows, and the `.git` file of
+/// each of the repository's other worktrees, without which git would take them for deleted.
+pub(crate) fn show_git_folder(view: &mut View, state: &State) {
+    let dot_git = view.project.join(".git");
+    let separate = || separate_git_folder(&view.project).filter(|_| is_users(state, &dot_git));
+    let outside = outside_git_folder(&view.project).or_else(separate);
     if let Some(folder) = &outside {
         view.show(folder).let_reach_host(folder);
+        if dot_git.is_symlink() && dot_git.is_dir() {
+            view.show(&dot_git);
+        }
     }
-    let inside = || Some(view.project.join(".git")).filter(|folder| !folder.is_symlink());
-    let Some(repository) = outside.or_else(inside) else { return };
+    let Some(repository) = outside.or(Some(dot_git).filter(|it| !it.is_symlink())) else { return };
+    show_borrowed_objects(view, state, &repository.join("objects"));
     for top in linked_worktrees(&repository) {
         if !top.starts_with(&view.project) {
             view.show(top.join(".git"));
         }
+    }
+}
+
+/// Whether no commit can have brought `pointer`, nor a symlink on the way from it.
+fn is_users(state: &State, pointer: &Path) -> bool {
+    let Route { links, .. } = Route::to(pointer);
+    !links.iter().map(PathBuf::as_path).chain([pointer]).any(|it| state.may_be_a_guests(it))
+}
+
+fn show_borrowed_objects(view: &mut View, state: &State, objects: &Path) {
+    let is_store = |folder: &Path| {
+        folder.canonicalize().is_ok_and(|it| it.ends_with("objects") && it.join("info").is_dir())
+    };
+    if objects.is_symlink() && is_store(objects) && is_users(state, objects) {
+        view.show(objects);
+    }
+    let mut pending = vec![objects.to_owned()];
+    for _ in 0..MAX_LENDERS {
+        let Some(objects) = pending.pop() else { return };
+        let list = objects.join("info/alternates");
+        let text = read_small_file(&list).filter(|_| is_users(state, &list)).unwrap_or_default();
+        let lines = text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+        for lender in lines.take(MAX_LENDERS).map(|line| objects.join(OsStr::from_bytes(line))) {
+            if is_store(&lender) {
+                view.show(&lender);
+                pending.push(lender);
+            }
+        }
+    }
+}
+
+/// Shows the symlinks by which the user's shell has entered the working folder.
+pub(super) fn show_logical_path(view: &mut View, inputs: &ViewInputs) {
+    let is_same = |path: &&Path| path.canonicalize().is_ok_and(|real| real == inputs.folder);
+    if let Some(path) = inputs.path_in("PWD").filter(|it| *it != inputs.folder).filter(is_same) {
+        view.show_empty(path);
+    }
+}
+
+/// Shows the stores that `node_modules` is a link to, or has links into.
+pub(super) fn show_package_stores(view: &mut View, inputs: &ViewInputs) {
+    // pnpm's store has a folder for each version of its layout.
+    let is_store = |folder: &&Path| {
+        folder.ends_with("node_modules")
+            || ["files", "links"].iter().all(|it| folder.join(it).is_dir())
+    };
+    for packages in inputs.project_folders().map(|folder| folder.join("node_modules")) {
+        let Ok(entries) = packages.read_dir() else { continue };
+        let entries = entries.flatten().take(MAX_PACKAGES);
+        let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
+        // One is enough, since a manager has one store.
+        let mut links =
+            [packages.clone()].into_iter().chain(links.map(|entry| entry.path()).take(4));
+        links.find_map(|link| {
+            let target = link.canonicalize().ok().filter(|it| !it.starts_with(inputs.project))?;
+            let outside = target.ancestors().take_while(|folder| !inputs.is_too_wide(folder));
+            let store = outside.filter(is_store).last()?;
+            view.show(store).show(link);
+            Some(())
+        });
     }
 }
 

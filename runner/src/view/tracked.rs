@@ -1,10 +1,11 @@
-//! Which `.env` files are shown because git tracks them, where hiding would read as a deletion.
+//! Which `.env` files and settings are shown whole because git tracks them. Hiding one would read as
+//! a deletion, and redacting it as an edit.
 //!
 //! Git is asked only when an index has changed, and `repositories/HASH` in the state folder keeps
 //! its answer. Once a commit has reached a repository, its index alone no longer unhides a file:
 //! the file must have been shown before, or hold just what the guest can read from git anyway.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -16,13 +17,13 @@ use review::repository::{
 };
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde::{Deserialize, Serialize};
-use vfs::view::has_env_name;
+use vfs::view::{LOGIN_FILES, SETTINGS_FILES, has_env_name, has_settings_name};
 
 use super::project::linked_worktrees;
 use crate::overlay::Bytes;
 use crate::state::{Scratch, State, hashed_name, make_private_folder};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// The most repositories in one project, and the most names in its top that are tried as one.
 const MAX_REPOSITORIES: usize = 256;
 /// The most `.env` files and submodules that count in one repository.
@@ -31,6 +32,7 @@ const MAX_ENTRIES: usize = 1000;
 const MAX_LISTING: usize = 64 << 20;
 const MAX_INDEX: u64 = 1 << 30;
 const MAX_PATH: usize = 4096;
+const LISTING: [&str; 4] = ["--work-tree=.", "ls-files", "--stage", "-z"];
 
 /// What is kept of a repository. One that cannot be read is made again.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -95,6 +97,40 @@ pub(crate) fn tracked_env_files(state: &State, project: &Path, may_run_git: bool
     shown
 }
 
+/// Those of `paths` that the project's own repository tracks.
+pub(super) fn among(state: &State, project: &Path, paths: &[PathBuf]) -> Vec<PathBuf> {
+    let Some(repository) = Repository::at(state, project) else { return Vec::new() };
+    let literal = |path: &PathBuf| [":(literal)".as_ref(), path.as_os_str()].join(OsStr::new(""));
+    let listing = repository.list(state, project, &paths.iter().map(literal).collect::<Vec<_>>());
+    let is_users = !repository.is_touched(state);
+    let listing = listing.unwrap_or_default();
+    let files = entries(&listing).map(|(_, object, path)| (project.join(path), object));
+    files.filter(|(path, object)| is_users || holds(path, object)).map(|(path, _)| path).collect()
+}
+
+/// The mode, object and path of each entry, which is `MODE OBJECT STAGE`, a tab and a path.
+fn entries(listing: &[u8]) -> impl Iterator<Item = (&str, &str, &Path)> {
+    listing.split(|byte| *byte == 0).filter(|entry| entry.len() <= MAX_PATH).filter_map(|entry| {
+        let tab = entry.iter().position(|byte| *byte == b'\t')?;
+        let mut head = str::from_utf8(&entry[..tab]).ok()?.split(' ');
+        let path = Path::new(OsStr::from_bytes(&entry[tab + 1..]));
+        let is_plain = path.components().all(|part| matches!(part, Component::Normal(_)));
+        is_plain.then_some((head.next()?, head.next()?, path))
+    })
+}
+
+/// Keeps an answer of git's in `file`. One that cannot be written costs the next start a question.
+pub(super) fn keep_answer(file: &Path, answer: &impl Serialize) {
+    let draft = file.with_extension(fastrand::u64(..).to_string());
+    _ = file.parent().map(make_private_folder);
+    let saved = (serde_json::to_vec(answer).map_err(io::Error::from))
+        .and_then(|text| std::fs::write(&draft, text))
+        .and_then(|()| std::fs::rename(&draft, file));
+    if saved.is_err() {
+        _ = std::fs::remove_file(draft);
+    }
+}
+
 /// Visits the project's own repository, its submodules and worktrees, and clones in its top folder.
 pub(crate) fn each_repository(
     state: &State,
@@ -141,19 +177,27 @@ impl Repository {
     }
 
     /// The arguments with which git, started in the top, gives what [`Self::take_listing`] takes.
-    pub(crate) fn listing_arguments<'a>(&self, option: Option<&'a str>) -> Vec<&'a str> {
-        let mut arguments = vec!["--work-tree=.", "ls-files", "--stage", "-z"];
-        arguments.extend(option);
+    pub(crate) fn listing_arguments(&self) -> Vec<OsString> {
+        LISTING.iter().chain(&["--"]).map(Into::into).chain(self.patterns()).collect()
+    }
+
+    fn patterns(&self) -> Vec<OsString> {
         // No pattern picks out submodules.
-        if !self.top.join(".gitmodules").exists() {
-            arguments.extend(["--", "*.env*"]);
+        if self.top.join(".gitmodules").exists() {
+            return Vec::new();
         }
-        arguments
+        let names = [".env*", ".dev.vars*"].iter().chain(LOGIN_FILES).chain(SETTINGS_FILES);
+        names.map(|name| format!("*{name}").into()).collect()
+    }
+
+    fn ask_git(&mut self, state: &State, project: &Path) -> Option<()> {
+        self.take_listing(&self.list(state, project, &self.patterns())?);
+        Some(())
     }
 
     /// Git sets the times of a split index's shared part when it reads it, and those of trees when
     /// it expands a sparse index. The host must stay as it is, so git gets stand-ins for them.
-    fn ask_git(&mut self, state: &State, project: &Path) -> Option<()> {
+    fn list(&self, state: &State, project: &Path, patterns: &[OsString]) -> Option<Vec<u8>> {
         let copy = self.copy_split_index(state).ok()?;
         let is_sparse = self.git_folder.join("info/sparse-checkout").exists();
         let objects = is_sparse.then(|| Scratch::new(state)).transpose().ok()?;
@@ -166,14 +210,12 @@ impl Repository {
             }
             git.envs(objects.iter().map(|empty| ("GIT_OBJECT_DIRECTORY", empty.path())));
             git.args(["-c", "sparse.expectFilesOutsideOfPatterns=true"]);
-            let git = git.args(self.listing_arguments(option));
+            let git = git.args(LISTING).args(option).arg("--").args(patterns);
             let (succeeded, listing) = bounded_output(git, MAX_LISTING).ok()?;
             succeeded.then_some(listing)
         };
         // Git has this option since 2.35.
-        let listing = is_sparse.then(|| ask(Some("--sparse"))).flatten().or_else(|| ask(None))?;
-        self.take_listing(&listing);
-        Some(())
+        is_sparse.then(|| ask(Some("--sparse"))).flatten().or_else(|| ask(None))
     }
 
     fn copy_split_index(&self, state: &State) -> io::Result<Option<Scratch>> {
@@ -192,18 +234,12 @@ impl Repository {
         Ok(Some(scratch))
     }
 
-    /// Each entry is `MODE OBJECT STAGE`, a tab and a path.
     pub(crate) fn take_listing(&mut self, listing: &[u8]) {
         let top = Some(Bytes::new(&self.top));
         let mut record = Record { version: VERSION, top, index: self.index, ..Record::default() };
-        for entry in listing.split(|byte| *byte == 0) {
-            let Some(tab) = entry.iter().position(|byte| *byte == b'\t') else { continue };
-            let (head, name) = (String::from_utf8_lossy(&entry[..tab]), &entry[tab + 1..]);
-            let is_submodule = head.starts_with("160000");
-            let path = Path::new(OsStr::from_bytes(name));
-            if !(is_submodule || has_env_name(name))
-                || entry.len() > MAX_PATH
-                || !path.components().all(|part| matches!(part, Component::Normal(_)))
+        for (mode, object, path) in entries(listing) {
+            let (is_submodule, name) = (mode == "160000", path.as_os_str().as_bytes());
+            if !(is_submodule || has_env_name(name) || has_settings_name(&[b"/", name].concat()))
                 || record.env_files.len() + record.submodules.len() >= MAX_ENTRIES
             {
                 continue;
@@ -214,18 +250,19 @@ impl Repository {
                 continue;
             }
             let is_shown = self.record.env_files.iter().any(|old| old.is_shown && old.path == path);
-            let object = head.split(' ').nth(1).unwrap_or_default().to_owned();
-            record.env_files.push(EnvFile { path, object, is_shown });
+            record.env_files.push(EnvFile { path, object: object.to_owned(), is_shown });
         }
         self.save(record);
     }
 
+    fn is_touched(&self, state: &State) -> bool {
+        state.is_within_touched(&self.top) || state.is_within_touched(&self.git_folder)
+    }
+
     fn shown_files(&mut self, state: &State) -> Vec<PathBuf> {
-        let is_touched =
-            || state.is_within_touched(&self.top) || state.is_within_touched(&self.git_folder);
         let mut record = self.record.clone();
         if record.env_files.iter().any(|file| !file.is_shown) && !self.is_stale() {
-            let is_users = !is_touched();
+            let is_users = !self.is_touched(state);
             for file in record.env_files.iter_mut().filter(|file| !file.is_shown) {
                 file.is_shown = is_users || holds(&self.top.join(&file.path.0), &file.object);
             }
@@ -235,19 +272,10 @@ impl Repository {
         shown.map(|file| self.top.join(&file.path.0)).filter(|path| !path.is_dir()).collect()
     }
 
-    /// A record that cannot be written costs the next start another question.
     fn save(&mut self, record: Record) {
-        if record == self.record {
-            return;
-        }
-        self.record = record;
-        let draft = self.record_file.with_extension(fastrand::u64(..).to_string());
-        _ = self.record_file.parent().map(make_private_folder);
-        let saved = (serde_json::to_vec(&self.record).map_err(io::Error::from))
-            .and_then(|text| std::fs::write(&draft, text))
-            .and_then(|()| std::fs::rename(&draft, &self.record_file));
-        if saved.is_err() {
-            _ = std::fs::remove_file(draft);
+        if record != self.record {
+            self.record = record;
+            keep_answer(&self.record_file, &self.record);
         }
     }
 }

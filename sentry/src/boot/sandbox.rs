@@ -21,7 +21,7 @@ use crate::fd::{FileParts, Files, Locks, RemovedDirectory};
 use crate::host::{Features, Wakeup};
 use crate::limits::{Limiter, Sampler};
 use crate::platform::Tracer;
-use crate::protocol::{Config, Event, Runner};
+use crate::protocol::{Broker, Config, Event, Runner, Wanted};
 use crate::syscalls::Services;
 use crate::task::{FsState, Identity, Platform, Process, Role, Task, Tasks};
 use crate::{control, devfs, procfs};
@@ -172,12 +172,14 @@ impl Sandbox {
         });
         spawn("worker", || dispatcher.run_worker())?;
 
-        let opener = leak(procfs::TaskFileOpener::new(runner));
+        let broker = leak(Broker::new(runner));
         let sources =
-            procfs::Sources { vfs, tasks, files, network, opener, stub_mapping: Stub::MAPPED_AS };
+            procfs::Sources { vfs, tasks, files, network, broker, stub_mapping: Stub::MAPPED_AS };
         procfs::mount(leak(sources)).map_err(cannot("set up /proc and /sys"))?;
         let notice = self.config.notice.clone().leak();
-        devfs::mount(vfs, terminals, network.config(), notice).map_err(cannot("set up /dev"))?;
+        let files_given = self.config.files.clone().leak();
+        devfs::mount(vfs, terminals, network.config(), notice, files_given)
+            .map_err(cannot("set up /dev"))?;
         services.audit.watch_view();
         if limiter.needs_sampling() {
             limiter.measure_disk(files, tasks, self.config.store.clone().into());
@@ -188,7 +190,8 @@ impl Sandbox {
             })?;
         }
         spawn("watchdog", || dispatcher.run_watchdog())?;
-        spawn("control", move || control::run(runner, services, platform, opener, abort))?;
+        spawn("control", move || control::run(runner, services, platform, broker, abort))?;
+        vfs.set_broker(Box::new(|path| broker.open(Wanted::Shown(path.to_vec()))));
         spawn("housekeeping", move || housekeeping::run(housekeeping, services, placement))?;
         Ok(())
     }

@@ -34,6 +34,7 @@ pub fn mount(
     terminals: &'static Terminals,
     net: &'static netstack::Config,
     notice: &'static str,
+    files: &'static [(String, String)],
 ) -> Result<()> {
     let plain = PLAIN_DEVICES.into_iter().filter_map(|path| {
         let open = move |_: &PendingCall, flags| {
@@ -49,11 +50,11 @@ pub fn mount(
     }
 
     let hosts = net.hosts_file.as_deref().map(|text| ("/etc/hosts", text));
-    let authorities = net.trust_files.iter();
-    let authorities = authorities.map(|(path, text)| (&**path, &**text));
+    let given = net.trust_files.iter().chain(files);
+    let given = given.map(|(path, text)| (&**path, &**text));
     let always =
         [("/etc/resolv.conf", netstack::RESOLV_CONF), (crate::protocol::NOTICE_PATH, notice)];
-    for (path, text) in hosts.into_iter().chain(authorities).chain(always) {
+    for (path, text) in hosts.into_iter().chain(given).chain(always) {
         let mut file = Synthetic::text(path, move |_| Ok(text.into()));
         file.stat.size = text.len() as u64;
         match vfs.mount(path.as_bytes(), file.into_node()) {

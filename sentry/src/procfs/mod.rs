@@ -9,7 +9,6 @@ mod mounts;
 mod net;
 mod process;
 mod task_folder;
-mod writable;
 
 use nix::Result;
 use nix::errno::Errno;
@@ -17,7 +16,6 @@ use nix::unistd::Pid;
 use vfs::{Caller, Node};
 
 pub use task_folder::Sources;
-pub use writable::TaskFileOpener;
 
 use self::host_tree::HostTree;
 use crate::fd::{Body, Folder, Synthetic, number_named};

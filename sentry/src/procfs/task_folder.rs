@@ -9,10 +9,9 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use vfs::{Caller, Vfs};
 
-use super::writable::TaskFileOpener;
 use crate::fd::{Files, Synthetic};
 use crate::host::{open_host_file, read_host_file, rights};
-use crate::protocol::TaskFile;
+use crate::protocol::{Broker, TaskFile, Wanted};
 use crate::task::{PendingCall, Role, Target, Task, Tasks};
 
 /// All that `/proc` reads of the sandbox.
@@ -21,7 +20,7 @@ pub struct Sources {
     pub tasks: &'static Tasks,
     pub files: &'static Files,
     pub network: &'static Network,
-    pub opener: &'static TaskFileOpener,
+    pub broker: &'static Broker,
     /// How the host's `maps` names the stub, which the guest's leaves nameless.
     pub stub_mapping: &'static [u8],
 }
@@ -92,7 +91,8 @@ impl TaskFolder {
             return Err(Errno::EACCES);
         }
         (call.worker.before_slow_work)();
-        let opened = self.sources.opener.open(task.tid, file, reads);
+        let wanted = Wanted::OfTask { tid: task.tid.as_raw(), file, also_read: reads };
+        let opened = self.sources.broker.open(wanted).ok_or(Errno::EACCES);
         // While it lives, its id has been no other task's.
         self.task().and(opened)
     }

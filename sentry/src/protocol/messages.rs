@@ -30,6 +30,8 @@ pub struct Config {
     pub net: netstack::Config,
     /// The text that the guest finds at [`NOTICE_PATH`].
     pub notice: String,
+    /// Paths at which the guest finds these texts, which it cannot change.
+    pub files: Vec<(String, String)>,
     /// Commands start as uid 0, with no real privilege.
     pub root: bool,
     /// Which calls are reported as [`Event::Trace`].
@@ -156,8 +158,8 @@ pub enum Request {
     Net(netstack::FromGateway),
     /// Kills every guest, writes out the journal and exits 0. Closing the socket does the same.
     Shutdown,
-    /// Answers [`Event::OpenTaskFile`]. The file travels with it, if it was opened.
-    TaskFileOpened,
+    /// Answers [`Event::Open`]. The file travels with it, if it was opened.
+    Opened,
 }
 
 /// From the sentry to the runner.
@@ -186,8 +188,15 @@ pub enum Event {
     Trace(String),
     /// For the gateway, with any descriptors that travel with it.
     Net(netstack::ToGateway),
-    /// Asks the runner to open a file of one of the guest's tasks for writing.
-    OpenTaskFile {
+    /// Asks the runner to open a file.
+    Open(Wanted),
+}
+
+/// A file that the sentry needs and may not open.
+#[derive(Serialize, Deserialize)]
+pub enum Wanted {
+    /// A file of one of the guest's tasks, for writing.
+    OfTask {
         /// The task.
         tid: i32,
         /// The file.
@@ -195,6 +204,8 @@ pub enum Event {
         /// Whether to open it for reading too.
         also_read: bool,
     },
+    /// The host's file or folder at a path that the view shows, for reading.
+    Shown(Vec<u8>),
 }
 
 /// Why a command never ran, with an errno.

@@ -4,12 +4,14 @@
 //! runner treats what it receives as untrusted: the sentry is the part that the guest talks to.
 
 mod audit;
+mod broker;
 mod channel;
 mod handshake;
 mod messages;
 mod runner;
 
 pub use audit::{AuditEvent, FileUse, Note, Refused};
+pub(crate) use broker::Broker;
 pub use channel::Channel;
 pub use handshake::{HandshakeError, VERSION};
 pub use messages::*;

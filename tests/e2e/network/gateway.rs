@@ -23,6 +23,7 @@ scenarios!(
     dns_serves_other_types_and_tcp,
     udp_follows_the_rules,
     the_hosts_proxy_is_used_and_hidden,
+    all_proxy_carries_websockets_and_may_be_socks,
     a_published_port_leads_inside,
     only_the_allowed_unix_socket_is_reached,
     packets_are_captured,
@@ -258,6 +259,28 @@ fn the_hosts_proxy_is_used_and_hidden(host: &Host) {
         !heard.contains("near") && !heard.contains("other") && !dns.heard().contains("far"),
         "{heard}"
     );
+}
+
+fn all_proxy_carries_websockets_and_may_be_socks(host: &Host) {
+    let through = |url: String, script: &str| {
+        host.sandboxed_command(&["--allow-net", "far.test"], script)
+            .env("all_proxy", url)
+            .run()
+            .ok()
+    };
+    let proxy = Recorder::start("");
+    let script = r"exec 3<> /dev/tcp/far.test/80
+        printf 'GET /a HTTP/1.1\r\nHost: far.test\r\nUpgrade: websocket\r\n\r\n' >&3; head -5 <&3 | tail -1";
+    assert_eq!(through(format!("http://127.0.0.1:{}", proxy.port), script), "ok\n");
+    let heard = proxy.heard().1;
+    assert!(heard.starts_with("CONNECT far.test:80 ") && heard.contains("GET /a HTTP"), "{heard}");
+
+    // It asks for a password, accepts that, and connects.
+    let proxy = Recorder::start("\x05\x02\x01\x00\x05\x00\x00\x01\0\0\0\0\0\0");
+    let url = format!("socks5h://me:pw@127.0.0.1:{}", proxy.port);
+    assert_eq!(through(url, "curl -sS http://far.test/page"), "ok\n");
+    let opening = "\x05\x02\0\x02\x01\x02me\x02pw\x05\x01\0\x03\x08far.test\0PGET /page ";
+    assert!(proxy.heard().1.starts_with(opening));
 }
 
 fn a_published_port_leads_inside(host: &Host) {

@@ -1,5 +1,7 @@
 //! Secrets and request rules, against a mock HTTPS server with an authority of its own.
 
+mod git;
+
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
@@ -12,6 +14,8 @@ scenarios!(
     only_its_host_receives_the_key_and_only_in_headers,
     #[ignore = "run by scripts/test-applications"]
     go_and_cargo_trust_the_runs_authority,
+    the_key_goes_only_where_its_service_takes_it,
+    the_users_own_authorities_still_count,
     the_key_is_nowhere_inside,
     replies_stream_and_websockets_pass,
     an_unverified_server_or_another_site_gets_nothing,
@@ -103,6 +107,35 @@ u.urlopen(u.Request(sys.argv[1], headers={"Authorization": os.environ["API_KEY"]
             &format!("GET api.test/basic Basic {basic}"),
         ]
     );
+}
+
+fn the_key_goes_only_where_its_service_takes_it(host: &Host) {
+    let mock = Mock::start(host, "https");
+    let headers =
+        ["X-Api-Key", "Private-Token", "User-Agent", "X-Request-Id", "Idempotency-Key", "X-Own"];
+    let options = headers.map(|name| format!("-H \"{name}: $API_KEY\"")).join(" ");
+    let script = format!("curl -sS {options} \"$API/headers?key=$API_KEY&q=$API_KEY\"");
+    let output = mock.command(SECRET, &script).run().says("--secret 'API_KEY@api.test#");
+    assert!(!output.ok().contains(KEY));
+    mock.command(&["--secret", "API_KEY@api.test#x-own?key"], &script).run().ok();
+    assert_eq!(
+        mock.heard(),
+        [
+            "GET api.test/headers?key=PLACEHOLDER&q=PLACEHOLDER  X-Api-Key Private-Token",
+            "GET api.test/headers?key=KEY&q=PLACEHOLDER  X-Own",
+        ]
+    );
+}
+
+fn the_users_own_authorities_still_count(host: &Host) {
+    let mock = Mock::start(host, "https");
+    let count = mock.command(SECRET, "grep -c BEGIN $SSL_CERT_FILE").run().ok();
+    assert!(count.trim().parse::<u32>().unwrap() > 10, "the system's are gone");
+    host.write(
+        host.home.join(".pip/pip.conf"),
+        format!("[global]\ncert = {}/ca.pem\n", host.root.display()),
+    );
+    mock.command(SECRET, "get $OTHER/ $API/").env_remove("SSL_CERT_FILE").run().ok();
 }
 
 fn go_and_cargo_trust_the_runs_authority(host: &Host) {

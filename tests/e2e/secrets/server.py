@@ -14,6 +14,8 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         key = self.headers.get("Authorization", "")
+        if self.path.startswith("/headers"):
+            body = " ".join(name for name, value in self.headers.items() if "dummy" in value)
         host = self.headers["Host"].split(":")[0]
         with open(sys.argv[1], "a") as log:
             print(f"{self.command} {host}{self.path} {key} {body}".strip(), file=log)

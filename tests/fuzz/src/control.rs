@@ -79,6 +79,7 @@ fn requests() -> Vec<Request> {
         group: Default::default(),
         net: Default::default(),
         notice: "notice".into(),
+        files: Vec::new(),
         root: false,
         strace: Strace::Served,
         limits: Limits { memory: Some(1 << 30), tasks: 9, processors: Some(0.5), disk: None, time },

@@ -36,7 +36,8 @@ impl Vfs {
         if state.is_stored() {
             return attributes.with_content(real);
         }
-        let is_copy = state.frozen_copy.as_deref() == Some(&real.id());
+        let is_redacted = real.nlink == 0 && real.dev != attributes.stat.dev;
+        let is_copy = is_redacted || state.frozen_copy.as_deref() == Some(&real.id());
         if node.kind() == Kind::File && real.kind() == Kind::File && !is_copy {
             attributes.follow_origin(&self.lower.owners.to_guest(*real), state.recorded);
         }

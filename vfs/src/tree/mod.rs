@@ -89,6 +89,11 @@ impl Vfs {
         self
     }
 
+    /// Names who opens a shown file that this process may not.
+    pub fn set_broker(&self, broker: crate::lower::Broker) {
+        _ = self.lower.broker.set(broker);
+    }
+
     /// The guest's `/`.
     pub fn root(&self) -> Node {
         self.root.clone()

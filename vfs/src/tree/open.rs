@@ -274,6 +274,7 @@ impl Vfs {
             other => other?,
         };
         let origin = node.read().origin.clone();
+        let is_redacted = origin.as_ref().is_some_and(|at| self.lower.may_redact(at));
         let frozen = origin.and_then(|at| self.lower.frozen_file(&at.folder, &at.name)?.ok());
         let id = match frozen.and_then(|file| file.content) {
             Some(number) => {
@@ -282,6 +283,7 @@ impl Vfs {
                 self.opened.lock().insert(number, node.downgrade());
                 id
             }
+            None if is_redacted => host::stat(&fd)?.id(),
             None => stat.id(),
         };
         Ok(Opened::File { node, fd, id, stored: false })

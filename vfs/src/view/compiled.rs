@@ -1,11 +1,12 @@
 //! A view, compiled to answer one name at a time. It never changes, and asks the host nothing
-//! except about a file that is named like a `.env` file.
+//! except about a file that is named like a `.env` file, and where a credential has hard links.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 
 use globset::{Candidate, GlobSet, GlobSetBuilder};
 
-use super::env_files::is_env_file;
+use super::private_files::{has_env_name, is_file, is_settings_file};
 use super::{Pattern, View, ViewError, compile_glob};
 use crate::bytes_path::{as_path, below, join, names};
 
@@ -32,9 +33,15 @@ pub struct Scope {
     in_image: bool,
     /// The last rule that covers the path, and whether it hides.
     ruling: Option<(usize, bool)>,
+    is_redacted: bool,
 }
 
 impl Scope {
+    /// Whether the file is read without the credentials in it.
+    pub fn is_redacted(&self) -> bool {
+        self.is_redacted
+    }
+
     /// Whether a rule hides the path, as opposed to its never having been shown.
     pub fn is_hidden(&self) -> bool {
         self.ruling.is_some_and(|(_, hides)| hides)
@@ -68,6 +75,8 @@ struct TrieNode {
     private: Option<u32>,
     committable: bool,
     ruling: Option<(usize, bool)>,
+    /// The rank of the rule that redacts it.
+    redaction: Option<usize>,
     leads_to_visible: bool,
     leads_to_private: bool,
 }
@@ -83,6 +92,9 @@ pub struct CompiledView {
     globs: Vec<Globs>,
     /// The folders below which `.env` files are hidden, each with its rule's rank.
     env_files: Vec<(Vec<u8>, usize)>,
+    /// The files that are hidden under any name, each with its rule's rank.
+    inodes: BTreeMap<(u64, u64), usize>,
+    may_redact: bool,
     has_image: bool,
 }
 
@@ -90,8 +102,9 @@ impl CompiledView {
     pub fn new(view: &View) -> Result<CompiledView, ViewError> {
         let nodes = vec![TrieNode::default()];
         let has_image = view.image.is_some();
+        let (globs, env_files, inodes) = Default::default();
         let mut compiled =
-            CompiledView { nodes, globs: Vec::new(), env_files: Vec::new(), has_image };
+            CompiledView { nodes, globs, env_files, inodes, may_redact: true, has_image };
         let mut globs: BTreeMap<&[u8], (GlobSetBuilder, Vec<_>)> = BTreeMap::new();
         for (rank, rule) in view.rules.iter().enumerate() {
             match &rule.pattern {
@@ -99,6 +112,11 @@ impl CompiledView {
                     compiled.mark(path, |_| {}).ruling = Some((rank, rule.hides))
                 }
                 Pattern::EnvFiles { base } => compiled.env_files.push((base.clone(), rank)),
+                Pattern::Redacted(path) => compiled.mark(path, |_| {}).redaction = Some(rank),
+                Pattern::NoRedaction => compiled.may_redact = false,
+                Pattern::Inode { device, number, .. } => {
+                    compiled.inodes.insert((*device, *number), rank);
+                }
                 Pattern::Glob { base, glob } => {
                     let (set, rulings) =
                         globs.entry(base).or_insert_with(|| (GlobSetBuilder::new(), Vec::new()));
@@ -146,7 +164,7 @@ impl CompiledView {
         let root = &self.nodes[0];
         let (shown, private, in_image) =
             (root.shown || self.has_image, self.has_image, self.has_image);
-        Scope { node: Some(0), shown, private, in_image, ruling: root.ruling }
+        Scope { node: Some(0), shown, private, in_image, ruling: root.ruling, is_redacted: false }
     }
 
     /// The scope of `name` in the folder at `folder`, whose scope is `above`.
@@ -162,10 +180,24 @@ impl CompiledView {
             }
             scope.ruling = scope.ruling.max(node.ruling);
         }
-        for (base, rank) in self.env_files.iter().filter(|_| name.starts_with(b".env")) {
-            if below(folder, base).is_some() && is_env_file(as_path(&join(folder, name))) {
-                scope.ruling = scope.ruling.max(Some((*rank, true)));
-            }
+        let mut redaction = node.and_then(|at| self.nodes[at].redaction);
+        let last_env_rule = || {
+            let mut rules = self.env_files.iter().rev();
+            rules.find(|(base, _)| below(folder, base).is_some()).map(|(_, rank)| *rank)
+        };
+        if has_env_name(name) {
+            let rank = last_env_rule().filter(|_| is_file(as_path(&join(folder, name))));
+            scope.ruling = scope.ruling.max(rank.map(|rank| (rank, true)));
+        } else if is_settings_file(folder, name) {
+            redaction = redaction.max(last_env_rule());
+        }
+        if !self.inodes.is_empty()
+            && scope.is_shown()
+            && !scope.in_image
+            && let Ok(found) = as_path(&join(folder, name)).symlink_metadata()
+        {
+            let rank = self.inodes.get(&(found.dev(), found.ino()));
+            scope.ruling = scope.ruling.max(rank.map(|&rank| (rank, true)));
         }
         for globs in &self.globs {
             let Some(rest) = below(folder, &globs.base) else { continue };
@@ -176,6 +208,7 @@ impl CompiledView {
             let ruling = rulings.filter(|&(_, hides)| hides || !above.is_hidden()).max();
             scope.ruling = scope.ruling.max(ruling);
         }
+        scope.is_redacted = self.may_redact && redaction > scope.ruling.map(|(rank, _)| rank);
         scope
     }
 

@@ -7,25 +7,29 @@
 //! - [`View::hide`] and [`View::exempt`], and their glob forms, take files out and put them back.
 //!   They form one ordered list, in which **the last rule that covers a path decides**. Showing
 //!   a path does not override them.
+//! - [`View::redact`] is a rule of that list too: the file is shown without its credentials.
 //!
 //! [`View::over_image`] starts from an unpacked image in place of nothing.
 
 #[doc(hidden)]
 pub mod compiled;
-mod env_files;
+#[doc(hidden)]
+pub mod credentials;
 mod image;
 mod narrow;
+mod private_files;
 mod reasons;
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use self::compiled::{Appearance, CompiledView};
-pub use self::env_files::has_env_name;
 pub(crate) use self::image::Image;
+pub use self::private_files::{LOGIN_FILES, SETTINGS_FILES, has_env_name, has_settings_name};
 pub use self::reasons::{Absence, Reasons};
 use crate::bytes_path::as_path;
 
@@ -76,10 +80,21 @@ pub(crate) enum Pattern {
         base: Vec<u8>,
         glob: String,
     },
-    /// The files below `base` that [`has_env_name`] accepts.
+    /// The files below `base` that [`has_env_name`] accepts. It also redacts those that
+    /// [`has_settings_name`] does.
     EnvFiles {
         base: Vec<u8>,
     },
+    /// A file that is redacted. The rule neither hides it nor takes it out of an earlier one.
+    Redacted(Vec<u8>),
+    /// The file with this device and inode number, under any name. `path` is the one that is known.
+    Inode {
+        device: u64,
+        number: u64,
+        path: Vec<u8>,
+    },
+    /// Ends all redaction.
+    NoRedaction,
 }
 
 impl View {
@@ -153,7 +168,35 @@ impl View {
         self.add_glob_rule(base.as_ref(), glob, true)
     }
 
-    /// Hides the `.env` files below the folder `base`.
+    /// Hides the file at `path` under its other names too, if it has any.
+    pub fn hide_hard_links(&mut self, path: &Path, found: &std::fs::Metadata) -> &mut View {
+        if found.is_file() && found.nlink() > 1 {
+            let (device, number) = (found.dev(), found.ino());
+            let pattern = Pattern::Inode { device, number, path: bytes(path) };
+            self.rules.push(Rule { pattern, hides: true });
+        }
+        self
+    }
+
+    /// Has the file at `path`, which has no symlinks, read without the credentials in it.
+    pub fn redact(&mut self, path: &Path) -> &mut View {
+        self.rules.push(Rule { pattern: Pattern::Redacted(bytes(path)), hides: false });
+        self
+    }
+
+    /// Has every file read as it is. This is for a sandbox that runs nothing of a guest's, and
+    /// whose writes must keep the credentials.
+    pub fn stop_redacting(&mut self) -> &mut View {
+        self.rules.push(Rule { pattern: Pattern::NoRedaction, hides: false });
+        self
+    }
+
+    /// Whether `path`, which has no symlinks, was itself [shown](Self::show).
+    pub fn was_shown(&self, path: &Path) -> bool {
+        self.shown.contains(path.as_os_str().as_bytes())
+    }
+
+    /// Hides the `.env` files below the folder `base`, and redacts well-known settings there.
     pub fn hide_env_files(&mut self, base: impl AsRef<Path>) -> &mut View {
         let pattern = Pattern::EnvFiles { base: bytes(&Route::to(base.as_ref()).end) };
         self.rules.push(Rule { pattern, hides: true });

@@ -42,6 +42,17 @@ impl Reasons {
         Ok(Reasons { view: CompiledView::new(view)?, patterns })
     }
 
+    /// Whether the guest reads `path` without the credentials that may be in it.
+    pub fn is_redacted(&self, path: &Path) -> bool {
+        self.view.scope_of(as_bytes(path)).is_redacted()
+    }
+
+    /// Whether the guest sees the host's own file or folder at `path`.
+    pub fn is_shown(&self, path: &Path) -> bool {
+        let scope = self.view.scope_of(as_bytes(path));
+        scope.is_shown() && !scope.is_in_image()
+    }
+
     /// Why the guest does not see the host's `path`, unless it does.
     pub fn absence(&self, path: &Path) -> Option<Absence> {
         let scope = self.view.scope_of(as_bytes(path));
@@ -51,7 +62,8 @@ impl Reasons {
         };
         let pattern = match self.patterns.get(rank)? {
             Pattern::EnvFiles { .. } => return Some(Absence::EnvFile),
-            Pattern::Path(path) => as_path(path).to_owned(),
+            Pattern::Path(path) | Pattern::Inode { path, .. } => as_path(path).to_owned(),
+            Pattern::Redacted(_) | Pattern::NoRedaction => return None,
             Pattern::Glob { base, glob } => as_path(base).join(glob),
         };
         Some(Absence::Hidden { rank, pattern })

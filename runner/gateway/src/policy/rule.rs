@@ -213,11 +213,17 @@ impl Rule {
         }
     }
 
-    /// Whether the rule allows the address. A wide block such as `0.0.0.0/0` is not taken to mean
+    /// Whether the rule allows the address. A wide block such as `0.0.0.0/1` is not taken to mean
     /// the host itself or its metadata service.
     pub(super) fn opens(&self, address: IpAddr) -> bool {
         let is_host = |address| Space::of(address) == Space::Host;
-        let is_wide = matches!(self.hosts, Hosts::Network(net) if !is_host(net.network()) || !is_host(net.broadcast()));
+        let is_wide = matches!(self.hosts, Hosts::Network(net) if {
+            let ends = [net.network(), net.broadcast()];
+            // Both ends of a block can be the host's, with all of the internet between them.
+            let is_split = matches!(ends.map(space::unwrap), [IpAddr::V4(first), IpAddr::V4(last)]
+                if first.octets()[0] != last.octets()[0]);
+            is_split || !ends.into_iter().all(is_host)
+        });
         self.contains(address) && !(is_wide && is_host(address))
     }
 

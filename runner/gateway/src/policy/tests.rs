@@ -122,10 +122,19 @@ fn an_address_rule_or_an_added_host_vouches_for_a_private_address() {
 
 #[test]
 fn a_wide_block_leaves_out_the_host_and_its_metadata() {
-    let wide = policy(&["0.0.0.0/0", "::/0"], &[]);
-    assert!(wide.check_address(ip("10.0.0.1"), Some(80)).is_ok());
-    for address in ["127.0.0.1", "169.254.169.254", "::1", "64:ff9b::127.0.0.1"] {
-        assert!(wide.check_address(ip(address), Some(80)).is_err(), "{address}");
+    let halves = ["0.0.0.0/1", "128.0.0.0/1", "::/1", "8000::/1", "64:ff9b::/97"];
+    for wide in [policy(&["0.0.0.0/0", "::/0"], &[]), policy(&halves, &[])] {
+        assert!(wide.check_address(ip("10.0.0.1"), Some(80)).is_ok());
+        for address in [
+            "127.0.0.1",
+            "169.254.169.254",
+            "100.100.100.200",
+            "::1",
+            "64:ff9b::127.0.0.1",
+            "fd00:ec2::254",
+        ] {
+            assert!(wide.check_address(ip(address), Some(80)).is_err(), "{address}");
+        }
     }
     assert!(
         policy(&["169.254.0.0/16"], &[]).check_address(ip("169.254.169.254"), Some(80)).is_ok()

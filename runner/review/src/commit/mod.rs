@@ -144,7 +144,7 @@ impl Overlay {
 
     /// The same at no cost, where [`ChangeSet::may_conflict`](crate::ChangeSet) is not set.
     pub fn forecast_without_conflicts(&self, options: &CommitOptions) -> Forecast {
-        let remarks = git::note_switch(&self.view.project, options).into_iter().collect();
+        let remarks = git::note_switch(&self.view, options).into_iter().collect();
         Forecast { conflicts: Vec::new(), remarks }
     }
 }

@@ -1,7 +1,6 @@
 //! Deciding what each worktree's HEAD and index become.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 
 use bstr::BString;
 use vfs::bytes_path::{as_bytes, as_path, join};
@@ -30,12 +29,12 @@ fn place_of(name: &[u8]) -> String {
 }
 
 /// Says so if the user has checked out another branch since the overlay was made.
-pub fn note_switch(project: &Path, options: &CommitOptions) -> Option<Remark> {
+pub fn note_switch(view: &vfs::View, options: &CommitOptions) -> Option<Remark> {
     let from = options.started_on.as_ref()?;
-    let to =
-        repository::checked_out(project, options.guard.is_users_project).filter(|to| to != from)?;
+    let to = repository::checked_out(&view.project, options.guard.is_users_project)
+        .filter(|to| to != from)?;
     let text = format!("you have changed from {} to {}", place_of(from), place_of(&to));
-    Some(Remark::new(&project_git_dir(project)?, RemarkKind::Notice, text))
+    Some(Remark::new(&project_git_dir(view)?, RemarkKind::Notice, text))
 }
 
 impl Crossing<'_> {

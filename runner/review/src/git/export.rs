@@ -171,6 +171,14 @@ impl<'a> Source<'a> {
             let Some(data) = files.get(name.as_bytes()) else { return Ok(Settings::new()) };
             let copy = scratch.path();
             overlay.copy_data(data, &copy)?;
+            // What the guest never saw is no change of its own.
+            let config = overlay.lower.origin_at(&join(self.git_dir, b"config"));
+            if self.is_on_host
+                && overlay.lower.may_redact(&config)
+                && let Some(text) = vfs::view::credentials::redact(&fs::read(&copy)?)
+            {
+                fs::write(&copy, text)?;
+            }
             state::read_settings(git, &copy)
         };
         let mut guest = State { settings: settings(&files, "config")?, ..State::default() };

@@ -1,7 +1,6 @@
 //! The repositories that a guest has touched, and how each stands to the host. No git runs here.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use bstr::BString;
 use vfs::Kind;
@@ -71,7 +70,7 @@ impl Repositories {
     /// With `wants_projects`, the project's repository is among them even if it is untouched.
     pub fn of(overlay: &Overlay, differences: &[Difference], wants_projects: bool) -> Repositories {
         let Layout { repositories: mut members, pointers } = Layout::of(overlay, differences);
-        let projects = project_git_dir(&overlay.view.project);
+        let projects = project_git_dir(&overlay.view);
         // A ref that the guest deleted is no difference once the host has packed it.
         let frozen = overlay.snapshot.frozen.groups().map(|(folder, _)| folder);
         let asked = projects.as_deref().filter(|_| wants_projects);
@@ -166,12 +165,13 @@ fn is_hosts_own(git_dir: &[u8]) -> bool {
         && matches!(files::exists(&join(git_dir, b"HEAD")), Ok(true))
 }
 
-/// The folder with the objects and refs of the host's work tree `project`.
-pub fn project_git_dir(project: &Path) -> Option<Vec<u8>> {
+/// The folder with the objects and refs of the project on the host.
+pub fn project_git_dir(view: &vfs::View) -> Option<Vec<u8>> {
+    let project = &view.project;
     let folder =
         repository::common_folder(&repository::git_folder(project)?).canonicalize().ok()?;
     let is_own = folder.starts_with(project)
-        || repository::outside_git_folder(project).is_some_and(|outside| outside == folder);
+        || repository::outside_repository(view).is_some_and(|outside| outside == folder);
     is_own.then(|| as_bytes(&folder).to_vec())
 }
 

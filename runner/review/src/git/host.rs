@@ -31,7 +31,7 @@ impl Overlay {
         let run = |own: &Path| {
             let (launcher, scratch) =
                 (self.launcher.as_deref().ok_or_else(Failure::no_sentry)?, Scratch::new()?);
-            let shown = super::found::project_git_dir(&self.view.project);
+            let shown = super::found::project_git_dir(&self.view);
             let shown: Vec<&Path> = shown.iter().map(|it| vfs::bytes_path::as_path(it)).collect();
             ask(scratch.launch(launcher, None, &shown)?.repository(own))
         };

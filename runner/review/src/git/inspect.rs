@@ -191,7 +191,7 @@ impl Overlay {
         let project = as_bytes(&self.view.project);
         found.is_projects
             || below(&found.git_dir, project).is_some()
-            || crate::repository::outside_git_folder(&self.view.project)
+            || crate::repository::outside_repository(&self.view)
                 .is_some_and(|outside| as_path(&found.git_dir).starts_with(outside))
     }
 

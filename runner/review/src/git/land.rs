@@ -117,7 +117,7 @@ pub fn prepare(
         }
     }
     landing.remarks.append(&mut others);
-    let switch = note_switch(&context.overlay.view.project, context.request.options);
+    let switch = note_switch(&context.overlay.view, context.request.options);
     landing.remarks.extend(switch.filter(|it| !is_branch && !landing.remarks.contains(it)));
     landing.installations = installer.map(Installer::take_prepared).unwrap_or_default();
     drop(candidates);

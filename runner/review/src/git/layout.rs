@@ -40,6 +40,8 @@ const BYPRODUCTS: &[&str] = &[
     "locked",
     "logs",
     "objects",
+    // OpenCode's cache of the first commit's name.
+    "opencode",
     "rr-cache",
 ];
 

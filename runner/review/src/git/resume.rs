@@ -28,7 +28,7 @@ impl Overlay {
 
     /// Freezes the project's repository without such refs, and returns whether it had to.
     pub(crate) fn freeze_packed_refs(&mut self) -> Result<bool> {
-        let Some(git_dir) = project_git_dir(&self.view.project) else { return Ok(false) };
+        let Some(git_dir) = project_git_dir(&self.view) else { return Ok(false) };
         let is_in_place = self.folder_at(&git_dir).is_some_and(|folder| folder.is_at(&git_dir));
         let Some(time) = self.packed_unfrozen_at(&git_dir).filter(|_| is_in_place) else {
             return Ok(false);

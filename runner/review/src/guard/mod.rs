@@ -15,6 +15,7 @@ use std::fmt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+pub use self::names::is_hook;
 use self::names::is_one_of;
 use self::search_path::SearchPath;
 use self::survey::Survey;

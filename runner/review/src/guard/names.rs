@@ -95,6 +95,7 @@ pub fn is_one_of(name: &[u8], known: &[&str]) -> bool {
     known.iter().any(|known| name.eq_ignore_ascii_case(known.as_bytes()))
 }
 
+/// Whether git runs a hook of this name.
 pub fn is_hook(name: &[u8]) -> bool {
     is_one_of(name, HOOKS)
 }

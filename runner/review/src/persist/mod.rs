@@ -6,9 +6,11 @@
 mod release;
 
 use std::fs::{DirBuilder, File};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -20,6 +22,19 @@ use vfs::store::contents::Contents;
 use vfs::store::snapshot::Snapshot;
 use vfs::store::{Context, journal};
 use vfs::{Kind, Stat, Time, host};
+
+/// What becomes of one version of a persisted file.
+pub enum Screening {
+    /// It is copied.
+    Copy,
+    /// The host gets this text in its place.
+    Replace(Vec<u8>),
+    /// It stays in the overlay.
+    Leave,
+}
+
+/// Judges a guest's file by its path and content.
+pub type Screen = Box<dyn Fn(&Path, &File) -> io::Result<Screening> + Send>;
 
 /// Keeps the host's copy of some paths up to date with an overlay.
 pub struct Persister {
@@ -38,14 +53,20 @@ struct Memory {
     folders: FxHashSet<Box<[u8]>>,
     /// The paths at which the last pass left a change that the host has not got.
     unsettled: FxHashSet<Box<[u8]>>,
+    screen: Option<Screen>,
+    /// The versions that the screen has kept from the host.
+    left: FxHashMap<Box<[u8]>, GuestVersion>,
 }
 
 /// A version of a guest's file that was copied, or that lost to a newer one of the host's.
 struct Settled {
-    source: (Data, u64, Time, u32),
+    source: GuestVersion,
     copy: Option<HostVersion>,
+    /// The copy differs, as the screen wanted.
+    is_rewritten: bool,
 }
 
+type GuestVersion = (Data, u64, Time, u32);
 type HostVersion = (u64, u64, Time);
 
 fn host_version(stat: &Stat) -> HostVersion {
@@ -57,6 +78,12 @@ impl Persister {
     pub fn new(store: &Path, view: vfs::View, paths: &[PathBuf]) -> Persister {
         let paths = paths.iter().map(|path| as_bytes(path).to_vec()).collect();
         Persister { store: store.to_owned(), view, paths, known: None, memory: Memory::default() }
+    }
+
+    /// Has `screen` judge each version of a file before it is copied.
+    pub fn with_screen(mut self, screen: Screen) -> Persister {
+        self.memory.screen = Some(screen);
+        self
     }
 
     /// Copies out what has changed, each file atomically and never over a newer one, and returns
@@ -71,11 +98,12 @@ impl Persister {
         let mut removed = Vec::new();
         for difference in differences.iter().filter(|each| each.barred.is_none() && !each.private) {
             let path = as_path(&difference.path);
-            if overlay.view.image().is_some()
-                && self.paths.iter().any(|at| **at == *difference.path)
+            let above = split(&difference.path).0;
+            if self.paths.iter().any(|at| **at == *difference.path)
+                && overlay.lower.view.scope_of(above).is_private()
             {
-                // The folders above it are the image's for the guest, and the host may lack them.
-                let above = as_path(split(&difference.path).0);
+                // The folders above it are an image's or private, and the host may lack them.
+                let above = as_path(above);
                 DirBuilder::new()
                     .recursive(true)
                     .mode(0o700)
@@ -147,9 +175,14 @@ impl Memory {
             old.is_some_and(|old| last.and_then(|l| l.copy) == Some(host_version(old)));
         // Two writes in one tick of the clock differ only in their bytes.
         if last.is_some_and(|last| last.source == source)
-            && !(is_own_copy && difference.content_changed)
+            && !(is_own_copy
+                && difference.content_changed
+                && last.is_some_and(|it| !it.is_rewritten))
         {
             self.unsettled.remove(&difference.path);
+            return Ok(false);
+        }
+        if self.left.get(&difference.path) == Some(&source) {
             return Ok(false);
         }
         let base = overlay.snapshot.bases.get(&difference.path).map(|base| base.identity);
@@ -168,10 +201,30 @@ impl Memory {
                     && folder.is_none_or(|folder| folder.mtime > new.stat.mtime)
             }
         };
-        let mut copy = None;
+        let (mut copy, mut is_rewritten) = (None, false);
         if !host_wins {
+            // The guest may have removed the file since the comparison.
+            let Ok(opened) = overlay.open_with_stat(data) else { return Ok(false) };
+            // It may also be writing it, so what is judged is a copy.
+            let path = as_path(&difference.path);
+            let mut is_left = false;
+            let mut judge = |draft: &File| {
+                match self.screen.as_ref().map_or(Ok(Screening::Copy), |it| it(path, draft))? {
+                    Screening::Copy => {}
+                    Screening::Leave => is_left = true,
+                    Screening::Replace(text) => {
+                        is_rewritten = true;
+                        draft.set_len(0)?;
+                        draft.write_all_at(&text, 0)?;
+                    }
+                }
+                Ok(!is_left)
+            };
             restore_folders(&difference.path, removed)?;
-            copy = copy_out(overlay, difference, &new.stat, data)?;
+            copy = copy_out(difference, &new.stat, &opened, &mut judge)?;
+            if is_left {
+                self.left.insert(difference.path.clone(), source.clone());
+            }
             if copy.is_none() {
                 return Ok(false);
             }
@@ -179,7 +232,7 @@ impl Memory {
             let path = as_path(&difference.path);
             tracing::warn!("{path:?} is newer on the host, so the sandbox's version is dropped");
         }
-        self.files.insert(difference.path.clone(), Settled { source, copy });
+        self.files.insert(difference.path.clone(), Settled { source, copy, is_rewritten });
         self.unsettled.remove(&difference.path);
         Ok(!host_wins)
     }
@@ -202,29 +255,34 @@ fn make_folder(folder: &Difference, removed: &[&Difference]) -> Result<bool> {
     Ok(made.context("create", as_path(&folder.path))?.is_some())
 }
 
-/// Returns `None` if either side is being written, so that the copy has to wait.
+/// Returns `None` if `judge` refuses the copy, or either side is being written so that it has to wait.
 fn copy_out(
-    overlay: &Overlay,
     difference: &Difference,
     status: &Stat,
-    data: &Data,
+    (source, before): &(File, Stat),
+    judge: &mut dyn FnMut(&File) -> io::Result<bool>,
 ) -> Result<Option<HostVersion>> {
-    // The guest may have removed the file since the comparison.
-    let Ok((source, before)) = overlay.open_with_stat(data) else { return Ok(None) };
     let draft = format!(".usrun-persist-{}", std::process::id()).into_bytes();
     let copied = files::at(&difference.path, |folder, name| {
         let remove_draft =
             || nix::unistd::unlinkat(folder, &*draft, nix::unistd::UnlinkatFlags::NoRemoveDir);
         host::if_present(remove_draft())?;
-        let copy = File::from(host::open_at(folder, &draft, files::CREATE)?);
+        let copy = File::from(host::open_at(
+            folder,
+            &draft,
+            (files::CREATE - OFlag::O_WRONLY) | OFlag::O_RDWR,
+        )?);
         let placed = (|| {
-            host::copy_content(&source, &before, &copy, before.size)?;
+            host::copy_content(source, before, &copy, before.size)?;
+            if !judge(&copy).map_err(|error| host::errno(&error))? {
+                return Ok(None);
+            }
             files::set_owner(&copy, b"", (status.uid, status.gid))?;
             nix::sys::stat::fchmod(&copy, Mode::from_bits_truncate(status.mode & !SETID_BITS))?;
-            host::copy_times(&copy, &before)?;
+            host::copy_times(&copy, before)?;
             nix::unistd::fdatasync(&copy)?;
             let host_now = host::if_present(host::stat_at(folder, name))?.map(|now| now.ctime);
-            let is_steady = host::stat(&source)?.ctime == before.ctime
+            let is_steady = host::stat(source)?.ctime == before.ctime
                 && host_now == difference.old.as_ref().map(|old| old.stat.ctime);
             let version = host_version(&host::stat(&copy)?);
             let place = || nix::fcntl::renameat(folder, &*draft, folder, name).map(|()| version);

@@ -143,6 +143,10 @@ impl Summary {
             Event::HostSocket { path, .. } => {
                 (display(&path.0), 1, [0; 2], Some("bytes are not counted".to_owned()))
             }
+            Event::SshAgent { action, host, .. } => {
+                let remark = format!("{action} {}", host.as_deref().unwrap_or_default());
+                ("your ssh agent".to_owned(), 1, [0; 2], Some(remark))
+            }
             Event::Ask { host, port, answer, .. } => {
                 (authority(host, Some(*port)), 0, [0; 2], Some(format!("asked: {answer}")))
             }
@@ -158,7 +162,7 @@ impl Summary {
     fn add_refusal(&mut self, timeline: &Timeline, record: &Record) {
         let kind = match record.event {
             Event::RefuseFile(_) => "file",
-            Event::RefuseNet(_) => "network",
+            Event::RefuseNet(_) | Event::RefuseSshAgent { .. } => "network",
             _ => "syscall",
         };
         let refusal = self.refusals.entry((kind, timeline.words(&record.event).1)).or_default();

@@ -118,6 +118,13 @@ impl<'a> Timeline<'a> {
             Event::Ask { host, port, answer, .. } => {
                 ("ask", format!("{}: {}", place(host, Some(*port)), display(answer)))
             }
+            Event::SshAgent { action, key, host, .. } => {
+                let parts = [Some(action), host.as_ref(), key.as_ref()].into_iter().flatten();
+                ("ssh-agent", parts.map(display).collect::<Vec<_>>().join(" "))
+            }
+            Event::RefuseSshAgent { request, .. } => {
+                ("refuse", format!("by the ssh agent, {}", display(request)))
+            }
             Event::RefuseFile(refusal) => ("refuse", refusal.to_string()),
             Event::RefuseNet(refusal) => ("refuse", display(&refusal.message)),
             Event::RefuseSyscall { name, rule, .. } => {

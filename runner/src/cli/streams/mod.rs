@@ -3,6 +3,7 @@
 //! Files and pipes pass as they are. The user's terminal is replaced by a pseudo-terminal, and a
 //! socket or a second terminal by a pipe.
 
+mod filter;
 mod modes;
 mod relay;
 mod terminal;
@@ -14,6 +15,7 @@ use std::thread::JoinHandle;
 use rustix::fs::{FileType, fstat};
 use usrun::{Command, Context, Error, Result};
 
+use self::filter::Filter;
 pub(super) use self::terminal::{Screen, Terminal, is_foreground, is_raw, restore_after_panic};
 
 /// What one of the three descriptors leads to. Descriptors with the same target share one
@@ -50,7 +52,7 @@ pub(super) struct Streams {
 
 impl Streams {
     /// Gives `command` its three descriptors.
-    pub(super) fn connect(command: Command) -> Result<(Streams, Command)> {
+    pub(super) fn connect(command: Command, allows_clipboard: bool) -> Result<(Streams, Command)> {
         let stdin = io::stdin();
         let stdout = io::stdout();
         let stderr = io::stderr();
@@ -61,15 +63,17 @@ impl Streams {
                 targets.iter().find(|target| matches!(target, Target::OtherTerminal { .. }))
             });
         let on_terminal = [0, 1, 2].map(|n| (Some(&targets[n]) == chosen).then_some(own[n]));
-        let terminal = Terminal::open(on_terminal).to("set up a pseudo-terminal")?;
+        let terminal = Terminal::open(on_terminal, Filter::new(allows_clipboard))
+            .to("set up a pseudo-terminal")?;
 
         let mut streams = Streams { terminal, outputs: Vec::new() };
         let mut replacement = |number: usize| -> io::Result<OwnedFd> {
+            let filter = own[number].is_terminal().then(|| Filter::new(allows_clipboard));
             match &streams.terminal {
                 Some(terminal) if on_terminal[number].is_some() => terminal.slave(),
                 _ if targets[number] == Target::PassedThrough => own[number].try_clone_to_owned(),
                 _ if number == 0 => relay::input(own[number]),
-                _ => relay::output(own[number]).map(|(pipe, thread)| {
+                _ => relay::output(own[number], filter).map(|(pipe, thread)| {
                     streams.outputs.push(thread);
                     pipe
                 }),

@@ -26,6 +26,12 @@ struct State {
     /// Whether each of [`MODES`] differs from its normal setting.
     is_changed: [bool; MODES.len()],
     has_attributes: bool,
+    /// Each of these could make usrun's closing lines unreadable.
+    has_margins: bool,
+    is_shifted: bool,
+    has_other_characters: bool,
+    /// Of the text, and of the background.
+    has_other_colour: [bool; 2],
     /// Entries pushed on the stack of kitty's keyboard protocol.
     keyboard_depth: u32,
 }
@@ -48,6 +54,28 @@ impl vte::Perform for State {
                 self.keyboard_depth = self.keyboard_depth.saturating_sub(count);
             }
             (b"", 'm') => self.has_attributes = numbers.any(|number| number != 0),
+            (b"", 'r') => self.has_margins = numbers.any(|number| number != 0),
+            _ => {}
+        }
+    }
+
+    fn execute(&mut self, byte: u8) {
+        const SHIFT_OUT: u8 = 0x0e;
+        const SHIFT_IN: u8 = 0x0f;
+        self.is_shifted = byte == SHIFT_OUT || self.is_shifted && byte != SHIFT_IN;
+    }
+
+    fn esc_dispatch(&mut self, markers: &[u8], _: bool, set: u8) {
+        if markers == b"(" {
+            self.has_other_characters = set != b'B';
+        }
+    }
+
+    fn osc_dispatch(&mut self, parameters: &[&[u8]], _: bool) {
+        match parameters {
+            [_, b"?", ..] => {}
+            [b"10" | b"110", ..] => self.has_other_colour[0] = parameters[0] == b"10",
+            [b"11" | b"111", ..] => self.has_other_colour[1] = parameters[0] == b"11",
             _ => {}
         }
     }
@@ -100,9 +128,17 @@ impl Modes {
         for (mode, normal) in self.changed() {
             let _ = write!(reset, "\x1b[?{mode}{}", if normal { 'h' } else { 'l' });
         }
-        if self.state.has_attributes {
-            reset.push_str("\x1b[0m");
-        }
+        let state = &self.state;
+        let others = [
+            (state.has_margins, "\x1b7\x1b[r\x1b8"),
+            (state.has_other_characters, "\x1b(B"),
+            (state.is_shifted, "\x1b\\\x0f"),
+            (state.has_other_colour[0], "\x1b]110\x07"),
+            (state.has_other_colour[1], "\x1b]111\x07"),
+            (state.has_attributes, "\x1b[0m"),
+        ];
+        reset
+            .extend(others.into_iter().filter_map(|(is_due, sequence)| is_due.then_some(sequence)));
         reset
     }
 }

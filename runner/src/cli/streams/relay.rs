@@ -8,31 +8,38 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::{read, write};
 
+use super::filter::Filter;
 use crate::threads;
 
 /// A pipe that yields what `source` does. Its thread is left to end with the process.
 pub(super) fn input(source: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     let source = source.try_clone_to_owned()?;
     let (reader, writer) = io::pipe()?;
-    threads::spawn("input relay", move || copy(source.as_fd(), writer.as_fd()))?;
+    threads::spawn("input relay", move || copy(source.as_fd(), writer.as_fd(), None))?;
     Ok(reader.into())
 }
 
 /// A pipe that leads to `sink`, and the thread that ends when the pipe has been closed and drained.
-pub(super) fn output(sink: BorrowedFd<'_>) -> io::Result<(OwnedFd, JoinHandle<()>)> {
+pub(super) fn output(
+    sink: BorrowedFd<'_>,
+    filter: Option<Filter>,
+) -> io::Result<(OwnedFd, JoinHandle<()>)> {
     let sink = sink.try_clone_to_owned()?;
     let (reader, writer) = io::pipe()?;
-    let thread = threads::spawn("output relay", move || copy(reader.as_fd(), sink.as_fd()))?;
+    let thread =
+        threads::spawn("output relay", move || copy(reader.as_fd(), sink.as_fd(), filter))?;
     Ok((writer.into(), thread))
 }
 
 /// Copies until either side ends. The guest learns of that when its pipe closes.
-fn copy(source: BorrowedFd<'_>, sink: BorrowedFd<'_>) {
+fn copy(source: BorrowedFd<'_>, sink: BorrowedFd<'_>, mut filter: Option<Filter>) {
     let mut buffer = vec![0; 1 << 16];
     while let Ok(count @ 1..) =
         retry_until_ready(source, PollFlags::POLLIN, || read(source, &mut buffer))
-        && write_all(sink, &buffer[..count]).is_ok()
+        && let filtered = filter.as_mut().map(|filter| filter.feed(&buffer[..count]))
+        && write_all(sink, filtered.as_deref().unwrap_or(&buffer[..count])).is_ok()
     {}
+    _ = filter.map(|mut filter| write_all(sink, filter.finish()));
 }
 
 pub(super) fn write_all(sink: BorrowedFd<'_>, mut bytes: &[u8]) -> nix::Result<()> {

@@ -7,6 +7,7 @@
 //!
 //! Lock order: the relay, then `SAVED`.
 
+mod replies;
 mod takeover;
 
 use std::fs::File;
@@ -15,6 +16,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -22,11 +24,12 @@ use nix::unistd::{getpgrp, read, tcgetpgrp, write};
 use parking_lot::Mutex;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{
-    LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios, tcgetattr, tcgetsid,
-    tcgetwinsize, tcsetattr, tcsetwinsize,
+    InputModes, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios, tcgetattr,
+    tcgetsid, tcgetwinsize, tcsetattr, tcsetwinsize,
 };
 
 pub(in crate::cli) use self::takeover::Screen;
+use super::filter::Filter;
 use super::modes::Modes;
 use super::relay::write_all;
 use crate::cli::host;
@@ -39,6 +42,18 @@ const RECHECK_MILLIS: u8 = 50;
 
 /// Enough reads to empty a pseudo-terminal. The limit matters if the guest is still writing.
 const DRAIN_READS: usize = 256;
+
+/// The modes that a guest may set on a terminal that it shares. Others, such as `tostop` and
+/// `brkint`, would signal the user's programs.
+const SHARED_LOCAL_MODES: LocalModes = LocalModes::ICANON
+    .union(LocalModes::IEXTEN)
+    .union(LocalModes::ECHO)
+    .union(LocalModes::ECHOE)
+    .union(LocalModes::ECHOK)
+    .union(LocalModes::ECHONL)
+    .union(LocalModes::ECHOCTL);
+const SHARED_INPUT_MODES: InputModes =
+    InputModes::ICRNL.union(InputModes::INLCR).union(InputModes::IGNCR);
 
 /// The user's terminal while usrun has changed its settings.
 struct SavedSettings {
@@ -91,7 +106,10 @@ pub(in crate::cli) struct Terminal {
 impl Terminal {
     /// Makes a pseudo-terminal for the guest. `streams` holds those of descriptors 0 to 2 that are
     /// on the user's terminal; if none is, there is nothing to make.
-    pub(super) fn open(streams: [Option<BorrowedFd<'_>>; 3]) -> io::Result<Option<Terminal>> {
+    pub(super) fn open(
+        streams: [Option<BorrowedFd<'_>>; 3],
+        filter: Filter,
+    ) -> io::Result<Option<Terminal>> {
         let [stdin, stdout, stderr] = streams;
         let Some(output) = stdout.or(stderr).or(stdin) else { return Ok(None) };
         let (input, output) = match reopen_if_controlling(output) {
@@ -128,6 +146,8 @@ impl Terminal {
             is_suspended: true,
             typed: Vec::new(),
             modes: Modes::default(),
+            filter,
+            asked_at: None,
         }));
         let (woken, wake) = io::pipe()?;
         let mut terminal = Terminal { devices, relay: Arc::clone(&relay), thread: None };
@@ -147,11 +167,23 @@ impl Terminal {
 
     /// Gives the user's terminal back before usrun stops.
     pub(in crate::cli) fn suspend(&self) {
+        self.release(false);
+    }
+
+    fn release(&self, is_for_good: bool) {
         let mut relay = self.relay.lock();
         for _ in 0..DRAIN_READS {
             if !relay.show_output() {
                 break;
             }
+        }
+        let reset = if is_for_good { relay.modes.reset() } else { String::new() };
+        let ending = [relay.filter.finish(), reset.as_bytes()].concat();
+        let _ = write_all(self.devices.output.as_fd(), &ending);
+        if let Some(asked_at) = relay.asked_at.take()
+            && is_foreground(&self.devices.input)
+        {
+            replies::discard(&self.devices, asked_at);
         }
         (relay.is_suspended, relay.is_active) = (true, false);
         restore_settings();
@@ -176,8 +208,7 @@ impl Drop for Terminal {
             drop(wake);
             let _ = thread.join();
         }
-        self.suspend();
-        let _ = write_all(self.devices.output.as_fd(), self.relay.lock().modes.reset().as_bytes());
+        self.release(true);
     }
 }
 
@@ -253,6 +284,9 @@ struct Relay {
     /// Read from the user and not yet taken by the guest's terminal.
     typed: Vec<u8>,
     modes: Modes,
+    filter: Filter,
+    /// When the guest last asked the terminal something.
+    asked_at: Option<Instant>,
 }
 
 impl Relay {
@@ -312,8 +346,11 @@ impl Relay {
         if self.is_exclusive {
             settings.make_raw();
         } else {
-            settings.input_modes = wanted.input_modes;
-            settings.local_modes = wanted.local_modes - LocalModes::EXTPROC;
+            // Signals and flow control can only be switched off.
+            let local = SHARED_LOCAL_MODES | settings.local_modes & LocalModes::ISIG;
+            let input = SHARED_INPUT_MODES | settings.input_modes & InputModes::IXON;
+            settings.local_modes = (settings.local_modes - local) | (wanted.local_modes & local);
+            settings.input_modes = (settings.input_modes - input) | (wanted.input_modes & input);
             settings.special_codes[SpecialCodeIndex::VMIN] = 1;
         }
         let _ = tcsetattr(input, OptionalActions::Now, &settings);
@@ -378,14 +415,20 @@ impl Relay {
             }
             return true;
         }
-        let mut output = buffer[1..count].to_vec();
+        self.filter.is_listening = self.is_active
+            && (self.is_stdin || SAVED.lock().is_some())
+            && is_foreground(&self.devices.input);
+        let mut output = self.filter.feed(&buffer[1..count]);
+        if std::mem::take(&mut self.filter.has_asked) {
+            self.asked_at = Some(Instant::now());
+        }
         self.modes.observe(&output);
         let adds_returns = OutputModes::OPOST | OutputModes::ONLCR;
         if !is_raw()
             && tcgetattr(&self.devices.output).is_ok_and(|s| s.output_modes.contains(adds_returns))
         {
-            let mut next = buffer[1..count].iter().skip(1);
-            output.retain(|byte| (*byte, next.next()) != (b'\r', Some(&b'\n')));
+            let mut next = output.clone().into_iter().skip(1);
+            output.retain(|byte| (*byte, next.next()) != (b'\r', Some(b'\n')));
         }
         // A failure is a hang-up, which the thread learns of from poll.
         let _ = write_all(self.devices.output.as_fd(), &output);

@@ -33,7 +33,8 @@ pub(super) async fn refresh(state: &State, project: &Path, sentry: Option<&Path>
         let sandbox = builder.state(State::open(scratch.path())?).launch().await?;
         for repository in &mut stale {
             let git = ["git", "-c", "core.fsmonitor=", "--git-dir=.git"];
-            let git = Command::new(git.into_iter().chain(repository.listing_arguments(None)));
+            let git =
+                Command::new(git.map(Into::into).into_iter().chain(repository.listing_arguments()));
             let listing = ask(&sandbox, git.working_folder(&repository.top)).await;
             // A repository that git refuses tracks nothing, and is not asked about again.
             repository.take_listing(&listing.unwrap_or_default());

@@ -5,7 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
+use review::repository::read_small_file;
 use vfs::View;
+use vfs::view::credentials::holds_credential;
 use vfs::view::resolve;
 
 use super::Builder;
@@ -17,14 +19,32 @@ use crate::spec::{Key, Setting};
 use crate::state::{self, State};
 use crate::text::display;
 use crate::view::tracked::tracked_env_files;
-use crate::view::{self as defaults, Access, ViewInputs, check_symlinks};
+use crate::view::{self as defaults, Access, ViewInputs, check_symlinks, tracked_warning};
 
 const ANONYMOUS_HOME: &str = "/home/sandbox";
 
 /// The user's variables that mean the same in any image. Others may name the host's paths.
 const PORTABLE_VARIABLES: [&str; 5] = ["CI", "COLORTERM", "NO_COLOR", "TERM", "TZ"];
 
+/// How many tracked files are read for a warning.
+const MAX_WARNED: usize = 32;
+
+/// A view, and what was found on the way to it.
+pub(super) struct Built {
+    pub(super) view: View,
+    /// The ranks of the user's own rules.
+    pub(super) users_rules: std::ops::Range<usize>,
+    /// The withheld variables that settings in the view cannot do without.
+    pub(super) needed: Vec<OsString>,
+    pub(super) warnings: Vec<String>,
+}
+
 impl Builder {
+    /// The persisted paths, without symlinks.
+    pub(super) fn persisted(&self, place: &Place) -> Vec<PathBuf> {
+        self.spec.persisted().map(|path| resolve(&place.absolute(path))).collect()
+    }
+
     /// Makes `rootfs` absolute, or takes it from the overlay that is resumed.
     pub(super) fn settle_rootfs(&mut self, resumed: Option<&Overlay>, place: &Place) -> Result<()> {
         let remembered = resumed.and_then(Overlay::rootfs);
@@ -68,7 +88,7 @@ impl Builder {
     ) -> Result<View> {
         let place = Place { folder: project.into(), project: project.into(), home: state::home() };
         self.merge_overrides(&place)?;
-        let (mut view, _) = self.view(state, &place, &self.environment(), persisted)?;
+        let mut view = self.view(state, &place, &self.environment(), persisted)?.view;
         // A symlink in its place must not make another folder the project.
         view.project = project.into();
         Ok(view)
@@ -80,24 +100,25 @@ impl Builder {
             let mut spec = self.spec.clone();
             spec.retain(|setting| setting.key() == Key::Hide);
             let plain = Builder { spec, is_anonymous: self.is_anonymous, ..Builder::default() };
-            Ok(plain.view(state, place, &plain.environment(), &[])?.0)
+            Ok(plain.view(state, place, &plain.environment(), &[])?.view)
         };
         for setting in self.spec.settings() {
-            let Some(path) = setting.path() else { continue };
+            let Some(path) = setting.path().filter(|_| setting.key() != Key::Screen) else {
+                continue;
+            };
             let access = if setting.key() == Key::Show { Access::Read } else { Access::Write };
             check_symlinks(state, &place.project, (&place.absolute(path), access), usual)?;
         }
         Ok(())
     }
 
-    /// The view, and the ranks of the user's own rules in it.
     pub(super) fn view(
         &self,
         state: &State,
         place: &Place,
         environment: &Environment,
         persisted: &[PathBuf],
-    ) -> Result<(View, std::ops::Range<usize>)> {
+    ) -> Result<Built> {
         let Place { folder, project, home } = place;
         if project.starts_with(state.path()) {
             let path = state.path().to_owned();
@@ -111,18 +132,29 @@ impl Builder {
         shown.extend_from_slice(persisted);
         let search_path = environment.variables.get(OsStr::new("PATH"));
         let program = self.command.first().and_then(|name| find_program(name, search_path, folder));
+        let is_other_work_tree =
+            |path: &&PathBuf| path.join(".git").exists() && !resolve(path).starts_with(project);
+        let tops = [project].into_iter().chain(shown.iter().filter(is_other_work_tree));
+        let tracked: Vec<PathBuf> = tops
+            .flat_map(|top| tracked_env_files(state, &resolve(top), !self.is_anonymous))
+            .collect();
         let inputs = ViewInputs {
+            state: (!self.is_anonymous).then_some(state),
             project,
+            folder,
             home: home.as_deref(),
             variables: &environment.variables,
+            withheld: &environment.withheld,
             programs: program.as_slice(),
             shown: &shown,
-            tracked: &tracked_env_files(state, project, !self.is_anonymous),
+            persisted,
+            tracked: &tracked,
+            has_ssh_agent: self.spec.is_on(Key::SshAgent),
         };
         let mut view = match self.spec.rootfs() {
             Some(image) => self.image_view(image, inputs, state, persisted)?,
             None if self.is_anonymous => defaults::anonymous_view(&inputs, &self.guest_home()),
-            None => defaults::default_view(&inputs),
+            None => defaults::default_view(&inputs, state),
         };
         let default_rules = view.rule_count();
         for pattern in self.spec.hidden() {
@@ -138,7 +170,14 @@ impl Builder {
         if let Some(image) = self.spec.rootfs() {
             view.hide(image);
         }
-        Ok((view, users_rules))
+        let is_exposed = |path: &&PathBuf| {
+            read_small_file(path).is_some_and(|text| holds_credential(&text))
+                && view.is_visible(path)
+        };
+        let exposed =
+            tracked.iter().take(MAX_WARNED).filter(|_| !self.is_anonymous).find(is_exposed);
+        let warnings = Vec::from_iter(exposed.map(|path| tracked_warning(path)));
+        Ok(Built { view, users_rules, needed: defaults::needed_variables(&inputs), warnings })
     }
 
     fn image_view(
@@ -162,7 +201,7 @@ impl Builder {
         let inputs = ViewInputs { variables, ..inputs };
         let mut view = defaults::image_view(&inputs, image, &self.guest_home());
         if !self.is_anonymous {
-            defaults::show_git_folder(&mut view);
+            defaults::show_git_folder(&mut view, state);
         }
         for path in persisted {
             view.let_reach_host(path);

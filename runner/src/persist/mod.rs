@@ -3,6 +3,8 @@
 //! A file `persisting/NAME` in the state folder marks an overlay whose persisted paths may not all
 //! have been copied yet.
 
+mod screen;
+
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
@@ -10,6 +12,7 @@ use std::time::Duration;
 
 use review::Persister;
 
+use self::screen::Screen;
 use crate::error::{Context, Result};
 use crate::overlay::{Bytes, LockedOverlay};
 use crate::state::{self, State};
@@ -29,11 +32,18 @@ pub(crate) struct Copier {
 }
 
 impl Copier {
-    pub(crate) fn start(overlay: &mut LockedOverlay, paths: &[PathBuf]) -> Result<Option<Copier>> {
+    pub(crate) fn start(
+        overlay: &mut LockedOverlay,
+        paths: &[PathBuf],
+        screened: &[PathBuf],
+    ) -> Result<Option<Copier>> {
         if paths.is_empty() {
             return Ok(None);
         }
-        overlay.update(|metadata| metadata.persisted = paths.iter().map(Bytes::new).collect())?;
+        overlay.update(|metadata| {
+            metadata.persisted = paths.iter().map(Bytes::new).collect();
+            metadata.screened = screened.iter().map(Bytes::new).collect();
+        })?;
         if paths
             .iter()
             .any(|path| path.starts_with(overlay.project()) || overlay.project().starts_with(path))
@@ -43,7 +53,7 @@ impl Copier {
         let folder = markers(overlay.state());
         state::make_private_folder(&folder)?;
         std::fs::write(folder.join(overlay.name()), "").at("write in", &folder)?;
-        let mut persister = Persister::new(&overlay.store(), overlay.view()?, paths);
+        let mut persister = persister_of(overlay)?;
         let (running, stopped) = mpsc::channel();
         let thread = threads::spawn("persist", move || {
             while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
@@ -64,13 +74,20 @@ impl Copier {
     }
 }
 
+fn persister_of(overlay: &LockedOverlay) -> Result<Persister> {
+    let paths = |all: &[Bytes]| all.iter().map(|path| PathBuf::from(&path.0)).collect::<Vec<_>>();
+    let metadata = overlay.metadata();
+    let screen =
+        Screen { persisted: paths(&metadata.persisted), screened: paths(&metadata.screened) };
+    let persister = Persister::new(&overlay.store(), overlay.view()?, &screen.persisted);
+    Ok(persister.with_screen(Box::new(move |path, file| screen.judge(path, file))))
+}
+
 /// `persister` is the run's own, which knows what it has copied already.
 fn copy_out(overlay: &mut LockedOverlay, persister: Option<Persister>) -> Result<Vec<PathBuf>> {
-    let paths: Vec<PathBuf> =
-        overlay.metadata().persisted.iter().map(|path| (&path.0).into()).collect();
     let marker = markers(overlay.state()).join(overlay.name());
     let written = if overlay.store().exists() {
-        let fresh = || overlay.view().map(|view| Persister::new(&overlay.store(), view, &paths));
+        let fresh = || persister_of(overlay);
         persister.map_or_else(fresh, Ok).and_then(|persister| Ok(persister.finish()?))
     } else {
         Ok(Vec::new())
