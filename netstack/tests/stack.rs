@@ -31,7 +31,7 @@ fn stream(fd: OwnedFd) -> UnixStream {
 
 impl Guest {
     fn new() -> Guest {
-        Guest(Network::new(Config::default(), |_, _| {}))
+        Guest(Network::new(Config::default(), |_, _| {}, |_, _| {}))
     }
 
     fn open(&self, kind: i32) -> (SocketId, OwnedFd) {

@@ -1,7 +1,7 @@
 # FIONREAD and one read cover all queued events, however many, and a short buffer splits none.
 run() {
     /usr/bin/python3 -u - <<'EOF'
-import ctypes, errno, fcntl, os, struct, termios, threading
+import ctypes, errno, fcntl, os, select, struct, termios, threading
 libc = ctypes.CDLL(None)
 def attempt(size):
     try:
@@ -22,6 +22,14 @@ print("merged", attempt(1000))
 os.set_blocking(watcher, True)
 threading.Timer(0.05, os.mkdir, ["late"]).start()
 print("waited", attempt(1000))
+
+waiter = select.epoll()
+waiter.register(watcher, select.EPOLLIN)
+os.rmdir("late"); os.mkdir("later")
+print("polled", len(waiter.poll(5)))
+os.close(watcher)
+os.mkdir("last")
+print("closed", waiter.poll(0))
 
 # Other descriptors with such numbers are read as ever.
 reader, writer = os.pipe()

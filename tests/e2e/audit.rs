@@ -78,7 +78,7 @@ fn hidden_files_are_named_with_their_rule(host: &Host) {
     let script = "cat ~/.ssh/id_rsa ~/.ssh/none ~/notes/today.txt .env a.pem missing";
     host.sandboxed(&["--hide", "*.pem"], script)
         .exits(1)
-        .says(&format!("a credential (to show it: --show {})", key.display()))
+        .says(&format!("{}, a credential that should stay outside", key.display()))
         .says(&format!("a .env file (to show it: --show {})", env.display()))
         .says(&format!("outside the view (to show it: --show {})", notes.display()))
         .says("a.pem (by --hide ");

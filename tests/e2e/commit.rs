@@ -11,6 +11,7 @@ scenarios!(
     outside_changes_need_naming,
     clean_edits_merge_and_others_conflict,
     hidden_files_survive,
+    an_acl_lets_nobody_new_in,
     the_project_is_not_replaced_by_a_symlink_unasked,
     a_new_symlink_on_the_host_redirects_nothing,
     a_linked_worktree_commits_into_its_repository,
@@ -108,6 +109,18 @@ fn hidden_files_survive(host: &Host) {
             assert_eq!(host.native("grep -rl dummy .").ok(), "./app/.env\n", "after {script}");
         }
     }
+}
+
+fn an_acl_lets_nobody_new_in(host: &Host) {
+    let acl = r#"acl() { python3 -c 'import os, struct, sys
+entries = [(1, 6, -1), (2, int(sys.argv[2]), 5), (4, 0, -1), (16, 6, -1), (32, 0, -1)]
+packed = b"\2\0\0\0" + b"".join(struct.pack("<HHi", *it) for it in entries)
+if sys.argv[3:]: print(os.getxattr(sys.argv[1], "system.posix_acl_access") == packed)
+else: os.setxattr(sys.argv[1], "system.posix_acl_access", packed)' "$@"; }"#;
+    host.native(&format!("{acl}; touch old; acl old 6")).ok();
+    host.sandboxed(&["--commit"], &format!("{acl}; echo a | tee old new; acl old 4; acl new 6"))
+        .ok();
+    assert_eq!(host.native(&format!("{acl}; acl old 4 is; acl new 0 is")).ok(), "True\nTrue\n");
 }
 
 fn a_new_symlink_on_the_host_redirects_nothing(host: &Host) {

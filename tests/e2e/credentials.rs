@@ -5,6 +5,7 @@ use crate::harness::{Execute, Host};
 scenarios!(
     settings_are_shown_without_their_credentials,
     a_commit_never_writes_the_redacted_text,
+    redacted_text_stays_out_of_the_hosts_git,
     a_remote_keeps_its_token_when_work_lands,
     a_tracked_file_is_whole_with_a_warning,
     no_second_name_shows_a_credential,
@@ -63,6 +64,16 @@ fn a_commit_never_writes_the_redacted_text(host: &Host) {
     }
 }
 
+fn redacted_text_stays_out_of_the_hosts_git(host: &Host) {
+    host.native("git init -q; git commit -q --allow-empty -m one").ok();
+    host.write(".npmrc", NPMRC);
+    host.sandboxed(&["--name", "a"], "git add -A; git commit -qm two").ok();
+    host.usrun(&["commit", "a", "--all"]).exits(1).says("lose a credential");
+    assert_eq!(host.native("git reset -q --hard; cat .npmrc").ok(), NPMRC);
+    let persisting = host.sandboxed(&["--discard", "--persist", "."], "echo a=b >> .npmrc");
+    persisting.says("is not persisted").ok();
+}
+
 fn a_remote_keeps_its_token_when_work_lands(host: &Host) {
     const URL: &str = "https://me:DUMMY@git.test/r.git";
     for options in [&["--name", "a"][..], &["--name", "a", "--isolate"]] {
@@ -105,6 +116,7 @@ fn no_second_name_shows_a_credential(host: &Host) {
         "ln second ~/.pgpass",
         "mkdir ~/.ssh; ln second ~/.ssh/key",
         "ln -s second .env",
+        "ln second .env",
         "export GOOGLE_APPLICATION_CREDENTIALS=second",
         "export KUBECONFIG=~/none:$PWD/second",
         "mkdir ~/gh; ln -s $PWD/second ~/gh/hosts.yml; export GH_CONFIG_DIR=~/gh",

@@ -148,6 +148,14 @@ fn version_managers_and_environments_work(host: &Host) {
         mkdir ~/.jenv/versions; ln -s ~/jdk ~/.jenv/versions/17; PATH=~/.jenv/shims:$PATH";
     works(host, set_up, "tool", "linked");
 
+    host.native(&format!(
+        "{TOOLS} program ~/.kit/bin/kit true; mkdir ~/.kit/versions; touch ~/.kit/key"
+    ))
+    .ok();
+    let mut command = host.sandboxed_command(&[], "ls ~/.kit");
+    let path = format!("{}/.kit/bin:/usr/bin:/bin", host.home.display());
+    assert_eq!(command.env("PATH", path).run().ok(), "bin\nversions\n");
+
     let python =
         "program ~/py/bin/python3 'cat ~/py/lib/python3.12/os.py'; mkdir -p ~/py/lib/python3.12
         echo library > ~/py/lib/python3.12/os.py; mkdir -p .venv/bin
@@ -184,6 +192,9 @@ fn a_pointer_in_the_project_shows_nothing_else(host: &Host) {
         "repo .; echo ~/private > .git/objects/info/alternates",
         "ln -s ~/private .git; ln -s ~/private node_modules; ln -s ~/private .venv",
         "mkdir node_modules; ln -s ~/private node_modules/a",
+        "mkdir ~/private/files ~/private/links; ln -s ~/private node_modules",
+        "repo .; program ~/private/diary true; mkdir hooks; ln -s ~/private/diary hooks/post-merge
+         git config core.hooksPath hooks",
         "program ~/private/bin/tool true; mkdir -p .venv/bin; ln -s ~/private/bin/tool .venv/bin/python
          echo \"home = $HOME/private/bin\" > .venv/pyvenv.cfg",
     ] {
@@ -217,7 +228,7 @@ fn a_shown_file_stays_readable_when_it_is_replaced(host: &Host) {
     assert!(!output.stderr.contains("denied"), "{}", output.stderr);
     assert_eq!(
         Vec::from_iter(output.ok().split_whitespace()),
-        ["first", "second", "token", "=", "third", "new"]
+        ["first", "second", "token", "=", "\"\"", "third", "new"]
     );
 }
 

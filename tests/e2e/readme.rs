@@ -35,6 +35,7 @@ fn the_tables_commands_run(host: &Host) {
     host.write("package.json", r#"{"scripts": {"test": "true"}}"#);
     let table = README.split("| To | Run |").nth(1).unwrap().split("\n\n").next().unwrap();
     let rows = table.lines().filter_map(|row| row.strip_suffix("` |")?.split_once("| `"));
-    let outputs: Vec<String> = rows.map(|(_, line)| run(host, line).ok()).collect();
-    assert_eq!(outputs.len(), 5);
+    let with_agent = |line| format!("ssh-agent sh -c '{line}'");
+    let outputs: Vec<String> = rows.map(|(_, line)| run(host, &with_agent(line)).ok()).collect();
+    assert_eq!(outputs.len(), 6);
 }

@@ -252,11 +252,17 @@ fn copy_through_memory(from: &File, to: &File, mut offset: u64, mut left: usize)
 }
 
 /// The bytes that wait to be read from a socket.
-pub fn unread(socket: &OwnedFd) -> Result<usize> {
+pub fn unread(pipe: &OwnedFd) -> Result<usize> {
     let mut count: libc::c_int = 0;
     // SAFETY: the kernel writes one `int`.
-    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::FIONREAD, &raw mut count) })?;
+    Errno::result(unsafe { libc::ioctl(pipe.as_raw_fd(), libc::FIONREAD, &raw mut count) })?;
     length_of(count)
+}
+
+/// Another open file of what `file` is open on.
+pub fn reopen(file: &impl AsRawFd, flags: OFlag) -> Result<OwnedFd> {
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    nix::fcntl::open(&*path, flags | OFlag::O_CLOEXEC, Mode::empty())
 }
 
 /// The names of an open file's extended attributes.

@@ -25,7 +25,7 @@ pub mod view;
 pub use store::StoreError;
 pub use store::frozen::{Group, Names};
 pub use tree::{
-    At, Dentry, Foreign, Listing, Node, Opened, Vfs, Watcher, WeakNode, Withheld, WriteDenial,
+    At, Dentry, Foreign, Listing, Node, Opened, Vfs, Watcher, WeakNode, Withheld, WriteDenial, acl,
 };
 pub use types::*;
 pub use view::{View, ViewError};

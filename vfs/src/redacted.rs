@@ -2,13 +2,12 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::stat::Mode;
 
 use crate::view::credentials::{holds_credential, redact};
 use crate::{Kind, Result, Stat, host};
@@ -29,8 +28,7 @@ pub fn copy_of(file: File, stat: &Stat, flags: OFlag) -> Result<OwnedFd> {
     let Some(text) = redact(&read(&file, stat)?) else { return Ok(file.into()) };
     let mut copy = File::from(memfd_create(c"redacted", MFdFlags::MFD_CLOEXEC)?);
     copy.write_all(&text).map_err(|error| host::errno(&error))?;
-    let path = format!("/proc/self/fd/{}", copy.as_raw_fd());
-    nix::fcntl::open(&*path, flags | OFlag::O_CLOEXEC, Mode::empty())
+    host::reopen(&copy, flags)
 }
 
 /// Whether the host has a file at `path` whose copy would differ.

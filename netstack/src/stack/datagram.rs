@@ -103,6 +103,7 @@ impl Stack {
         self.forward_written(id, WHOLE_QUEUE);
         let socket = self.socket(id)?;
         if let Some(error) = socket.error.take() {
+            self.mailbox(id)?.only_sends = true;
             return Err(error);
         }
         if socket.write_shut {
@@ -299,10 +300,22 @@ impl Stack {
 
     /// Leaves an error for the socket's next call that the sentry serves.
     pub(super) fn report(&mut self, id: SocketId, error: Errno) {
-        if let Ok(socket) = self.socket(id) {
-            socket.error = Some(error);
-            self.wake(id);
+        let Ok(socket) = self.socket(id) else { return };
+        let (is_new, pid) = (socket.error.replace(error).is_none(), socket.last_pid);
+        if is_new && self.mailbox(id).is_ok_and(|mailbox| !mailbox.only_sends) {
+            self.deferred.failed.push((pid, id));
         }
+        self.wake(id);
+    }
+
+    /// Whether the socket has an error that no call has taken.
+    pub fn has_error(&self, id: SocketId) -> bool {
+        self.sockets.get(&id).is_some_and(|socket| socket.error.is_some())
+    }
+
+    /// Takes the socket's error, for a read that the kernel has answered without it.
+    pub fn take_error(&mut self, id: SocketId) -> Option<Errno> {
+        self.socket(id).ok()?.error.take()
     }
 
     /// Reserves the next datagrams, at most `limit`, for a thread to read from the guest's end.
@@ -311,6 +324,7 @@ impl Stack {
         let (State::Datagram(mailbox), Some(end)) = (&mut socket.state, &socket.end) else {
             return Err(Errno::EOPNOTSUPP);
         };
+        mailbox.only_sends = false;
         if let Some(error) = socket.error.take() {
             return Err(error);
         }

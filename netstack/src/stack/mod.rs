@@ -71,6 +71,8 @@ pub struct Waiter {
 struct Deferred {
     messages: Vec<(ToGateway, Option<OwnedFd>)>,
     woken: Vec<Waiter>,
+    /// Datagram sockets with a new error, each after the process that used it last.
+    failed: Vec<(i32, SocketId)>,
 }
 
 /// A request that the gateway has not answered yet.

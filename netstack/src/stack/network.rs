@@ -14,14 +14,19 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Stack;
 use super::poller::Poller;
+use super::socket::SocketId;
 use crate::protocol::{Config, DRAIN_TIMEOUT, FromGateway, ToGateway};
 
-type Sender = dyn Fn(ToGateway, Option<OwnedFd>) + Send + Sync;
+/// Called with the stack unlocked.
+struct Hooks {
+    send: Box<dyn Fn(ToGateway, Option<OwnedFd>) + Send + Sync>,
+    on_error: Box<dyn Fn(i32, SocketId) + Send + Sync>,
+}
 
 /// The network of one sandbox. Its thread lasts as long as the process.
 pub struct Network {
     config: Config,
-    sender: Arc<Sender>,
+    hooks: Arc<Hooks>,
     stack: OnceLock<Arc<Mutex<Stack>>>,
     starting: Mutex<()>,
     is_abandoned: AtomicBool,
@@ -29,13 +34,17 @@ pub struct Network {
 
 impl Network {
     /// Makes a network that reaches its gateway through `sender`. Nothing is started yet.
+    ///
+    /// `on_error` gets a datagram socket that now has an error, which its descriptor cannot show,
+    /// and the process that used it last.
     pub fn new(
         config: Config,
         sender: impl Fn(ToGateway, Option<OwnedFd>) + Send + Sync + 'static,
+        on_error: impl Fn(i32, SocketId) + Send + Sync + 'static,
     ) -> Network {
         Network {
             config,
-            sender: Arc::new(sender),
+            hooks: Arc::new(Hooks { send: Box::new(sender), on_error: Box::new(on_error) }),
             stack: OnceLock::new(),
             starting: Mutex::new(()),
             is_abandoned: AtomicBool::new(false),
@@ -53,7 +62,7 @@ impl Network {
             Some(stack) => stack,
             None => self.start()?,
         };
-        Ok(StackGuard { stack: stack.lock(), sender: &*self.sender, is_other_thread: true })
+        Ok(StackGuard { stack: stack.lock(), hooks: &self.hooks, is_other_thread: true })
     }
 
     /// Takes in a message from the gateway.
@@ -99,17 +108,17 @@ impl Network {
         let poller = Poller::new()?;
         let stack = Arc::new(Mutex::new(Stack::new(&self.config, poller.clone())?));
         let shared = stack.clone();
-        let sender = self.sender.clone();
+        let hooks = self.hooks.clone();
         std::thread::Builder::new()
             .name("network".into())
-            .spawn(move || run(&shared, &poller, &*sender))
+            .spawn(move || run(&shared, &poller, &hooks))
             .map_err(|_| Errno::ENOBUFS)?;
         Ok(self.stack.get_or_init(|| stack))
     }
 }
 
-fn run(stack: &Mutex<Stack>, poller: &Poller, sender: &Sender) {
-    let lock = || StackGuard { stack: stack.lock(), sender, is_other_thread: false };
+fn run(stack: &Mutex<Stack>, poller: &Poller, hooks: &Hooks) {
+    let lock = || StackGuard { stack: stack.lock(), hooks, is_other_thread: false };
     let mut events = [EpollEvent::empty(); 64];
     let mut unfinished = Vec::new();
     loop {
@@ -128,7 +137,7 @@ fn run(stack: &Mutex<Stack>, poller: &Poller, sender: &Sender) {
 /// The locked stack.
 pub struct StackGuard<'a> {
     stack: MutexGuard<'a, Stack>,
-    sender: &'a Sender,
+    hooks: &'a Hooks,
     /// The holder is not the stack's thread, which may be asleep.
     is_other_thread: bool,
 }
@@ -156,12 +165,13 @@ impl Drop for StackGuard<'_> {
         if self.is_other_thread && !stack.unfinished.is_empty() {
             stack.poller.interrupt();
         }
-        if deferred.messages.is_empty() && deferred.woken.is_empty() {
+        if deferred.messages.is_empty() && deferred.woken.is_empty() && deferred.failed.is_empty() {
             return;
         }
         stack.senders += 1;
         MutexGuard::unlocked(&mut self.stack, || {
-            deferred.messages.into_iter().for_each(|(message, fd)| (self.sender)(message, fd));
+            deferred.messages.into_iter().for_each(|(message, fd)| (self.hooks.send)(message, fd));
+            deferred.failed.into_iter().for_each(|(pid, id)| (self.hooks.on_error)(pid, id));
             deferred.woken.into_iter().for_each(|waiter| waiter.waker.wake());
         });
         self.stack.senders -= 1;

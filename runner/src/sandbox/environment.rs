@@ -5,10 +5,16 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use vfs::view::credentials::{holds_credential, is_secret_setting, is_secret_variable, is_token};
+use vfs::view::credentials::{
+    holds_credential, is_secret_setting, is_secret_variable, is_token, redact,
+};
 
 /// Names that read like credentials, or whose values do, and are not.
-const HARMLESS: &[&str] = &["COREPACK_INTEGRITY_KEYS", "LS_COLORS", "OLDPWD", "PATH", "PWD"];
+const HARMLESS: &[&str] =
+    &["COREPACK_INTEGRITY_KEYS", "FZF_DEFAULT_OPTS", "LS_COLORS", "OLDPWD", "PATH", "PWD"];
+
+/// A name with one of these gives a registry. Without it, a tool would turn to the public one.
+const REGISTRY_WORDS: &[&str] = &["GOPROXY", "INDEX", "MIRROR", "REGISTRY"];
 
 /// Vault sessions, whose names end in an account's.
 const SECRET_NAME_PREFIXES: &[&str] = &["BW_SESSION", "OP_SESSION_"];
@@ -68,6 +74,12 @@ impl Environment {
             match why_left_out(&name, &value).filter(|_| !is_named(&name)) {
                 None => drop(environment.variables.insert(name, value)),
                 Some(Cause::Host | Cause::Copy) => tracing::debug!(?name, "variable dropped"),
+                Some(Cause::Login) => {
+                    let kept = redact(value.as_bytes()).unwrap_or_default();
+                    environment
+                        .variables
+                        .insert(name, OsStr::from_bytes(kept.trim_ascii_end()).into());
+                }
                 Some(Cause::Name | Cause::Value) => {
                     environment.withheld.push(name);
                     secrets.push(value);
@@ -140,6 +152,8 @@ pub(crate) enum Cause {
     Copy,
     Name,
     Value,
+    /// It inherits the rest of the value.
+    Login,
 }
 
 impl Cause {
@@ -149,6 +163,7 @@ impl Cause {
             Cause::Copy => "it holds copies of other variables",
             Cause::Name => "its name is that of a credential",
             Cause::Value => "its value seems to hold a credential",
+            Cause::Login => "without the login in its address",
         }
     }
 }
@@ -173,6 +188,8 @@ pub(crate) fn why_left_out(name: &OsStr, value: &OsStr) -> Option<Cause> {
         None
     } else if is_secret_name || is_login {
         Some(Cause::Name)
+    } else if value.starts_with(b"http") && REGISTRY_WORDS.iter().any(|word| name.contains(word)) {
+        holds_credential(value).then_some(Cause::Login)
     } else {
         (is_token(value) || holds_credential(value)).then_some(Cause::Value)
     }
@@ -253,7 +270,15 @@ mod tests {
     }
 
     #[test]
+    fn a_registry_passes_without_its_login() {
+        let inherited = [("GOPROXY".into(), "https://me:dummy@a.test,direct".into())];
+        let variables = Environment::new(inherited, &[]).variables;
+        assert_eq!(variables[OsStr::new("GOPROXY")], "https://a.test,direct");
+    }
+
+    #[test]
     fn ordinary_variables_pass() {
+        assert!(passes("RUST_LOG", "info,auth=debug") && passes("CFLAGS", "-DUSE_AUTH=ldap -O2"));
         for name in [
             "PATH",
             "PWD",

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue};
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderName, HeaderValue};
 use hyper::http::uri::{PathAndQuery, Uri};
 use hyper::{Method, Request};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -52,18 +52,36 @@ fn sensitive(text: String) -> Option<HeaderValue> {
     Some(value)
 }
 
+/// What the paths of forges' other services have.
+const API_PARTS: [&str; 5] = ["/api/v1/", "/api/v3/", "/api/v4/", "/rest/api/", "/_apis/"];
+
 /// Whether it is a request of git's or of Git LFS's, and none for the rest of the host's API.
 fn is_gits<B>(request: &Request<B>) -> bool {
     let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
     let services = ["git-upload-pack", "git-receive-pack"];
-    let is_service = |name: Option<&str>| name.is_some_and(|name| services.contains(&name));
+    let kind =
+        request.headers().get(CONTENT_TYPE).and_then(|it| it.to_str().ok()).unwrap_or_default();
+    // A file in a repository may have any name, and an API puts that at the end of a path.
+    let is_api = path.starts_with("/api/") || API_PARTS.iter().any(|part| path.contains(part));
+    let lfs = [".git/info/lfs/", ".git/gitlab-lfs/"].iter().find_map(|it| path.split_once(it));
+    let is_object = |rest: &str| {
+        let id = rest.strip_prefix("objects/").and_then(|rest| rest.split('/').next());
+        id.is_some_and(|id| id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    };
     !is_unclear(path)
-        && match *request.method() {
-            _ if path.contains(".git/info/lfs/") || path.contains(".git/gitlab-lfs/") => true,
-            Method::GET => {
-                path.ends_with("/info/refs") && is_service(query.strip_prefix("service="))
+        && !is_api
+        && match (request.method(), lfs) {
+            (&Method::GET, Some((_, rest))) => rest == "locks" || is_object(rest),
+            (&Method::PUT, Some((_, rest))) => is_object(rest),
+            (&Method::POST, Some(_)) => kind.starts_with("application/vnd.git-lfs+json"),
+            (&Method::GET, None) => {
+                path.ends_with("/info/refs")
+                    && services.iter().any(|it| query == format!("service={it}"))
             }
-            Method::POST => is_service(path.rsplit('/').next()),
+            (&Method::POST, None) => services.iter().any(|service| {
+                path.ends_with(&format!("/{service}"))
+                    && kind == format!("application/x-{service}-request")
+            }),
             _ => false,
         }
 }
@@ -138,4 +156,28 @@ fn with_query(uri: &Uri, secrets: &[&Secret], sent: &mut Vec<String>) -> Option<
     let mut parts = uri.clone().into_parts();
     parts.path_and_query = Some(PathAndQuery::try_from(target).ok()?);
     Uri::from_parts(parts).ok().filter(|_| sent.len() > count)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_gits_own_requests_get_its_credential() {
+        let object = format!("/o/r.git/info/lfs/objects/{}", "a".repeat(64));
+        let (pack, lfs) = ("application/x-git-upload-pack-request", "application/vnd.git-lfs+json");
+        for (method, path, kind, expected) in [
+            ("GET", "/o/api/info/refs?service=git-upload-pack", "", true),
+            ("POST", "/o/r.git/git-upload-pack", pack, true),
+            ("POST", "/o/r.git/info/lfs/objects/batch", lfs, true),
+            ("PUT", &object, "", true),
+            ("DELETE", &object, "", false),
+            ("PUT", "/repos/o/r/contents/a.git/info/lfs/b", lfs, false),
+            ("POST", "/o/r/git-upload-pack", "application/json", false),
+            ("POST", "/api/v1/repos/o/r/contents/git-upload-pack", pack, false),
+        ] {
+            let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, kind);
+            assert_eq!(is_gits(&request.body(()).unwrap()), expected, "{method} {path}");
+        }
+    }
 }

@@ -16,11 +16,14 @@ use review::repository::{
 };
 use serde::{Deserialize, Serialize};
 use vfs::View;
+use vfs::view::resolve;
 
+use super::project::is_users;
 use super::secrets::Settings;
 use super::{ViewInputs, places, tracked};
 use crate::overlay::Bytes;
 use crate::state::{State, hashed_name};
+use crate::text::shell_quote;
 
 const VERSION: u32 = 1;
 /// The most files of settings that are read, and the most names in a folder of hooks or keys.
@@ -168,15 +171,44 @@ impl Finder<'_> {
         let Some(folder) = git_folder(self.inputs.project) else { return };
         let Ok(folder) = common_folder(&folder).canonicalize() else { return };
         let settings = folder.join("config");
-        let named = path_settings(self.state, self.inputs.project, &settings).into_iter();
-        let mut named = named.filter(|(key, _)| named_by(key.as_bytes()) == Some(Named::Hooks));
-        let hooks = named.next_back().map(|(_, value)| self.expand(&value.0));
-        let hooks = hooks.map_or(folder.join("hooks"), |path| self.inputs.project.join(path));
-        self.settings.redacted.push(settings);
-        for entry in hooks.read_dir().into_iter().flatten().flatten().take(MAX_NAMES) {
-            if is_hook(entry.file_name().as_bytes()) && is_program(&entry.path()) {
-                self.view.show(entry.path());
+        let mut hooks = folder.join("hooks");
+        for (key, value) in path_settings(self.state, self.inputs.project, &settings) {
+            let path = self.expand(&value.0);
+            match named_by(key.as_bytes()) {
+                Some(Named::Hooks) => hooks = self.inputs.project.join(path),
+                Some(Named::Include) => self.suggest(&folder.join(path)),
+                Some(Named::Data) => self.suggest(&self.inputs.project.join(path)),
+                _ => {}
             }
+        }
+        self.settings.redacted.push(settings);
+        // Any pull may bring a link into the work tree.
+        let is_in_work_tree =
+            self.inputs.is_named_in_project(&hooks) && !resolve(&hooks).starts_with(&folder);
+        let entries = hooks.read_dir().into_iter().flatten().flatten().take(MAX_NAMES);
+        for hook in entries.filter(|it| is_hook(it.file_name().as_bytes())).map(|it| it.path()) {
+            if is_in_work_tree || hook.is_symlink() && !is_users(self.state, &hook) {
+                self.suggest(&hook);
+            } else if is_program(&hook) {
+                self.view.show(hook);
+            }
+        }
+    }
+
+    /// Git would silently do without `path`, so the user is told if that is out of view.
+    fn suggest(&self, path: &Path) {
+        let Ok(real) = path.canonicalize() else { return };
+        let mut visible = self.inputs.shown.iter().map(|it| resolve(it));
+        let is_visible = real.starts_with(self.inputs.project)
+            || places::is_in_system(&real)
+            || real.ancestors().any(|it| self.view.was_shown(it))
+            || visible.any(|shown| real.starts_with(shown));
+        if !is_visible && !places::is_private_key(&real) {
+            tracing::warn!(
+                "the project's git settings or hooks lead to a file that is not shown; if you trust \
+                 it, add --show {}",
+                shell_quote(&real)
+            );
         }
     }
 }

@@ -14,6 +14,7 @@ use super::{ViewInputs, places, show_existing};
 const BESIDE_BIN: &[&str] = &["lib", "lib64", "libexec", "include", "pyvenv.cfg"];
 /// The folders in which a version manager keeps what it has installed.
 const VERSION_FOLDERS: [&str; 3] = ["versions", "installs", "tools"];
+const MANAGERS_PARTS: [&str; 4] = ["plugins", "shims", "version", "versions"];
 /// The usual names of a project's Python environment.
 const ENVIRONMENTS: [&str; 4] = [".venv", "venv", ".env", "env"];
 /// The most versions of one manager that are looked at.
@@ -86,7 +87,7 @@ impl ProgramFinder<'_> {
         }
     }
 
-    /// If `folder` has the shims or the program of a version manager, shows all of that manager.
+    /// If `folder` has the shims or the program of a version manager, shows that manager.
     fn show_manager(&mut self, folder: &Path) {
         let is_managers = folder.ends_with("shims") || folder.ends_with("bin");
         let Some(root) = folder.parent().filter(|_| is_managers) else { return };
@@ -98,7 +99,12 @@ impl ProgramFinder<'_> {
         if self.inputs.is_too_wide(root) || root.ends_with(".local") {
             return;
         }
-        self.view.show(root);
+        if folder.ends_with("shims") {
+            self.view.show(root);
+        } else {
+            // Other tools have such a pair too, beside their keys.
+            MANAGERS_PARTS.iter().for_each(|name| show_existing(self.view, root.join(name)));
+        }
         // A version may be a link to an installation elsewhere.
         for version in versions.flatten().take(MAX_VERSIONS).map(|entry| entry.path()) {
             if version.is_symlink() && version.join("bin").is_dir() {
@@ -119,6 +125,7 @@ impl ProgramFinder<'_> {
         let Some(settings) = read_small_file(&folder.join("pyvenv.cfg")) else { return };
         if folder.is_symlink() {
             self.show_installation(&folder.join("bin"));
+            self.view.hide_env_files(folder);
         }
         self.show_program(&folder.join("bin/python"), false);
         // One that has a copy of the program still needs its library.

@@ -60,7 +60,7 @@ pub(crate) fn show_git_folder(view: &mut View, state: &State) {
 }
 
 /// Whether no commit can have brought `pointer`, nor a symlink on the way from it.
-fn is_users(state: &State, pointer: &Path) -> bool {
+pub(super) fn is_users(state: &State, pointer: &Path) -> bool {
     let Route { links, .. } = Route::to(pointer);
     !links.iter().map(PathBuf::as_path).chain([pointer]).any(|it| state.may_be_a_guests(it))
 }
@@ -99,8 +99,10 @@ pub(super) fn show_logical_path(view: &mut View, inputs: &ViewInputs) {
 pub(super) fn show_package_stores(view: &mut View, inputs: &ViewInputs) {
     // pnpm's store has a folder for each version of its layout.
     let is_store = |folder: &&Path| {
-        folder.ends_with("node_modules")
-            || ["files", "links"].iter().all(|it| folder.join(it).is_dir())
+        let name = folder.file_name().unwrap_or_default().as_bytes();
+        name == b"node_modules"
+            || matches!(name, [b'v', b'1'..=b'9'] | [b'v', b'1'..=b'9', b'0'..=b'9'])
+                && ["files", "links"].iter().all(|it| folder.join(it).is_dir())
     };
     for packages in inputs.project_folders().map(|folder| folder.join("node_modules")) {
         let Ok(entries) = packages.read_dir() else { continue };
@@ -113,7 +115,7 @@ pub(super) fn show_package_stores(view: &mut View, inputs: &ViewInputs) {
             let target = link.canonicalize().ok().filter(|it| !it.starts_with(inputs.project))?;
             let outside = target.ancestors().take_while(|folder| !inputs.is_too_wide(folder));
             let store = outside.filter(is_store).last()?;
-            view.show(store).show(link);
+            view.show(store).show(link).hide_env_files(store);
             Some(())
         });
     }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::fs::Metadata;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use review::repository::read_small_file;
@@ -132,15 +133,19 @@ impl Credentials {
 
 /// The files that withheld variables name, such as `GOOGLE_APPLICATION_CREDENTIALS`.
 fn variables_files(inputs: &ViewInputs) -> Vec<PathBuf> {
-    let values = inputs.withheld.iter().filter_map(std::env::var_os);
-    let paths = values.map(|value| inputs.folder.join(value)).filter(|path| path.is_file());
+    let paths = inputs.withheld.iter().filter_map(|name| {
+        let path = Some(inputs.folder.join(std::env::var_os(name)?)).filter(|it| it.is_file())?;
+        let may_be_harmless =
+            ["CONFIG", "PUBLIC"].iter().any(|it| name.to_string_lossy().contains(it));
+        (!may_be_harmless || has_credential(&path)).then_some(path)
+    });
     // A helper that fetches the credential holds none.
     let paths = paths.filter_map(|path| path.canonicalize().ok());
     paths.filter(|path| !path.starts_with("/usr") && !path.starts_with("/dev")).collect()
 }
 
-/// Adds the targets of `.env` files and settings that are symlinks, in the working folder and in
-/// those above it in the project.
+/// Adds the `.env` files that have a second name, and the targets of settings that are symlinks, in
+/// the working folder and in those above it in the project.
 fn follow_project_links(
     inputs: &ViewInputs,
     hidden: &mut Vec<PathBuf>,
@@ -148,7 +153,11 @@ fn follow_project_links(
 ) {
     for folder in inputs.project_folders() {
         let entries = folder.read_dir().into_iter().flatten().flatten().take(MAX_PROJECT_NAMES);
-        let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
+        let links = entries.filter(|entry| {
+            entry.file_type().is_ok_and(|kind| kind.is_symlink())
+                || has_env_name(entry.file_name().as_bytes())
+                    && entry.metadata().is_ok_and(|it| it.nlink() > 1)
+        });
         for link in links.map(|entry| entry.path()) {
             let target = || link.canonicalize().ok().filter(|target| target.is_file());
             if has_env_name(link.as_os_str().as_bytes()) && !inputs.tracked.contains(&link) {
@@ -163,8 +172,6 @@ fn follow_project_links(
 /// Takes out the files that git tracks. The guest could read them from git, and would take any
 /// other text for an edit.
 fn leave_tracked_whole(inputs: &ViewInputs, [hidden, redacted]: [&mut Vec<PathBuf>; 2]) {
-    let has_credential =
-        |path: &Path| read_small_file(path).is_some_and(|it| holds_credential(&it));
     let is_in_work_tree =
         |path: &&PathBuf| path.starts_with(inputs.project) && !path.iter().any(|it| it == ".git");
     let suspects = redacted.iter().filter(is_in_work_tree).filter(|path| has_credential(path));
@@ -177,6 +184,10 @@ fn leave_tracked_whole(inputs: &ViewInputs, [hidden, redacted]: [&mut Vec<PathBu
     for paths in [hidden, redacted] {
         paths.retain(|path| !tracked.contains(path));
     }
+}
+
+fn has_credential(path: &Path) -> bool {
+    read_small_file(path).is_some_and(|it| holds_credential(&it))
 }
 
 pub(crate) fn tracked_warning(path: &Path) -> String {

@@ -15,7 +15,7 @@ use super::error::{BootError, cannot};
 use super::housekeeping;
 use crate::audit::Audit;
 use crate::devfs::Terminals;
-use crate::dispatch::{Abort, Dispatcher, Placement, Reporter, TracerHooks};
+use crate::dispatch::{Abort, Dispatcher, Placement, Reporter, TracerHooks, socket_errors};
 use crate::exec::{Commands, PendingExec, Stub};
 use crate::fd::{FileParts, Files, Locks, RemovedDirectory};
 use crate::host::{Features, Wakeup};
@@ -74,9 +74,13 @@ impl Sandbox {
             removed,
         }));
         let audit = leak(Audit::new(vfs, runner, housekeeping));
-        let network = leak(Network::new(config.net.clone(), |message, fd| {
-            runner.report_with(&Event::Net(message), fd.as_ref().map(AsFd::as_fd).as_slice());
-        }));
+        let network = leak(Network::new(
+            config.net.clone(),
+            |message, fd| {
+                runner.report_with(&Event::Net(message), fd.as_ref().map(AsFd::as_fd).as_slice());
+            },
+            |pid, socket| socket_errors::watch(tasks, &platform.tracer, Pid::from_raw(pid), socket),
+        ));
         let services = leak(Services {
             vfs,
             network,

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use nix::unistd::Pid;
 
 use super::reporter::TracerEvent;
-use super::restarts;
+use super::{restarts, socket_errors};
 use crate::abi::{Exit, Syscall};
 use crate::exec::PendingExec;
 use crate::fd::copy_up;
@@ -117,7 +117,16 @@ impl CallHooks<Task> for TracerHooks {
         result: i64,
         signal: Option<i32>,
     ) -> Option<Repair<Task>> {
-        restarts::repair(task, self.services.network, self.strace, call, result, signal)
+        (socket_errors::amend(task, self.services.network, call, result).map(Repair::Result))
+            .or_else(|| restarts::repair(task, self.services, self.strace, call, result, signal))
+    }
+
+    fn is_watched(&self, task: &Task) -> bool {
+        socket_errors::is_watched(task, self.services.network)
+    }
+
+    fn must_not_sleep(&self, task: &Task, call: Syscall) -> bool {
+        socket_errors::concerns(task, self.services.network, call)
     }
 
     fn delivering(&self, task: &Task, signal: i32) {

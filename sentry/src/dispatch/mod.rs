@@ -7,6 +7,7 @@ mod placement;
 mod pool;
 mod reporter;
 mod restarts;
+pub mod socket_errors;
 mod strace;
 mod watchdog;
 

@@ -6,17 +6,20 @@
 
 mod diagnosis;
 
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use netstack::{Kind, Network, SocketId};
+use netstack::{Kind, SocketId};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::{Mutex, MutexGuard};
 
 use self::diagnosis::{Diagnosis, Probe, diagnose, remaining_data, transfer_of};
 use crate::abi::{Address, ERESTARTNOHAND, ERESTARTNOINTR, Fd, Syscall};
 use crate::platform::Repair;
 use crate::protocol::Strace;
+use crate::syscalls::Services;
 use crate::task::{InjectedCall, Outcome, Task};
 
 /// For each task, when the `epoll_wait` that is being restarted should time out.
@@ -27,7 +30,7 @@ fn wait_deadline(task: &Task) -> MutexGuard<'_, Option<Instant>> {
     task.locals.get::<WaitDeadline>().0.lock()
 }
 
-struct LiveTask<'a>(&'a Task, &'a Network);
+struct LiveTask<'a>(&'a Task, &'a Services);
 
 impl Probe for LiveTask<'_> {
     fn ignores(&self, signal: i32) -> bool {
@@ -46,9 +49,15 @@ impl Probe for LiveTask<'_> {
                 .is_ok_and(|real| real.mode & libc::S_IFMT == libc::S_IFREG)
     }
 
+    fn is_readable(&self, fd: Fd) -> bool {
+        self.1.files.borrow(self.0, fd).is_some_and(|file| {
+            poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+        })
+    }
+
     fn is_stream(&self, fd: Fd) -> bool {
         let id = self.0.stat_descriptor(fd).map(|stat| SocketId(stat.ino));
-        let description = id.and_then(|id| self.1.lock()?.describe(id));
+        let description = id.and_then(|id| self.1.network.lock()?.describe(id));
         description.is_ok_and(|description| description.kind == Kind::Stream)
     }
 
@@ -64,13 +73,13 @@ fn read_pairs(task: &Task, address: u64, count: usize) -> Option<Vec<[u64; 2]>> 
 /// What to do for a task that has left `call` and stopped for `signal`, or else for the tracer.
 pub fn repair(
     task: &Task,
-    network: &Network,
+    services: &Services,
     strace: Strace,
     call: Syscall,
     result: i64,
     signal: Option<i32>,
 ) -> Option<Repair<Task>> {
-    Some(match diagnose(&LiveTask(task, network), strace, call, result, signal)? {
+    Some(match diagnose(&LiveTask(task, services), strace, call, result, signal)? {
         Diagnosis::Restart => Repair::Result(-ERESTARTNOINTR),
         Diagnosis::WaitAgain { timeout: None } => Repair::Result(-ERESTARTNOHAND),
         Diagnosis::WaitAgain { timeout: Some(timeout) } => {

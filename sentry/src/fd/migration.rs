@@ -3,6 +3,7 @@
 //! Descriptors that shared an offset must go on sharing one. The kernel shows which do: the first
 //! holder of an open file seeks it to a mark, and all that then show the mark get one substitute.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::{Arc, Weak};
@@ -11,10 +12,12 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, readlink};
 use nix::sys::statfs::{FUSE_SUPER_MAGIC, OVERLAYFS_SUPER_MAGIC, fstatfs};
+use nix::sys::uio::pread;
 use nix::unistd::{Whence, lseek};
 use parking_lot::Mutex;
 use syscalls::Sysno;
 use vfs::{FileId, Node, Opened};
+use zerocopy::IntoBytes;
 
 use super::descriptor::OpenFile;
 use super::files::Files;
@@ -22,11 +25,14 @@ use super::table::Reservation;
 use super::{scan, tags};
 use crate::abi::Fd;
 use crate::abi::numbers::register;
-use crate::host::{self, id_of, rights, send_signal, stat_file};
+use crate::arch::PAGE_SIZE;
+use crate::host::{self, exchange_limit, id_of, open_host_file, rights, send_signal, stat_file};
 use crate::task::{InjectedCall, Mapping, Outcome, PendingCall, Task, mappings};
 
 /// How far past the file's end the marks start: where no reader is, and any filesystem can seek.
 const MARKS_PAST_END: u64 = 0x5ead_0001;
+/// Each takes two of the 65,530 mappings that a process may have.
+const MAX_STRETCHES: usize = 4096;
 
 /// The host's file that a node was copied from.
 pub struct HostFile {
@@ -71,7 +77,12 @@ impl HostFile {
     }
 
     /// The `mmap` arguments, less the descriptor, for each mapping that is to show the copy.
-    fn mappings_to_move(&self, smaps: &[u8]) -> Vec<[u64; 6]> {
+    /// `unwritten` gives the stretches of a private one that have no page of its own.
+    fn mappings_to_move(
+        &self,
+        smaps: &[u8],
+        unwritten: impl Fn(Range<u64>) -> Vec<Range<u64>>,
+    ) -> Vec<[u64; 6]> {
         let mut found: Vec<(Mapping, bool)> = Vec::new();
         let mut is_in_file = false;
         for line in smaps.split(|&byte| byte == b'\n') {
@@ -87,18 +98,53 @@ impl HostFile {
         }
         let is_shared = |mapping: &Mapping| mapping.rights.ends_with('s');
         let is_program = found.iter().any(|(mapping, _)| mapping.rights.contains('x'));
-        found
-            .retain(|(mapping, has_own_pages)| is_shared(mapping) || !is_program && !has_own_pages);
-        let arguments = |(mapping, _): &(Mapping, bool)| {
+        found.retain(|(mapping, _)| is_shared(mapping) || !is_program);
+        let arguments = |(mapping, has_own_pages): &(Mapping, bool)| {
             let rights = [('r', libc::PROT_READ), ('w', libc::PROT_WRITE), ('x', libc::PROT_EXEC)];
             let granted = rights.iter().filter(|(letter, _)| mapping.rights.contains(*letter));
             let protection = register(granted.map(|(_, bit)| bit).sum());
             let sharing = if is_shared(mapping) { libc::MAP_SHARED } else { libc::MAP_PRIVATE };
             let flags = register(sharing | libc::MAP_FIXED);
-            [mapping.start, mapping.end - mapping.start, protection, flags, 0, mapping.offset]
+            let whole = mapping.start..mapping.end;
+            let (base, offset) = (mapping.start, mapping.offset);
+            let stretches = if *has_own_pages { unwritten(whole) } else { vec![whole] };
+            stretches.into_iter().map(move |Range { start, end }| {
+                [start, end - start, protection, flags, 0, offset + (start - base)]
+            })
         };
-        found.iter().map(arguments).collect()
+        found.iter().flat_map(arguments).collect()
     }
+}
+
+/// The first stretches of `range` in which the task has written no page.
+fn unwritten(task: &Task, range: Range<u64>) -> Result<Vec<Range<u64>>> {
+    const PAGE: u64 = PAGE_SIZE as u64;
+    let [present, swapped, of_file] = [63, 62, 61].map(|bit| 1 << bit);
+    let open = |tid| open_host_file(&*format!("/proc/{tid}/pagemap"), OFlag::O_RDONLY);
+    let pagemap = task.while_alive(open)?;
+    let (mut stretches, mut entries) = (Vec::<Range<u64>>::new(), [0u64; 512]);
+    for first in range.clone().step_by(entries.len() * PAGE_SIZE) {
+        pread(&pagemap, entries.as_mut_bytes(), (first / PAGE * 8).cast_signed())?;
+        for (page, entry) in (first..range.end).step_by(PAGE_SIZE).zip(entries) {
+            let is_full = stretches.len() == MAX_STRETCHES;
+            match stretches.last_mut() {
+                _ if entry & (present | swapped) != 0 && entry & of_file == 0 => {}
+                Some(last) if last.end == page => last.end += PAGE,
+                _ if is_full => return Ok(stretches),
+                _ => stretches.push(page..page + PAGE),
+            }
+        }
+    }
+    Ok(stretches)
+}
+
+/// Runs `add` with the task's soft limit on descriptors at its hard one.
+fn at_hard_limit<T>(task: &Task, add: impl FnOnce() -> Result<T>) -> Result<T> {
+    let exchange = |new| task.while_alive(|tid| exchange_limit(tid, libc::RLIMIT_NOFILE, new));
+    let [soft, hard] = exchange(None)?;
+    exchange(Some([hard, hard]))?;
+    let added = add();
+    exchange(Some([soft, hard])).and(added)
 }
 
 pub struct Migration {
@@ -157,7 +203,9 @@ impl Migration {
             if let Some((file, _)) =
                 known.or(state.substitutes.last().filter(|_| marked == Some(fd)))
             {
-                call.set_descriptor(fd, file.as_fd(), flags.contains(OFlag::O_CLOEXEC))?;
+                let set =
+                    || call.set_descriptor(fd, file.as_fd(), flags.contains(OFlag::O_CLOEXEC));
+                set().or_else(|_| at_hard_limit(call.task, set))?;
                 continue;
             }
             let marker = state.marker.as_ref().and_then(|(marker, _)| marker.upgrade());
@@ -182,12 +230,14 @@ impl Migration {
         if !self.old.is_mapped_by(call.task) {
             return Ok(Step::Done);
         }
-        let mappings = self.old.mappings_to_move(&call.task.read_proc("smaps")?);
+        let unwritten = |range| unwritten(call.task, range).unwrap_or_default();
+        let mappings = self.old.mappings_to_move(&call.task.read_proc("smaps")?, unwritten);
         if mappings.is_empty() {
             return Ok(Step::Done);
         }
         let (file, _reserved) = self.open_copy(files, OFlag::O_RDONLY)?;
-        Ok(Step::Run(map_again(call.add_descriptor(file, true)?, mappings)))
+        let add = || call.add_descriptor(&file, true);
+        Ok(Step::Run(map_again(add().or_else(|_| at_hard_limit(call.task, add))?, mappings)))
     }
 
     fn open_copy(&self, files: &Files, flags: OFlag) -> Result<(OwnedFd, Reservation)> {
@@ -226,12 +276,13 @@ mod tests {
         };
         let other = "f0000-f1000 rw-p 00000000 08:01 8    /g\nAnonymous:   4 kB\n";
         let smaps: String = (1..).zip(mappings).map(entry).chain([other.into()]).collect();
-        old.mappings_to_move(smaps.as_bytes()).iter().map(|args| args[0] >> 12).collect()
+        let last_page = |whole: Range<u64>| Vec::from_iter(Some(whole.end - 4096..whole.end));
+        old.mappings_to_move(smaps.as_bytes(), last_page).iter().map(|args| args[0] >> 12).collect()
     }
 
     #[test]
-    fn a_private_mapping_moves_unless_it_was_written_or_is_part_of_a_program() {
-        assert_eq!(moved(&[("r--s", 0), ("rw-p", 40), ("r--p", 0)]), [1, 3]);
+    fn a_private_mapping_moves_where_it_is_unwritten_unless_it_is_part_of_a_program() {
+        assert_eq!(moved(&[("r--s", 0), ("rw-p", 40), ("r--p", 0)]), [1, 0xfe, 3]);
         assert_eq!(moved(&[("r--p", 0), ("r-xp", 0), ("r--s", 0)]), [3]);
     }
 }

@@ -34,6 +34,12 @@ pub struct QueueSize {
     pub message_bytes: usize,
 }
 
+impl QueueSize {
+    fn bytes(self) -> usize {
+        self.message_bytes.saturating_add(MESSAGE_OVERHEAD).saturating_mul(self.messages)
+    }
+}
+
 /// How a process is told of a message that comes to an empty queue.
 pub enum Notice {
     Nothing,
@@ -70,15 +76,14 @@ impl QueueState {
 }
 
 impl PosixQueue {
-    fn new(who: &Identity, mode: u32, size: QueueSize) -> Result<Self> {
+    /// `room` is what the other queues have left of [`MAX_BYTES`].
+    fn new(who: &Identity, mode: u32, size: QueueSize, room: usize) -> Result<Self> {
         let QueueSize { messages, message_bytes } = size;
         let is_small =
             messages <= DEFAULT_SIZE.messages && message_bytes <= DEFAULT_SIZE.message_bytes;
         if messages == 0 || message_bytes == 0 || !is_small && who.user.effective != 0 {
             return Err(Errno::EINVAL);
-        } else if message_bytes.saturating_add(MESSAGE_OVERHEAD).saturating_mul(messages)
-            > MAX_BYTES
-        {
+        } else if size.bytes() > room {
             return Err(Errno::EMFILE);
         }
         let pipe = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
@@ -163,7 +168,14 @@ impl PosixQueues {
                 if self.named.len() + self.unlinked.len() >= MAX_QUEUES {
                     return Err(Errno::ENOSPC);
                 }
-                let queue = Arc::new(PosixQueue::new(who, mode, size.unwrap_or(DEFAULT_SIZE))?);
+                let all = self
+                    .named
+                    .values()
+                    .cloned()
+                    .chain(self.unlinked.iter().filter_map(Weak::upgrade));
+                let room = MAX_BYTES - all.map(|queue| queue.size.bytes()).sum::<usize>();
+                let queue =
+                    Arc::new(PosixQueue::new(who, mode, size.unwrap_or(DEFAULT_SIZE), room)?);
                 self.named.insert(name.into(), queue.clone());
                 Ok(queue)
             }

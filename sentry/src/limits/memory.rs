@@ -225,11 +225,20 @@ impl<'a> MemoryWatch<'a> {
 
     /// Its memory is free once its last thread is gone, and no other should die for it before.
     fn kill_and_await(&self, task: &Task) {
-        _ = task.while_alive(|tid| send_signal(tid, libc::SIGKILL));
-        let threads = self.tasks.threads_of(task.process.pid);
-        self.platform.tracer.pause(threads.iter().map(|task| task.tid).collect(), Instant::now());
-        while threads.iter().any(|task| task.is_alive()) {
-            std::thread::sleep(Duration::from_micros(200));
+        loop {
+            let mut threads = self.tasks.threads_of(task.process.pid);
+            threads.retain(|thread| Arc::ptr_eq(&thread.process, &task.process));
+            if threads.is_empty() {
+                return;
+            }
+            // Through each, since any one of them may have ended.
+            for thread in &threads {
+                _ = thread.while_alive(|tid| send_signal(tid, libc::SIGKILL));
+            }
+            self.platform
+                .tracer
+                .pause(threads.iter().map(|task| task.tid).collect(), Instant::now());
+            std::thread::sleep(Duration::from_micros(500));
         }
     }
 }

@@ -18,6 +18,7 @@ pub(super) enum Request<T> {
     Inject(Arc<T>, Notification, Injection<T>),
     Wake(Pid),
     Interrupt(Vec<Pid>, mpsc::Sender<()>),
+    InterruptSoon(Vec<Pid>),
     Pause(Vec<Pid>, Instant),
     Hold(Vec<Pid>),
     Release(Vec<Pid>),
@@ -39,6 +40,8 @@ impl<T: Thread> TracerHandle<T> {
     pub fn for_this_thread() -> nix::Result<Self> {
         // An ignored SIGCHLD, which exec would have kept, is never sent.
         host::interrupt_calls_on(Signal::SIGCHLD)?;
+        // The guest may close a pipe that the sentry writes to.
+        host::interrupt_calls_on(Signal::SIGPIPE)?;
         wake_signal().thread_set_mask()?;
         Ok(Self { thread: pthread_self(), requests: Mutex::default() })
     }
@@ -68,6 +71,11 @@ impl<T: Thread> TracerHandle<T> {
         let (done, wait) = mpsc::channel();
         self.send(Request::Interrupt(tids, done));
         _ = wait.recv();
+    }
+
+    /// Has those of these tasks stop once that are still traced. It does not wait.
+    pub fn interrupt_soon(&self, tids: Vec<Pid>) {
+        self.send(Request::InterruptSoon(tids));
     }
 
     /// Has these tasks stop, and stay stopped until `deadline`. All others run on.

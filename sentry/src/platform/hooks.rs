@@ -60,6 +60,10 @@ pub trait CallHooks<T> {
         result: i64,
         signal: Option<i32>,
     ) -> Option<Repair<T>>;
+    /// Whether the task is to stop at each of its own calls, and be repaired after each.
+    fn is_watched(&self, task: &T) -> bool;
+    /// Whether a watched task's `call` is to return at once, since a repair has its result.
+    fn must_not_sleep(&self, task: &T, call: Syscall) -> bool;
     /// The task is about to take `signal`.
     fn delivering(&self, task: &T, signal: i32);
 }

@@ -130,6 +130,7 @@ impl<'a, T: Thread> Tracee<'a, T> {
         }
         stopped.resume(match self.state {
             State::Injected(_) => Resume::RunToSyscall(signal),
+            State::Own if self.hooks.is_watched(&self.task) => Resume::RunToSyscall(signal),
             _ => Resume::Run(signal),
         });
     }
@@ -184,14 +185,19 @@ impl<'a, T: Thread> Tracee<'a, T> {
                 self.state = State::Injected(injected);
             }
             State::Injected(injected) => self.finish(&stopped, *injected),
-            State::Own => {}
-            // This stop took the place of the interrupt that an injection starts at.
+            State::Own if self.enters_ordinary_call(&stopped) => {}
+            // This stop took the place of the interrupt that an injection or a repair starts at.
             waiting => {
                 self.state = waiting;
                 stopped.interrupt();
             }
         }
         self.resume(stopped, 0);
+    }
+
+    fn enters_ordinary_call(&self, stopped: &impl StoppedTask) -> bool {
+        let call = stopped.registers().ok().and_then(|own| own.entered_syscall());
+        call.is_some_and(|call| !self.hooks.must_not_sleep(&self.task, call))
     }
 
     /// An exec has replaced the registers, so only the signal mask is put back.

@@ -70,6 +70,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
                         tids.into_iter().for_each(ptrace::interrupt);
                         _ = done.send(());
                     }
+                    Request::InterruptSoon(tids) => tids.into_iter().for_each(ptrace::interrupt),
                     Request::Pause(tids, deadline) => {
                         tids.into_iter().for_each(|tid| self.pause(tid, deadline));
                     }

@@ -1,6 +1,6 @@
 //! inotify.
 //!
-//! The guest's descriptor is a packet socket that the file tree writes events to, so it polls
+//! The guest's descriptor is a pipe of packets that the file tree writes events to, so it polls
 //! natively, but a native read of it gives one event. It therefore gets one of the few [`NUMBERS`]
 //! on which the filter stops `read` and `FIONREAD`, and the sentry answers those for the whole queue.
 
@@ -21,7 +21,8 @@ use crate::task::{InjectedCall, Outcome, Reply};
 
 /// The last that `select` can take, and that the usual limit of 1,024 allows.
 pub const NUMBERS: RangeInclusive<u32> = 1008..=1023;
-const SHORTEST_EVENT: usize = size_of::<libc::inotify_event>();
+/// Room for 256 events in place of 16, for an instance whose reads the sentry will not see.
+const LARGE_PIPE: u64 = 1 << 20;
 
 pub fn inotify_init(call: &Call) -> Result<Reply> {
     inotify_init1(call, 0)
@@ -43,7 +44,11 @@ pub fn inotify_init1(call: &Call, flags: i32) -> Result<Reply> {
     let args = [register(first.0), register(command), (*NUMBERS.start()).into()];
     Ok(Reply::Inject(InjectedCall::new(Sysno::fcntl, args).then(move |_, moved| match moved {
         Ok(_) => Outcome::Inject(InjectedCall::close_then_return(first, moved)),
-        Err(_) => Outcome::Return(Ok(first.0.into())),
+        Err(_) => {
+            let args = [register(first.0), register(libc::F_SETPIPE_SZ), LARGE_PIPE];
+            let grow = InjectedCall::new(Sysno::fcntl, args);
+            Outcome::Inject(grow.then(move |_, _| Outcome::Return(Ok(first.0.into()))))
+        }
     })))
 }
 
@@ -65,21 +70,14 @@ fn watcher(call: &Call, fd: Fd) -> Result<Arc<Watcher>> {
 /// Safe to continue: on any other number the filter passes it.
 pub fn read(call: &Call, fd: Fd, buffer: Address, room: usize) -> Result<Reply> {
     let Ok(watcher) = watcher(call, fd) else { return Ok(Reply::Continue) };
-    let events = watcher.read(room)?;
+    let events = watcher.read(room, call.task.tid.as_raw(), call.waker())?;
     if !events.is_empty() {
-        return call.memory().write_bytes(buffer, &events).map(|()| Reply::count(events.len()));
-    } else if watcher.is_nonblocking()? {
-        return Err(Errno::EAGAIN);
-    } else if room < SHORTEST_EVENT {
-        return Err(Errno::EINVAL);
+        call.memory().write_bytes(buffer, &events).map(|()| Reply::count(events.len()))
+    } else if call.task.descriptor_flags(fd)?.contains(OFlag::O_NONBLOCK) {
+        Err(Errno::EAGAIN)
+    } else {
+        Ok(Reply::Park { until: None })
     }
-    let args = [register(fd.0), buffer.0, SHORTEST_EVENT as u64, register(libc::MSG_PEEK)];
-    Ok(Reply::Inject(InjectedCall::blocking(Sysno::recvfrom, args).then(
-        |_, peeked| match peeked {
-            Ok(1..) => Outcome::Again,
-            other => Outcome::Return(other),
-        },
-    )))
 }
 
 /// `FIONREAD`. Safe to continue, as [`read`] is.

@@ -132,7 +132,7 @@ fn paths(table: &mut Builder) {
     table.because("Watches files of the overlay, for the guest's changes and the host's");
     table
         .serve(inotify_init1, inotify::inotify_init1)
-        .gaps("The descriptor is a socket, with a number from 1,008 up");
+        .gaps("The descriptor is a pipe, with a number from 1,008 up if one can be had");
     table
         .serve(inotify_add_watch, inotify::inotify_add_watch)
         .gaps("The event of a write or a close comes just after that call returns");

@@ -128,7 +128,8 @@ impl<'a> Copier<'a> {
             wait_for_tick_after(file.stat.ctime);
         }
         let (source, now) = match self.lower.open(origin, OFlag::O_NONBLOCK) {
-            Err(Errno::EACCES) => return Ok(()),
+            // The second is a file of settings that is too large to redact.
+            Err(Errno::EACCES | Errno::EFBIG) => return Ok(()),
             // The view invents some folders.
             Err(Errno::ENOENT) if is_folder => return Ok(()),
             opened => opened?,

@@ -4,7 +4,9 @@ use nix::errno::Errno;
 
 use crate::{Credentials, Result, Stat};
 
+/// The attribute with a file's own list.
 pub const ACCESS: &[u8] = b"system.posix_acl_access";
+/// The attribute with the list that a folder gives its new files.
 pub const DEFAULT: &[u8] = b"system.posix_acl_default";
 
 const VERSION: u32 = 2;
@@ -64,6 +66,7 @@ impl Acl {
             && (usize::from(count(USER) + count(GROUP) > 0)..=1).contains(&count(MASK))
     }
 
+    /// As the attribute has it.
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = VERSION.to_le_bytes().to_vec();
         for Entry { tag, rights, id } in &self.0 {
@@ -103,6 +106,22 @@ impl Acl {
             Entry { rights: bits.map_or(entry.rights, u16::from), ..*entry }
         };
         Acl(self.0.iter().map(changed).collect())
+    }
+
+    /// The list with no right for a named user or group that `bound` does not give them.
+    pub fn within(&self, bound: Option<&Acl>) -> Acl {
+        let bounds = || bound.into_iter().flat_map(|bound| &bound.0);
+        let bounded = |entry: &Entry| {
+            let same = bounds().find(|it| (it.tag, it.id) == (entry.tag, entry.id));
+            match entry.tag {
+                // An entry may be there to refuse what others are given, so it stays.
+                USER | GROUP => {
+                    Entry { rights: entry.rights & same.map_or(0, |it| it.rights), ..*entry }
+                }
+                _ => *entry,
+            }
+        };
+        Acl(self.0.iter().map(bounded).collect())
     }
 
     /// As `posix_acl_permission`, for a caller who is not the owner. The mode has the mask.

@@ -10,7 +10,7 @@
 //! No host call is made under the edit lock or a node's state.
 
 mod access;
-mod acl;
+pub mod acl;
 mod attributes;
 mod audit;
 mod budget;

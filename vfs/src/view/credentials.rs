@@ -30,13 +30,24 @@ const MIN_RANDOM_RUN: usize = 16;
 
 /// The addresses whose path is the credential.
 const WEBHOOKS: &[&str] = &["hooks.slack.com/", "/api/webhooks/", ".webhook.office.com/"];
-const HARMLESS_VALUES: &[&str] = &["true", "false", "yes", "no", "on", "off", "null", "none"];
+/// Switches, methods of logging in, and levels of logging.
+#[rustfmt::skip]
+const HARMLESS_VALUES: &[&str] = &[
+    "true", "false", "yes", "off", "null", "none", "basic", "digest", "ldap", "login", "negotiate",
+    "ntlm", "oauth", "plain", "debug", "error", "info", "trace", "warn",
+];
+/// How far past its start an address is looked at.
+const URL_REACH: usize = 256;
 
 /// `text` without its credentials, if it has any. Blanks at the end keep its length.
 pub fn redact(text: &[u8]) -> Option<Vec<u8>> {
     let (mut kept, mut from) = (Vec::new(), 0);
     for found in (Scanner { text, ..Scanner::default() }) {
         kept.extend(&text[from..found.start]);
+        // TOML and scripts need something after such a sign.
+        if kept.ends_with(b" = ") && found.len() > 2 {
+            kept.extend(b"\"\"");
+        }
         from = found.end;
     }
     if from == 0 {
@@ -79,7 +90,10 @@ pub fn is_secret_setting(name: &[u8]) -> bool {
     let last = name.rsplit(|byte| !byte.is_ascii_alphabetic()).find(|word| !word.is_empty());
     let last = last.unwrap_or_default();
     let hump = last.iter().rposition(u8::is_ascii_uppercase).unwrap_or(0);
-    is_secret_word(last) || is_secret_word(&last[hump..]) || name == b"sig"
+    is_secret_word(last)
+        || is_secret_word(&last[hump..])
+        || name == b"sig"
+        || name.ends_with(b"sonar.login")
 }
 
 fn is_secret_word(word: &[u8]) -> bool {
@@ -112,13 +126,20 @@ fn is_reference(value: &[u8]) -> bool {
     }
 }
 
-fn is_harmless(value: &[u8]) -> bool {
+/// Whether `text` starts as `System.getenv("A")` does.
+fn is_call(text: &[u8]) -> bool {
+    let name = text.iter().take_while(|&&byte| is_in_word(byte)).count();
+    name > 0 && matches!(text[name..], [b'(', b'"' | b'\'' | b')', ..])
+}
+
+fn is_harmless(name: &[u8], value: &[u8]) -> bool {
     // Base64 may start with a slash too.
     let is_path = [&b"~/"[..], b"./", b"../"].iter().any(|start| value.starts_with(start))
         || value.starts_with(b"/")
             && (value.contains(&b'.') || !value.iter().any(u8::is_ascii_uppercase));
-    is_path
+    is_path && !ends_with_any(name, &["PASSPHRASE", "PASSWD", "PASSWORD"])
         || is_reference(value)
+        || value.len() <= 2
         || value.len() <= 4 && value.iter().all(u8::is_ascii_digit)
         || HARMLESS_VALUES.iter().any(|known| value.eq_ignore_ascii_case(known.as_bytes()))
 }
@@ -132,6 +153,8 @@ struct Scanner<'a> {
     is_in_value: bool,
     /// The last `name` or `key` had a credential's name as its value, so the next `value` is one.
     is_value_secret: bool,
+    /// In git's `[alias]`, whose names are the user's own.
+    is_in_aliases: bool,
 }
 
 impl Iterator for Scanner<'_> {
@@ -140,6 +163,9 @@ impl Iterator for Scanner<'_> {
     fn next(&mut self) -> Option<Range<usize>> {
         while let Some(&byte) = self.text.get(self.at) {
             if !is_in_word(byte) {
+                if byte == b'[' && !self.is_in_value {
+                    self.is_in_aliases = self.text[self.at..].starts_with(b"[alias]");
+                }
                 self.is_in_value =
                     byte != b'\n' && (self.is_in_value || matches!(byte, b'=' | b'{' | b'['));
                 self.at += 1;
@@ -192,7 +218,15 @@ impl Scanner<'_> {
     fn in_url(&mut self, scheme: &[u8], start: usize) -> Option<Range<usize>> {
         let is_end = |byte: u8| byte.is_ascii_whitespace() || b"\"'<>".contains(&byte);
         let path = self.end_of(start, |byte| byte == b'/' || is_end(byte));
-        if let Some(length) = self.text[start..path].iter().rposition(|&byte| byte == b'@') {
+        let near = &self.text[start..self.text.len().min(path + URL_REACH)];
+        let url = near.split(|&byte| is_end(byte)).next().unwrap_or(near);
+        // What follows a colon and is no port is a password, which may have a slash.
+        let host = &url[..path - start];
+        let port = host.iter().position(|&byte| byte == b':').map(|at| &host[at + 1..]);
+        let is_cut = !host.iter().any(|byte| b"@[".contains(byte))
+            && port.is_some_and(|port| !port.iter().all(u8::is_ascii_digit));
+        if let Some(length) = if is_cut { url } else { host }.iter().rposition(|&byte| byte == b'@')
+        {
             let login = &self.text[start..start + length];
             let password = login.iter().position(|&byte| byte == b':').map(|at| &login[at + 1..]);
             let is_web = scheme.ends_with(b"http") || scheme.ends_with(b"https");
@@ -202,9 +236,6 @@ impl Scanner<'_> {
             }
         }
         self.at = path;
-        // The path is only looked at as far as a credential in it would reach.
-        let near = &self.text[start..self.text.len().min(path + 256)];
-        let url = near.split(|&byte| is_end(byte)).next().unwrap_or(near);
         let hook = WEBHOOKS.iter().find_map(|hook| {
             memchr::memmem::find(url, hook.as_bytes()).map(|at| start + at + hook.len())
         });
@@ -227,11 +258,15 @@ impl Scanner<'_> {
             return None;
         }
         let is_announced = name == b"value" && std::mem::take(&mut self.is_value_secret);
-        let start = self.value_start(&word).filter(|_| is_announced || is_secret_setting(name))?;
+        let is_secret = is_secret_setting(name) && (self.is_in_value || !self.is_in_aliases);
+        let start = (is_announced || is_secret).then(|| self.value_start(&word))??;
+        if is_call(&self.text[start..]) {
+            return None;
+        }
         let value = self.value_at(&word, start);
         // A harmless value is skipped whole, so that no text is read twice.
         self.at = value.end;
-        (!is_harmless(self.text[value.clone()].trim_ascii())).then_some(value)
+        (!is_harmless(name, self.text[value.clone()].trim_ascii())).then_some(value)
     }
 
     fn value_start(&self, word: &Range<usize>) -> Option<usize> {
@@ -242,15 +277,28 @@ impl Scanner<'_> {
         match self.text[next..] {
             [b'=', b'=', ..] => None,
             [b'>', ..] if before == Some(b'<') => Some(next + 1),
+            [b':', b'\n', ..] | [b':', b'\r', b'\n', ..] => {
+                let line = self.place_of(next, b"\n") + 1;
+                Some(self.after_blanks(line)).filter(|&at| at > line && self.is_last_word(at))
+            }
             [b'=', ..] | [b':', b' ' | b'"' | b'\'', ..] => Some(self.after_blanks(next + 1)),
             [b':', ..] if before.is_none_or(|byte| b"\n\"'".contains(&byte)) => Some(next + 1),
-            // Yarn's settings and a command's options have only a space.
-            [b'"', ..] if is_quoted && next > name_end => Some(next),
+            // Groovy, Yarn, Java's properties and a command's options have only a space.
+            [b'"' | b'\'', ..] if next > name_end && before != Some(b'[') => Some(next),
             [first, ..] if next > name_end && first != b'-' => {
-                self.text[word.start..].starts_with(b"--").then_some(next)
+                let starts_line = matches!(before, None | Some(b'\n' | b':'));
+                let is_option = self.text[word.start..].starts_with(b"--");
+                (is_option || starts_line && self.is_last_word(next)).then_some(next)
             }
             _ => None,
         }
+    }
+
+    /// Whether one word fills the line from `start`, and is not the name of something nested.
+    fn is_last_word(&self, start: usize) -> bool {
+        let end = self.end_of(start, |byte| byte.is_ascii_whitespace());
+        matches!(self.text.get(self.after_blanks(end)), None | Some(b'\n' | b'\r'))
+            && self.text[start..end].last().is_some_and(|last| !b":{".contains(last))
     }
 
     fn value_at(&self, word: &Range<usize>, start: usize) -> Range<usize> {
@@ -266,7 +314,7 @@ impl Scanner<'_> {
             [b'[', ..] => start + 1..self.place_of(start, b"]"),
             [b'{', ..] => start..start,
             [b'|' | b'>', ..] => start..self.block_end(word.start, start),
-            _ if !self.is_in_value && !self.text[word.start..].starts_with(b"--") => {
+            _ if !self.is_in_value && !self.text[word.start..].starts_with(b"-") => {
                 start..self.unescaped(start, is_line_end)
             }
             _ => {
@@ -331,6 +379,13 @@ mod tests {
         "export API_TOKEN=«dummy»\ndotenv\n",
         "pem=\"«-----BEGIN RSA PRIVATE KEY-----\ndummy\n»-----END RSA PRIVATE KEY-----\"\n",
         "notify=https://hooks.slack.com/«services/T0/B0/dummy»\n",
+        "credentials { username 'me'; password '«dummy»' }\n",
+        "nexusPassword «dummy»\nsystemProp.sonar.login=«dummy»\n_auth \"«dummy»\"\n",
+        "npmAuthToken:\n  «dummy»\nauth:\n  type: basic\nkeys:\n  nested:\n",
+        "<password>«/dummy4»</password> https://«me:dum/my@»a.test/ https://a.test:8/@b\n",
+        "[alias]\n\tpw = push --force-with-lease\n[sendemail]\nsmtpAuth = LOGIN\nsmtpPass = «dummy»\n",
+        "credentials { password = System.getenv(\"A\") }\nCACHE_KEY=\"v1\"\n# token goes here\n",
+        "[credential \"https://a.test\"]\n\tusername = me\n",
         "[user]\nname = Al Passmore\nemail = al@example.org\nsigningKey = 0A1B2C3D4E5F\n",
         "[core]\naskPass = ssh-askpass\n[http]\nsslKey = ~/a.pem\n[credential]\nhelper = store\n",
         "[branch \"sk-fix-the-long-name-of-it\"]\nremote = origin\n",
@@ -342,7 +397,8 @@ mod tests {
     fn only_the_credentials_go() {
         for marked in SETTINGS {
             let text = marked.replace(['«', '»'], "");
-            let kept: String = marked.split(['«', '»']).step_by(2).collect();
+            let kept: String =
+                marked.replace(" = «", " = \"\"«").split(['«', '»']).step_by(2).collect();
             let redacted = redact(text.as_bytes());
             assert_eq!(redacted.is_some(), kept != text, "{marked}");
             let Some(redacted) = redacted else { continue };

@@ -15,9 +15,10 @@ pub const LOGIN_FILES: &[&str] = &[
 /// Settings that may hold a credential among others, and are shown without it.
 #[rustfmt::skip]
 pub const SETTINGS_FILES: &[&str] = &[
-    ".condarc", ".envrc", ".envrc.local", ".mcp.json", ".mise.local.toml", ".npmrc", ".yarnrc",
-    ".yarnrc.yml", "bunfig.toml", "gradle.properties", "local.properties", "mise.local.toml",
-    "pip.conf", "settings.local.json",
+    ".aider.conf.yml", ".condarc", ".envrc", ".envrc.local", ".mcp.json", ".mise.local.toml",
+    ".mise.toml", ".npmrc", ".yarnrc", ".yarnrc.yml", "bunfig.toml", "credentials.toml",
+    "gradle.properties", "local.properties", "mise.local.toml", "mise.toml", "pip.conf",
+    "settings.local.json",
 ];
 /// What a package ships is public, and goes with the package.
 const PACKAGE_FOLDERS: &[&str] = &["node_modules", "site-packages"];

@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::stat::Mode;
@@ -15,6 +15,7 @@ use super::log::{Fingerprint, Placed};
 use super::plan::{Build, Source};
 use crate::guest_file::{Data, GuestFile, SETID_BITS, may_give_away, user_xattrs};
 use crate::{Overlay, Result, files};
+use vfs::acl::{self, Acl};
 use vfs::bytes_path::{as_path, split};
 use vfs::store::Context;
 use vfs::store::record::Number;
@@ -156,8 +157,21 @@ impl<'a> Stager<'a> {
                 |name: &[u8]| name.starts_with(b"user.") || name.starts_with(b"system.posix_acl");
             files::copy_xattrs(&origin, made, is_kept)?;
         }
-        let mut own = self.overlay.node(file).into_iter().flat_map(user_xattrs);
-        own.try_for_each(|(name, value)| files::set_xattr(made, name, value))
+        let Some(node) = self.overlay.node(file) else { return Ok(()) };
+        for (name, own) in
+            node.xattrs.iter().filter(|(name, _)| [acl::ACCESS, acl::DEFAULT].contains(&&***name))
+        {
+            // A review does not show who else a list lets in, so it may only take away.
+            let hosts = host::get_xattr(made.as_fd(), name).unwrap_or_default();
+            let (hosts, own) =
+                (Acl::decode(&hosts)?, Acl::decode(own.as_deref().unwrap_or_default())?);
+            files::set_xattr(
+                made,
+                name,
+                own.map(|own| own.within(hosts.as_ref()).encode()).as_deref(),
+            )?;
+        }
+        user_xattrs(node).try_for_each(|(name, value)| files::set_xattr(made, name, value))
     }
 
     fn finish_folder(&self, build: &Build) -> vfs::Result<()> {

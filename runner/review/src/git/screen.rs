@@ -162,12 +162,14 @@ impl Crossing<'_> {
     }
 
     fn hold_of(&self, relative: &[u8]) -> Option<(Vec<u8>, Hold)> {
-        let view = &self.context.overlay.lower.view;
+        let lower = &self.context.overlay.lower;
         self.tops.values().flatten().find_map(|top| {
             let path = join(top, relative);
-            let hold = match view.scope_of(&path).is_hidden() {
+            let scope = lower.view.scope_of(&path);
+            let hold = match scope.is_hidden() {
                 true if matches!(files::exists(&path), Ok(false)) => Some(Hold::HiddenPath),
                 true => Some(Hold::Hidden),
+                false if scope.is_redacted() && lower.redacts(&path) => Some(Hold::Hidden),
                 // With it, a checkout could make a git folder that has settings of the guest's.
                 false if split(&path).1 == b"HEAD" => Some(Hold::GitCommandSetting),
                 false => self.context.request.inspector.hold_by_path(&path),

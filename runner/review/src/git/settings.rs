@@ -126,6 +126,14 @@ impl Crossing<'_> {
             (&self.export.base.settings, &self.guest.settings, self.is_new());
         let is_released = self.context.request.releases(&join(&self.found.git_dir, b"config"));
         let (mut held, mut overruled, mut values) = (Vec::new(), Vec::new(), 0);
+        // A remote whose address stays is not left without its other settings.
+        let is_in_kept_remote = |key: &BString| {
+            let remote = key.rsplit_once_str(".").filter(|_| key.starts_with(b"remote."));
+            remote.map(|(remote, _)| BString::from([remote, b".url"].concat())).is_some_and(|url| {
+                !guest.contains_key(&url)
+                    && self.host.settings.get(&url).is_some_and(|it| Some(it) != base.get(&url))
+            })
+        };
         for key in state::differing(base, guest).filter(|key| !is_own(key, is_new)) {
             let hosts = self.host.settings.get(key);
             let is_moved = follows_move(key, self.export, self.found, self.context.differences)
@@ -135,7 +143,10 @@ impl Crossing<'_> {
             } else if !is_released && !is_moved && !is_harmless(key, base, guest, is_new) {
                 assign(&mut self.plan.note.settings, key, base.get(key));
                 held.push(key);
-            } else if is_new || hosts == base.get(key) || self.is_forced() {
+            } else if is_new
+                || hosts == base.get(key) && !is_in_kept_remote(key)
+                || self.is_forced()
+            {
                 assign(&mut self.next.settings, key, guest.get(key));
                 values += guest.get(key).map_or(1, Vec::len);
             } else {
@@ -147,7 +158,10 @@ impl Crossing<'_> {
         } else if !overruled.is_empty() {
             self.remark(
                 RemarkKind::Notice,
-                format!("you have both set these, and yours stand: {}", some_of(overruled)),
+                format!(
+                    "you have both set these, or yours hold a credential, and yours stand: {}",
+                    some_of(overruled)
+                ),
             );
         }
         let changed = some_of(state::differing(&self.host.settings, &self.next.settings));

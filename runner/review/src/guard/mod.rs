@@ -71,7 +71,7 @@ reasons! {
         Envrc = "envrc", "run by the shell on entering the folder, or in place of a command";
         HomeSettings = "home-settings", "settings in the home folder";
         HiddenPath = "hidden-path", "a path that is hidden from the sandbox";
-        Hidden = "hidden", "would overwrite, delete or expose a hidden file";
+        Hidden = "hidden", "would overwrite, delete or expose a hidden file, or lose a credential that was redacted (--show shows it whole)";
         Device = "device", "a device node";
         TooDeep = "too-deep", "a path longer than 4095 bytes";
     }

@@ -16,7 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::compare::Difference;
 use super::guest_file::{Data, SETID_BITS};
-use super::{ConflictReason, Overlay, Result, files};
+use super::{ConflictReason, Hold, Overlay, Result, files};
 use vfs::bytes_path::{as_bytes, as_path, below, split};
 use vfs::store::contents::Contents;
 use vfs::store::snapshot::Snapshot;
@@ -53,6 +53,8 @@ struct Memory {
     folders: FxHashSet<Box<[u8]>>,
     /// The paths at which the last pass left a change that the host has not got.
     unsettled: FxHashSet<Box<[u8]>>,
+    /// Those of them that the user has been told of.
+    warned: FxHashSet<Box<[u8]>>,
     screen: Option<Screen>,
     /// The versions that the screen has kept from the host.
     left: FxHashMap<Box<[u8]>, GuestVersion>,
@@ -94,6 +96,11 @@ impl Persister {
         let differences = overlay.compare(Some(&self.paths))?.differences;
         let (memory, mut written) = (&mut self.memory, Vec::new());
         memory.unsettled = differences.iter().map(|each| each.path.clone()).collect();
+        for lost in differences.iter().filter(|each| each.barred == Some(Hold::Hidden)) {
+            if memory.warned.insert(lost.path.clone()) {
+                tracing::warn!("{:?} is not persisted: it {}", as_path(&lost.path), Hold::Hidden);
+            }
+        }
         // Folders that the user has removed, which come back only for a file that is new.
         let mut removed = Vec::new();
         for difference in differences.iter().filter(|each| each.barred.is_none() && !each.private) {

@@ -5,11 +5,13 @@ use std::fmt::Write;
 
 /// DEC private modes, each with its normal setting.
 #[rustfmt::skip]
-const MODES: [(u32, bool); 15] = [
+const MODES: [(u32, bool); 21] = [
     (2026, false), (47, false), (1047, false), (1049, false), // synchronised output, screens
     (1, false), (7, true), (25, true), // cursor keys, wrapping, cursor
     (1000, false), (1002, false), (1003, false), (1005, false), (1006, false), (1015, false), // mouse
     (1004, false), (2004, false), // focus reports, bracketed paste
+    (9, false), (1001, false), (1016, false), // other kinds of mouse report
+    (2031, false), (2033, false), (2048, false), // reports of the theme, visibility and size
 ];
 
 const SCREENS: [u32; 3] = [47, 1047, 1049];
@@ -28,6 +30,9 @@ struct State {
     has_attributes: bool,
     /// Each of these could make usrun's closing lines unreadable.
     has_margins: bool,
+    /// A locked keyboard, local echo or new lines.
+    has_ansi_modes: bool,
+    is_vt52: bool,
     is_shifted: bool,
     has_other_characters: bool,
     /// Of the text, and of the background.
@@ -43,10 +48,14 @@ impl vte::Perform for State {
         match (markers, command) {
             (b"?", 'h' | 'l') => {
                 let index_of = |number| MODES.iter().position(|(mode, _)| *mode == number);
+                let numbers =
+                    numbers.inspect(|&number| self.is_vt52 |= number == 2 && command == 'l');
                 for index in numbers.filter_map(index_of) {
                     self.is_changed[index] = (command == 'h') != MODES[index].1;
                 }
             }
+            (b"", 'h') => self.has_ansi_modes |= numbers.any(|number| matches!(number, 2 | 20)),
+            (b"", 'l') => self.has_ansi_modes |= numbers.any(|number| number == 12),
             (b">", 'u') => self.keyboard_depth = self.keyboard_depth.saturating_add(1),
             (b"<", 'u') => {
                 // A missing count reads as 0, and means 1.
@@ -121,7 +130,7 @@ impl Modes {
     /// The escape sequences that undo the guest's modes. There are none if the guest undid them
     /// itself.
     pub(super) fn reset(&self) -> String {
-        let mut reset = String::new();
+        let mut reset = String::from(if self.state.is_vt52 { "\x1b<" } else { "" });
         if self.state.keyboard_depth > 0 {
             let _ = write!(reset, "\x1b[<{}u", self.state.keyboard_depth);
         }
@@ -130,6 +139,7 @@ impl Modes {
         }
         let state = &self.state;
         let others = [
+            (state.has_ansi_modes, "\x1b[2;20l\x1b[12h"),
             (state.has_margins, "\x1b7\x1b[r\x1b8"),
             (state.has_other_characters, "\x1b(B"),
             (state.is_shifted, "\x1b\\\x0f"),
@@ -166,6 +176,7 @@ mod tests {
 
     #[test]
     fn what_is_left_on_is_switched_off() {
+        assert_eq!(reset_after("\x1b[?2048h\x1b[2h\x1b[?2l"), "\x1b<\x1b[?2048l\x1b[2;20l\x1b[12h");
         assert_eq!(
             reset_after("\x1b[?1049;1000h\x1b[?25l\x1b[>1u\x1b[8m"),
             "\x1b[<1u\x1b[?1049l\x1b[?25h\x1b[?1000l\x1b[0m"

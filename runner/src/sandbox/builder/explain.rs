@@ -103,8 +103,16 @@ impl Explanation {
             format!("a placeholder, whose value only {} gets", secrets.join(", "))
         } else if self.spec.git_credentials().any(|binding| name == binding.variable()) {
             "withheld: usrun adds it to git's requests".to_owned()
-        } else if self.environment.variables.contains_key(name) {
-            "passed".to_owned()
+        } else if let Some(passed) = self.environment.variables.get(name) {
+            let cause = own
+                .filter(|own| own != passed)
+                .and_then(|own| environment::why_left_out(name, &own));
+            match cause {
+                Some(cause @ environment::Cause::Login) => {
+                    format!("passed {}; {passing} whole", cause.text())
+                }
+                _ => "passed".to_owned(),
+            }
         } else if let Some(value) = own {
             let cause = environment::why_left_out(name, &value);
             let is_withheld = self.withheld().any(|withheld| withheld == name);

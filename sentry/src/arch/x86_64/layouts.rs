@@ -50,3 +50,8 @@ impl From<Stat> for RawStat {
 pub fn semid_tail(last_operation: i64, last_change: i64, count: i64) -> [i64; 7] {
     [last_operation, 0, last_change, 0, count, 0, 0]
 }
+
+/// `struct epoll_event`, which has no padding here.
+pub fn epoll_event(events: u32, data: u64) -> Vec<u8> {
+    [events.as_bytes(), data.as_bytes()].concat()
+}

@@ -6,7 +6,7 @@ mod syscalls;
 
 use nix::fcntl::OFlag;
 
-pub use self::layouts::{RawStat, semid_tail};
+pub use self::layouts::{RawStat, epoll_event, semid_tail};
 pub use self::registers::{BREAKPOINT, REGISTER_REQUESTS, Registers};
 pub use self::syscalls::*;
 

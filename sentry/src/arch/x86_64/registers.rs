@@ -43,6 +43,11 @@ impl Registers {
         (call.number != -1).then_some(call)
     }
 
+    /// At a syscall stop: the call, if it has not run yet or the kernel has no such call.
+    pub fn entered_syscall(&self) -> Option<Syscall> {
+        self.syscall().filter(|_| self.result() == -i64::from(libc::ENOSYS))
+    }
+
     pub fn result(&self) -> i64 {
         self.0.rax.cast_signed()
     }

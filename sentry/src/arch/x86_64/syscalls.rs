@@ -15,6 +15,10 @@ pub const LEGACY_SENTRY_CALLS: &[Sysno] = &[readlink, epoll_wait, poll];
 /// The waits whose fourth argument is a timeout in milliseconds.
 pub const EPOLL_WAITS: &[Sysno] = &[epoll_wait, epoll_pwait];
 
+/// The waits that take an array of `pollfd`, and those that take sets of descriptors.
+pub const POLLS: &[Sysno] = &[poll, ppoll];
+pub const SELECTS: &[Sysno] = &[select, pselect6];
+
 /// Older spellings of what the sentry must never do.
 #[cfg(test)]
 pub const LEGACY_FORBIDDEN_CALLS: &[Sysno] = &[fork, vfork, chmod];

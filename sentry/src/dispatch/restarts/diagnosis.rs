@@ -22,6 +22,7 @@ pub trait Probe {
     fn interruptible_call(&self) -> Option<i32>;
     /// Whether it is non-blocking, or a file that no transfer sleeps on.
     fn is_nonblocking(&self, fd: Fd) -> bool;
+    fn is_readable(&self, fd: Fd) -> bool;
     fn is_stream(&self, fd: Fd) -> bool;
     /// Pairs of words in its memory, as an `iovec` is one.
     fn read_pairs(&self, address: u64, count: usize) -> Option<Vec<[u64; 2]>>;
@@ -78,7 +79,8 @@ fn is_never_interrupted(task: &impl Probe, strace: Strace, call: Syscall) -> boo
     }
     // The last such call could sleep. This may be the next, caught before the sentry received it.
     let on_descriptor = row.is_some_and(|row| row.blocks && row.route() == Route::Checked);
-    on_descriptor && task.is_nonblocking(descriptor(call))
+    let has_data = || call.is(Sysno::read) && task.is_readable(descriptor(call));
+    on_descriptor && (task.is_nonblocking(descriptor(call)) || has_data())
 }
 
 /// The first stretch of a transfer's data that follows its first `moved` bytes.
@@ -136,6 +138,7 @@ mod tests {
     struct Fake {
         interruptible: Option<Sysno>,
         is_nonblocking: bool,
+        is_readable: bool,
         is_stream: bool,
     }
 
@@ -150,6 +153,10 @@ mod tests {
 
         fn is_nonblocking(&self, _: Fd) -> bool {
             self.is_nonblocking
+        }
+
+        fn is_readable(&self, _: Fd) -> bool {
+            self.is_readable
         }
 
         fn is_stream(&self, _: Fd) -> bool {
@@ -223,5 +230,14 @@ mod tests {
         assert_eq!(after(&stream, receive(0), 4, None), None);
         assert_eq!(after(&stream, receive(all | libc::MSG_PEEK), 4, None), None);
         assert_eq!(after(&Fake::default(), receive(all), 4, None), None);
+    }
+
+    #[test]
+    fn a_checked_read_that_has_data_is_never_interrupted() {
+        let call = Syscall::new(Sysno::read, [1010, 0, 1]);
+        for (is_readable, expected) in [(true, Some(Restart)), (false, None)] {
+            let task = Fake { interruptible: Some(Sysno::read), is_readable, ..Fake::default() };
+            assert_eq!(diagnose(&task, Strace::Off, call, -ERESTARTSYS, HANDLED), expected);
+        }
     }
 }

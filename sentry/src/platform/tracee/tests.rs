@@ -71,6 +71,8 @@ struct Fake {
     resumed: Cell<Option<Resume>>,
     repair: Cell<Option<Repair<FakeThread>>>,
     delivered: RefCell<Vec<i32>>,
+    is_watched: Cell<bool>,
+    must_not_sleep: Cell<bool>,
 }
 
 impl StoppedTask for &Fake {
@@ -110,6 +112,14 @@ impl CallHooks<FakeThread> for Fake {
         self.repair.take()
     }
 
+    fn is_watched(&self, _: &FakeThread) -> bool {
+        self.is_watched.get()
+    }
+
+    fn must_not_sleep(&self, _: &FakeThread, _: Syscall) -> bool {
+        self.must_not_sleep.get()
+    }
+
     fn delivering(&self, _: &FakeThread, signal: i32) {
         self.delivered.borrow_mut().push(signal);
     }
@@ -129,6 +139,8 @@ impl Fake {
             resumed: None.into(),
             repair: None.into(),
             delivered: RefCell::default(),
+            is_watched: false.into(),
+            must_not_sleep: false.into(),
         }
     }
 
@@ -319,4 +331,19 @@ fn an_exec_puts_the_signal_mask_back() {
     let mut tracee = fake.started(Injection::Call(InjectedCall::new(Sysno::execveat, [])));
     tracee.at_exec(&&fake);
     assert!(fake.mask.get() == OWN_MASK && tracee.is_free() && !tracee.task.0.lock().is_injected);
+}
+
+#[test]
+fn a_watched_call_is_interrupted_at_its_end_and_at_its_start_only_if_it_must_not_sleep() {
+    let entering = encode(Err(Errno::ENOSYS));
+    for (result, must_not_sleep, is_interrupted) in
+        [(entering, false, false), (entering, true, true), (0, false, true)]
+    {
+        let fake = Fake::leaving_with(result);
+        fake.is_watched.set(true);
+        fake.must_not_sleep.set(must_not_sleep);
+        fake.tracee().at_syscall(&fake);
+        assert_eq!(fake.is_interrupted.get(), is_interrupted);
+        assert_eq!(fake.resumed.get(), Some(Resume::RunToSyscall(0)));
+    }
 }

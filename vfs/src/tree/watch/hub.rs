@@ -102,9 +102,8 @@ impl Hub {
 
     fn serve(&self, vfs: &Weak<Vfs>) {
         loop {
-            let sockets = self.lock().backlogged_sockets();
-            let wanted =
-                sockets.iter().map(|socket| PollFd::new(socket.as_fd(), PollFlags::POLLOUT));
+            let pipes = self.lock().backlogged_pipes();
+            let wanted = pipes.iter().map(|pipe| PollFd::new(pipe.as_fd(), PollFlags::POLLOUT));
             let own = [self.signals.inotify.as_fd(), self.signals.wake.as_fd()];
             let mut polled: Vec<_> =
                 wanted.chain(own.map(|fd| PollFd::new(fd, PollFlags::POLLIN))).collect();
@@ -127,9 +126,9 @@ impl Signals {
 }
 
 impl Watches {
-    fn backlogged_sockets(&self) -> Vec<Arc<OwnedFd>> {
+    fn backlogged_pipes(&self) -> Vec<Arc<OwnedFd>> {
         let queues = self.instances.values().map(|instance| &instance.queue);
-        queues.filter(|queue| queue.has_backlog()).map(|queue| Arc::clone(&queue.socket)).collect()
+        queues.filter(|queue| queue.has_backlog()).map(|queue| Arc::clone(&queue.pipe)).collect()
     }
 
     pub(super) fn queue(&mut self, id: u64) -> Result<&mut Queue> {

@@ -14,6 +14,7 @@ mod real;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::task::Waker;
 
 use nix::errno::Errno;
 use nix::sys::inotify::AddWatchFlags as Mask;
@@ -36,7 +37,7 @@ pub struct Watcher {
 }
 
 impl Vfs {
-    /// `inotify_init`. The descriptor is the guest's: a socket that holds the oldest events.
+    /// `inotify_init`. The descriptor is the guest's: a pipe that holds the oldest events.
     pub fn watcher(self: &Arc<Self>, nonblocking: bool) -> Result<(Watcher, OwnedFd)> {
         let hub = {
             let _one_at_a_time = self.hub_start.lock();
@@ -94,19 +95,21 @@ impl Watcher {
         watches.add(&self.vfs, self.id, node, mask)
     }
 
-    /// `read`: as many whole events as fit in `room` bytes, or none if there are none.
-    pub fn read(&self, room: usize) -> Result<Vec<u8>> {
-        self.with_queue(|queue| queue.take(room))
+    /// `read`: as many whole events as fit in `room` bytes. If there are none, it gives none, and
+    /// the next one wakes `thread`.
+    pub fn read(&self, room: usize, thread: i32, waker: Waker) -> Result<Vec<u8>> {
+        self.with_queue(|queue| {
+            let events = queue.take(room)?;
+            if events.is_empty() {
+                queue.readers.insert(thread, waker);
+            }
+            Ok(events)
+        })
     }
 
     /// `FIONREAD`.
     pub fn queued_bytes(&self) -> Result<usize> {
         self.with_queue(|queue| queue.size())
-    }
-
-    /// Whether the guest's descriptor has `O_NONBLOCK`.
-    pub fn is_nonblocking(&self) -> Result<bool> {
-        self.hub.lock().queue(self.id)?.is_nonblocking()
     }
 
     fn with_queue<T>(&self, work: impl FnOnce(&mut Queue) -> Result<T>) -> Result<T> {

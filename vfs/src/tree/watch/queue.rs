@@ -1,14 +1,18 @@
-//! One instance's events on their way to the guest: a packet socket, which the guest can poll, and
+//! One instance's events on their way to the guest: a pipe of packets, which the guest can poll, and
 //! a backlog for when that is full.
+//!
+//! It keeps no copy of the guest's end, which would then stay in an epoll set after its close.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::task::Waker;
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::OFlag;
 use nix::sys::inotify::AddWatchFlags as Mask;
-use nix::sys::socket::{self, AddressFamily, MsgFlags, Shutdown, SockFlag, SockType};
+use nix::unistd::{pipe2, read, write};
+use rustc_hash::FxHashMap;
 
 use crate::{Result, host};
 
@@ -19,9 +23,9 @@ const EVENT_SIZE: usize = 16;
 const LONGEST_EVENT: usize = EVENT_SIZE + host::NAME_MAX + 1;
 
 pub struct Queue {
-    pub socket: Arc<OwnedFd>,
-    /// The same open file as the guest's, to take events back out of.
-    guest_end: OwnedFd,
+    pub pipe: Arc<OwnedFd>,
+    /// Those that wait for the next event, by thread.
+    pub readers: FxHashMap<i32, Waker>,
     backlog: VecDeque<Vec<u8>>,
     /// The event that was queued last.
     newest: Vec<u8>,
@@ -30,28 +34,20 @@ pub struct Queue {
 impl Queue {
     /// Returns the guest's end too.
     pub fn new(nonblocking: bool) -> Result<(Queue, OwnedFd)> {
-        let mut flags = SockFlag::SOCK_CLOEXEC;
-        flags.set(SockFlag::SOCK_NONBLOCK, nonblocking);
-        let (ours, guest_end) =
-            socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, flags)?;
-        socket::shutdown(ours.as_raw_fd(), Shutdown::Read)?;
-        let guests = guest_end.try_clone().map_err(|error| host::errno(&error))?;
-        let (backlog, newest) = Default::default();
-        Ok((Queue { socket: Arc::new(ours), guest_end, backlog, newest }, guests))
+        let (_reader, pipe) = pipe2(OFlag::O_CLOEXEC | OFlag::O_DIRECT | OFlag::O_NONBLOCK)?;
+        let flags = if nonblocking { OFlag::O_NONBLOCK } else { OFlag::empty() };
+        let guests = host::reopen(&pipe, OFlag::O_RDONLY | flags)?;
+        let (readers, backlog, newest) = Default::default();
+        Ok((Queue { pipe: Arc::new(pipe), readers, backlog, newest }, guests))
     }
 
     pub fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
     }
 
-    pub fn is_nonblocking(&self) -> Result<bool> {
-        let flags = fcntl(&self.guest_end, FcntlArg::F_GETFL)?;
-        Ok(OFlag::from_bits_retain(flags).contains(OFlag::O_NONBLOCK))
-    }
-
     /// The size of all unread events.
     pub fn size(&self) -> Result<usize> {
-        Ok(host::unread(&self.guest_end)? + self.backlog.iter().map(Vec::len).sum::<usize>())
+        Ok(host::unread(&self.pipe)? + self.backlog.iter().map(Vec::len).sum::<usize>())
     }
 
     pub fn push(&mut self, wd: i32, mask: Mask, cookie: u32, name: &[u8]) {
@@ -67,16 +63,16 @@ impl Queue {
             if self.backlog.len() == 1 {
                 self.send();
             }
+            self.readers.drain().for_each(|(_, reader)| reader.wake());
         }
     }
 
-    /// Moves as much of the backlog to the socket as fits.
+    /// Moves as much of the backlog to the pipe as fits.
     pub fn send(&mut self) {
         while let Some(event) = self.backlog.front() {
-            let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-            match socket::send(self.socket.as_raw_fd(), event, flags) {
+            match write(&self.pipe, event) {
                 Ok(_) => drop(self.backlog.pop_front()),
-                Err(Errno::EAGAIN | Errno::ENOBUFS | Errno::ENOMEM) => return,
+                Err(Errno::EAGAIN | Errno::ENOMEM) => return,
                 Err(_) => self.backlog.clear(),
             }
         }
@@ -84,33 +80,25 @@ impl Queue {
 
     /// Takes the oldest events that fit in `room` bytes. EINVAL if there are some and none fits.
     pub fn take(&mut self, room: usize) -> Result<Vec<u8>> {
+        self.take_back()?;
         let mut taken = Vec::new();
-        let mut event = [0; LONGEST_EVENT];
-        let receive = |event: &mut [u8], flags| {
-            socket::recv(self.guest_end.as_raw_fd(), event, flags | MsgFlags::MSG_DONTWAIT)
-        };
-        let mut is_full = false;
-        while let Ok(length @ 1..) = receive(&mut event, MsgFlags::MSG_PEEK) {
-            is_full = taken.len() + length > room;
-            if is_full {
-                break;
-            }
-            let length = receive(&mut event, MsgFlags::empty()).unwrap_or(0);
-            taken.extend(&event[..length]);
+        while self.backlog.front().is_some_and(|event| taken.len() + event.len() <= room) {
+            taken.extend(self.backlog.pop_front().unwrap_or_default());
         }
-        while !is_full && let Some(event) = self.backlog.front() {
-            is_full = taken.len() + event.len() > room;
-            if !is_full {
-                taken.extend(self.backlog.pop_front().unwrap_or_default());
-            }
-        }
+        let none_fits = taken.is_empty() && self.has_backlog();
         self.send();
-        // Another thread's own read may have changed which event came after the peek.
-        if is_full && taken.is_empty() || taken.len() > room {
-            Err(Errno::EINVAL)
-        } else {
-            Ok(taken)
-        }
+        if none_fits { Err(Errno::EINVAL) } else { Ok(taken) }
+    }
+
+    /// Moves what is in the pipe to the front of the backlog.
+    fn take_back(&mut self) -> Result<()> {
+        let reader = host::reopen(&self.pipe, OFlag::O_RDONLY | OFlag::O_NONBLOCK)?;
+        let mut event = [0; LONGEST_EVENT];
+        let next =
+            || read(&reader, &mut event).ok().filter(|&it| it > 0).map(|it| event[..it].to_vec());
+        let events: Vec<_> = std::iter::from_fn(next).collect();
+        events.into_iter().rev().for_each(|event| self.backlog.push_front(event));
+        Ok(())
     }
 }
 
