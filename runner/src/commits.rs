@@ -107,6 +107,10 @@ impl Record {
         Ok(Record { folder, time, overlay: overlay.name().to_owned() })
     }
 
+    fn name(&self) -> String {
+        text::display(self.folder.file_name().unwrap_or_default())
+    }
+
     fn undo(&self) -> PathBuf {
         self.folder.join("undo")
     }
@@ -125,7 +129,7 @@ impl Record {
     }
 }
 
-fn folder(state: &State) -> PathBuf {
+pub(crate) fn folder(state: &State) -> PathBuf {
     state.path().join("commits")
 }
 
@@ -259,7 +263,7 @@ impl<'a> CommitLock<'a> {
 /// Settles the commits and undos that were cut off, and says what it did. One that cannot be
 /// settled is an error the first time; after that only its own project's commits report it.
 pub(crate) fn recover(state: &State) -> Result<Vec<String>> {
-    if !folder(state).join("pending").is_symlink() && !unsettled_folder(state).exists() {
+    if !is_pending(state) && !unsettled_folder(state).exists() {
         return Ok(Vec::new());
     }
     let path = folder(state).join("lock");
@@ -269,6 +273,11 @@ pub(crate) fn recover(state: &State) -> Result<Vec<String>> {
         Some(unsettled) => Err(unsettled.into_error(state)),
         None => Ok(lines),
     }
+}
+
+/// Whether a commit or an undo has begun and not ended.
+pub(crate) fn is_pending(state: &State) -> bool {
+    folder(state).join("pending").is_symlink()
 }
 
 /// Forgets how to undo the commits made before `time`, and returns their number. One that is
@@ -322,6 +331,10 @@ impl LockedOverlay {
             metadata.note_branch(options.guard.is_users_project);
             metadata.write(&self.folder()).unwrap_or_else(|error| tracing::debug!(%error));
         }
+        if record.undo().exists() && self.keeps_caches() {
+            let kept = self.keep_downloads(&record.name(), &report.committed.remaining);
+            kept.unwrap_or_else(|error| tracing::warn!("no downloads were kept: {error}"));
+        }
         for (old, _) in
             Record::of_project(self.state(), self.project())?.iter().skip(KEPT_PER_PROJECT)
         {
@@ -340,9 +353,10 @@ impl State {
         let (record, metadata) = last.ok_or(Error::Review(review::Error::NothingToUndo))?;
         let mut undo_into = |overlay: &LockedOverlay| {
             let launcher = overlay.git_launcher();
-            commit_lock.run(&record, || {
+            let paths = commit_lock.run(&record, || {
                 review::undo(&record.undo(), &overlay.store(), Some(&*launcher), &mut progress)
-            })
+            })?;
+            crate::caches::forget_commit(self, project, &record.name()).map(|()| paths)
         };
 
         // The overlay's name may have been used again since; the changes then get a new one.

@@ -21,7 +21,32 @@ pub struct Collected {
     pub removed_logs: usize,
 }
 
+/// The bytes that a state folder takes on disk.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Overlays, with their checkpoints.
+    pub overlays: u64,
+    /// What undoes commits.
+    pub undo: u64,
+    /// Audit logs.
+    pub logs: u64,
+    /// Kept downloads.
+    pub caches: u64,
+}
+
 impl State {
+    /// What takes its space. What cannot be read counts as nothing.
+    pub fn usage(&self) -> Usage {
+        let size = |folder: std::path::PathBuf| review::size(&folder).unwrap_or(0);
+        Usage {
+            overlays: size(self.overlays_folder()),
+            undo: size(commits::folder(self)),
+            logs: size(self.logs_folder()),
+            caches: size(crate::caches::folder(self)),
+        }
+    }
+
     /// Removes what has not been used for `age`. An overlay with uncommitted changes to its
     /// project goes only with `force`, and one in use never.
     pub fn collect_garbage(&self, age: Duration, force: bool) -> Result<Collected> {
@@ -37,8 +62,10 @@ impl State {
                 continue;
             };
             let is_spent = || {
-                let changes = self.overlay(&name).and_then(|overlay| overlay.changes());
-                changes.is_ok_and(|changes| !changes.touch_project())
+                self.overlay(&name).is_ok_and(|overlay| {
+                    overlay.changes().is_ok_and(|it| !it.touch_project())
+                        && !overlay.has_valued_history()
+                })
             };
             if !claim.has_overlay() {
                 claim.remove()?;
@@ -51,6 +78,7 @@ impl State {
         }
         collected.removed_logs = self.forget_logs_before(limit)?;
         self.forget_removed_projects(limit)?;
+        crate::caches::forget_before(self, limit)?;
         self.remove_scratch_before(limit)?;
         Ok(collected)
     }

@@ -12,6 +12,8 @@
 //! | Run a command in another process's sandbox | [`Overlay::join`] |
 //! | Follow what commands do and are refused | [`Sandbox::events`], [`Builder::ask`] |
 //! | Read the changes, also while it runs | [`Overlay::changes`], [`Changes`] |
+//! | Take checkpoints, and rewind to one | [`Builder::checkpoints`], [`Overlay::checkpoint`], [`Overlay::rewind`] |
+//! | Commit or fork while it runs | [`Overlay::pause`] |
 //! | Commit, fork or discard them | [`Sandbox::stop`], [`LockedOverlay`] |
 //!
 //! Each sandbox has a process of its own, the *sentry*. Either call [`init`] first in `main`, so
@@ -46,6 +48,7 @@ extern crate self as usrun;
 
 mod ask;
 mod audit;
+mod caches;
 pub mod changes;
 // Its unit tests are the binary's: see `main.rs`.
 #[cfg(all(feature = "cli", not(test)))]
@@ -56,9 +59,11 @@ mod diagnostics;
 mod error;
 mod folders;
 mod gc;
+mod history;
 pub mod host;
 mod limits;
 mod lock;
+mod mirror;
 mod network;
 mod overlay;
 mod persist;
@@ -85,8 +90,10 @@ pub use changes::Changes;
 pub use commits::{CommitOptions, Undone};
 pub use diagnostics::init_diagnostics;
 pub use error::{Context, Error, Result};
-pub use gc::Collected;
+pub use gc::{Collected, Usage};
+pub use history::{Checkpoint, Rewound};
 pub use limits::{Limit, Limits};
+pub use mirror::Mirror;
 pub use network::Network;
 pub use overlay::{LockedOverlay, Overlay};
 pub use policy::Policy;
@@ -95,7 +102,8 @@ pub use review::{
     Remark, RemarkKind, Report, Version,
 };
 pub use sandbox::{
-    Builder, Command, Exit, Explanation, Output, Process, ProcessEvent, Sandbox, Stopped, files,
+    Builder, Command, Exit, Explanation, Output, Paused, Process, ProcessEvent, Sandbox, Stopped,
+    files,
 };
 pub use spec::{Setting, Spec};
 pub use state::State;

@@ -120,10 +120,9 @@ fn gateway_settings(
         asks_only_public: asking == Asking::PublicOnly,
     };
     // A faulty proxy variable must not stop a run that has no use for it.
-    let proxies = match policy.asks || !policy.allow.is_empty() {
-        true => Proxies::from_variables(|name| std::env::var(name).ok()),
-        false => Ok(Proxies::default()),
-    };
+    let proxies = Proxies::from_variables(|name| std::env::var(name).ok()).or_else(|error| {
+        if policy.asks || !policy.allow.is_empty() { Err(error) } else { Ok(Proxies::default()) }
+    });
     Ok(Settings {
         policy,
         capture: spec.pcap().map(|path| place.absolute(path)),
@@ -215,6 +214,10 @@ impl Uplink {
     /// Has the gateway report to `recorder`, and put what no rule decides to `questions`.
     pub(crate) fn set_observer(&self, recorder: Arc<Recorder>, questions: Option<Questions>) {
         self.gateway.set_observer(AuditObserver { recorder, questions: questions.map(Arc::new) });
+    }
+
+    pub(crate) fn allow(&self, rule: gateway::Rule) {
+        self.gateway.allow(rule);
     }
 
     pub(crate) fn handle(&self, message: ToGateway, descriptors: Vec<OwnedFd>) {

@@ -100,6 +100,7 @@ impl State {
     /// persisted paths. Returns a line of inert text for each thing that it did.
     pub fn recover(&self) -> Result<Vec<String>> {
         let commit = commits::recover(self)?;
+        crate::sandbox::remove_copies(self)?;
         let describe = |path| format!("persisted {} for a run that was killed", display(path));
         Ok(commit.into_iter().chain(persist::recover(self)?.into_iter().map(describe)).collect())
     }

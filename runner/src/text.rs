@@ -134,6 +134,54 @@ pub fn size(bytes: u64) -> String {
 const TIME_UNITS: [(&str, u64); 5] =
     [("w", 604_800), ("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)];
 
+/// What a shell was given with `-c`.
+fn script_of(args: &[Bytes]) -> Option<Cow<'_, str>> {
+    let mut words = args.iter().map(|arg| arg.0.to_string_lossy()).peekable();
+    let is_shell =
+        ["sh", "bash", "dash", "zsh", "fish", "ksh"].contains(&words.next()?.rsplit('/').next()?);
+    let mut has_script = false;
+    while let Some(option) = words.next_if(|word| word.starts_with('-')) {
+        has_script |= !option.starts_with("--") && option.contains('c');
+    }
+    words.next().filter(|_| is_shell && has_script)
+}
+
+/// Whether a command is a shell's, with a script as its argument.
+pub fn is_shell_script(args: &[Bytes]) -> bool {
+    script_of(args).is_some()
+}
+
+/// A command as its user would know it: of a shell's, only the script. It is not inert.
+pub fn command_text(args: &[Bytes]) -> String {
+    const LONGEST: usize = 200;
+    let text = match script_of(args) {
+        Some(script) => {
+            // Claude Code wraps each command in some of its own.
+            let wrapped =
+                script.split_once("&& eval ").and_then(|(_, rest)| rest.rsplit_once(" && pwd -P"));
+            let inner = wrapped
+                .map(|(it, _)| it.trim_end_matches("< /dev/null").trim_end_matches([' ', '\\']));
+            let bare = |it: &'_ str| {
+                Some(it.strip_prefix(['\'', '"'])?.strip_suffix(['\'', '"'])?.to_owned())
+            };
+            inner.map_or(script.to_string(), |it| bare(it).unwrap_or_else(|| it.to_owned()))
+        }
+        None => args.iter().map(|arg| shell_quote(&arg.0)).collect::<Vec<_>>().join(" "),
+    };
+    let text = text.trim().replace("'\"'\"'", "'");
+    text.chars().take(LONGEST).chain(text.chars().nth(LONGEST).map(|_| '…')).collect()
+}
+
+/// The local time of day, after the date unless that is today's.
+pub fn clock_time(time: std::time::SystemTime) -> String {
+    let zone = jiff::tz::TimeZone::system();
+    let Ok(time) = jiff::Timestamp::try_from(time).map(|it| it.to_zoned(zone.clone())) else {
+        return "?".to_owned();
+    };
+    let is_today = time.date() == jiff::Timestamp::now().to_zoned(zone).date();
+    time.strftime(if is_today { "%H:%M:%S" } else { "%Y-%m-%d %H:%M:%S" }).to_string()
+}
+
 /// A duration in its largest whole unit.
 pub fn age(duration: Duration) -> String {
     let seconds = duration.as_secs();

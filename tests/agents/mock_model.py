@@ -2,7 +2,8 @@
 
 It prints its port, and then the credential of each request that it answers. It speaks the APIs of
 Anthropic, OpenAI and Gemini, and says DONE once a request holds the command's result. An agent
-that has no tools but asks for whole files gets the second argument.
+that has no tools but asks for whole files gets the second argument. Anthropic's API gives
+the lines of the first one by one.
 """
 
 import json
@@ -30,15 +31,18 @@ def shell_call(tools: list[Json]) -> tuple[str, Json] | None:
 def messages(request: Json) -> list[Json]:
     contents = [message["content"] for message in request["messages"]]
     blocks = [block for content in contents if isinstance(content, list) for block in content]
-    has_result = any(block["type"] == "tool_result" for block in blocks)
+    results = sum(block["type"] == "tool_result" for block in blocks)
+    commands = COMMAND.splitlines()
     block: Json = {"type": "text", "text": ""}
     delta, stop = {"type": "text_delta", "text": "DONE"}, "end_turn"
-    if (call := shell_call(request.get("tools", []))) and not has_result:
-        block = {"type": "tool_use", "id": "toolu_1", "name": call[0], "input": {}}
-        delta = {"type": "input_json_delta", "partial_json": json.dumps(call[1])}
+    if (call := shell_call(request.get("tools", []))) and results < len(commands):
+        block = {"type": "tool_use", "id": f"toolu_{results}", "name": call[0], "input": {}}
+        given = call[1] | {"command": commands[results]}
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(given)}
         stop = "tool_use"
     usage = {"input_tokens": 1, "output_tokens": 1}
-    head = {"id": f"msg_{stop}", "type": "message", "role": "assistant", "model": request["model"]}
+    head = {"id": f"msg_{results}", "type": "message", "role": "assistant"}
+    head["model"] = request["model"]
     return [
         {"type": "message_start", "message": {**head, "content": [], "usage": usage}},
         {"type": "content_block_start", "index": 0, "content_block": block},

@@ -6,13 +6,15 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use crate::audit::{matching, one, records};
-use crate::harness::{Execute, Host, Pty, Running};
+use crate::harness::{Execute, Host, Pty, Running, eventually};
 
 scenarios!(
     #[ignore = "run by scripts/test-agents"]
     claude_edits_a_file,
     #[ignore = "run by scripts/test-agents"]
     claude_edits_a_file_on_a_terminal,
+    #[ignore = "run by scripts/test-agents"]
+    claude_goes_on_after_a_rewind,
     #[ignore = "run by scripts/test-agents"]
     codex_edits_a_file,
     #[ignore = "run by scripts/test-agents"]
@@ -49,12 +51,15 @@ struct Session<'a> {
 
 impl<'a> Session<'a> {
     fn prepare(host: &'a Host, agent: &str, variables: &str) -> Session<'a> {
+        // Qwen Code would do a plain `sed` itself.
+        Session::running(host, agent, variables, &format!("env {EDIT}"))
+    }
+
+    fn running(host: &'a Host, agent: &str, variables: &str, commands: &str) -> Session<'a> {
         host.write("notes.txt", "old\n");
         host.native("git init -q; git add .; git commit -qm start").ok();
         let mock = include_str!("../agents/mock_model.py");
-        // Qwen Code would do a plain `sed` itself.
-        let model =
-            host.command("python3").args(["-c", mock, &format!("env {EDIT}"), LISTING]).start();
+        let model = host.command("python3").args(["-c", mock, commands, LISTING]).start();
         let port = model.wait_for("\n").trim().to_owned();
         let agents = PathBuf::from(std::env::var_os("USRUN_AGENTS").expect("$USRUN_AGENTS"));
         // The profile allows the real providers too, and no test may reach those.
@@ -127,6 +132,31 @@ fn claude_edits_a_file_on_a_terminal(host: &Host) {
     pty.expect_on_screen("Claude Code v");
     converse(&mut pty, "/exit");
     session.check();
+}
+
+fn claude_goes_on_after_a_rewind(host: &Host) {
+    let variables = format!(
+        "ANTHROPIC_BASE_URL=$URL ANTHROPIC_API_KEY={KEY} CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1"
+    );
+    let commands = "env touch first
+        sh -c 'sleep 1; touch second; rm notes.txt'
+        sh -c 'sleep 1; touch third'
+        sh -c 'until test -e /tmp/go; do sleep .1; done; ls > fourth'";
+    let _session = Session::running(host, "claude", &variables, commands);
+    let running = host.native_command("../start -p 'do it' --allowedTools Bash").start();
+    eventually("three commands", || {
+        host.usrun(&["history", "job", "--json"]).stdout.contains("\"third\"")
+    });
+    let first = &crate::checkpoints::history(host, "job")[0];
+    assert!(first["label"].as_str().unwrap().ends_with("env touch first"), "{first}");
+    host.usrun(&["rewind", "job", "--to", &first["id"].to_string()]).ok();
+    host.usrun(&["exec", "job", "--", "touch", "/tmp/go"]).ok();
+    assert_eq!(running.finish().ok(), "DONE\n");
+    host.usrun(&["commit", "job"]).ok();
+    assert_eq!(
+        host.native("git status --short; cat fourth").ok(),
+        "?? first\n?? fourth\nfirst\nfourth\nnotes.txt\n"
+    );
 }
 
 fn codex_edits_a_file(host: &Host) {

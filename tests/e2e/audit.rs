@@ -57,8 +57,9 @@ fn programs_and_files_are_logged_and_outlive_the_overlay(host: &Host) {
     let failed = &one(&log, json!({"args": ["sh", "-c", "exit 3", [27, 91, 50, 74, 255]]}))["pid"];
     one(&log, json!({"event": "exit", "pid": failed, "code": 3}));
 
-    let timeline = host.usrun(&["log", "job"]).says("--all shows them").ok();
-    assert!(timeline.contains("run     cp input copy") && timeline.contains("write   copy"));
+    let timeline = host.usrun(&["log", "job"]).ok();
+    assert!(timeline.contains(" cp input copy\n           write   copy\n"), "{timeline}");
+    assert!(host.usrun(&["log", "job", "--all"]).ok().contains("run     cp input copy"));
     assert!(!timeline.contains('\x1b') && !timeline.contains("libc"), "{timeline}");
     let changes = host.usrun(&["log", "--only", "changes", "--pid", &copier.to_string()]).ok();
     assert_eq!(changes.lines().count(), 3, "{changes}");
@@ -176,7 +177,7 @@ fn the_page_shows_markup_as_text(host: &Host) {
     }
     let script = "for name; do /bin/echo \"$name\" '</code></script>' > \"$name\"
         cat \"$name\" \"$name.pem\" || true; done";
-    let mut command = host.sandboxed_command(&["--hide", "*.pem", "--discard"], script);
+    let mut command = host.sandboxed_command(&["--hide", "*.pem", "--keep"], script);
     command.arg("bash").args(markup).run().ok();
     host.usrun(&["log", "--html", "log.html"]).ok();
 
@@ -199,7 +200,7 @@ fn the_page_shows_markup_as_text(host: &Host) {
 
     // As the browser writes its tree back, text has no bare `<`, so each is an element.
     let own = "!DOCTYPE html head meta title style body h1 h2 p code nav a b table tbody tr th td \
-        details summary ul li small span";
+        details summary ul li small span pre";
     for tag in dom.split('<').skip(1) {
         let name = tag.trim_start_matches('/').split([' ', '>']).next().unwrap();
         assert!(own.split_whitespace().any(|own| own == name), "<{tag}");
@@ -209,5 +210,6 @@ fn the_page_shows_markup_as_text(host: &Host) {
         assert!(dom.contains(&format!("<td><code>{text}</code></td><td>write")), "{name}: {dom}");
         assert!(dom.contains(&format!("{text}.pem (by --hide")), "{name}: {dom}");
     }
+    assert!(dom.find("class=\"added\"").unwrap() < dom.find("<table>").unwrap(), "{dom}");
     assert!(dom.contains("&lt;/code&gt;&lt;/script&gt;") && dom.contains("<title>usrun log"));
 }

@@ -239,6 +239,8 @@ fn a_new_path_is_persisted_from_a_home_in_tmp(host: &Host) {
         let script =
             "cd; mkdir -p new/deep other/folder/a; echo line | tee new/deep/file other/folder/a/b";
         host.sandboxed(&options, script).ok();
+        host.sandboxed(&["--name", "a"], "touch ~/own /tmp/private").ok();
+        host.usrun(&["commit", "--all"]).says("committed 1 change").ok();
         for file in ["new/deep/file", "other/folder/a/b"] {
             eventually(file, || host.read(host.home.join(file)).as_deref() == Some("line\n"));
         }

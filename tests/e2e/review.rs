@@ -187,9 +187,7 @@ fn status_works_while_the_sandbox_runs(host: &Host) {
     running.wait_for("ready");
     assert_eq!(host.usrun(&["status"]).ok(), "A\tfile\n");
     assert!(host.usrun(&["list"]).ok().contains("running"));
-    for args in [&["commit"][..], &["discard"], &["fork", "work", "copy"]] {
-        host.usrun(args).exits(125).says("is in use");
-    }
+    host.usrun(&["discard"]).exits(125).says("is in use");
 }
 
 fn the_summary_says_what_changed_and_what_to_type(host: &Host) {

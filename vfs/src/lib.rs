@@ -25,7 +25,8 @@ pub mod view;
 pub use store::StoreError;
 pub use store::frozen::{Group, Names};
 pub use tree::{
-    At, Dentry, Foreign, Listing, Node, Opened, Vfs, Watcher, WeakNode, Withheld, WriteDenial, acl,
+    At, Dentry, Foreign, Listing, Node, Opened, Restored, Step, Vfs, Watcher, WeakNode, Withheld,
+    WriteDenial, Written, acl,
 };
 pub use types::*;
 pub use view::{View, ViewError};

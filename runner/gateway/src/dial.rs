@@ -41,7 +41,7 @@ pub(super) async fn dial(
     match &name {
         Some(name) => {
             let verdict = shared.ask_if_undecided(
-                shared.policy.check_name(name, port),
+                shared.policy().check_name(name, port),
                 transport,
                 name,
                 port,
@@ -73,7 +73,7 @@ async fn reach(
     let port = (transport != Transport::Ping).then_some(address.port());
     let host = name.map_or_else(|| ip.to_string(), str::to_owned);
     let is_direct =
-        ip.is_loopback() || transport != Transport::Tcp || !shared.policy.added(&host).is_empty();
+        ip.is_loopback() || transport != Transport::Tcp || !shared.policy().added(&host).is_empty();
     if !is_direct && let Some(proxy) = shared.proxies.for_destination(&host, address.port()) {
         let fd = proxy.open(shared, &host, address.port()).await;
         let fd = fd.map_err(|failure| shared.refuse(&host, port, Reason::Proxy(failure)))?;
@@ -103,7 +103,7 @@ async fn check_address(
     ip: IpAddr,
     port: Option<u16>,
 ) -> io::Result<()> {
-    let mut verdict = shared.policy.check_address(ip, port);
+    let mut verdict = shared.policy().check_address(ip, port);
     let host = match port {
         _ if verdict.is_ok() => return Ok(()),
         _ if !ip.is_loopback() => ip.to_string(),
@@ -114,7 +114,7 @@ async fn check_address(
         // no refusal is recorded.
         _ => return Err(Errno::ECONNREFUSED.into()),
     };
-    if shared.policy.may_ask_about(ip) {
+    if shared.policy().may_ask_about(ip) {
         verdict = shared.ask_if_undecided(verdict, transport, &host, port).await;
     }
     verdict.map_err(|why| shared.refuse(&host, port, why))
@@ -123,13 +123,13 @@ async fn check_address(
 /// The addresses of an allowed name that may be dialled. Those very addresses are then used, so
 /// no second answer can lead elsewhere.
 async fn resolve(shared: &Shared, name: &str, port: Option<u16>) -> io::Result<Vec<IpAddr>> {
-    let mut addresses = shared.policy.added(name);
+    let mut addresses = shared.policy().added(name);
     if addresses.is_empty() {
         addresses = shared.resolver.addresses(name).await?;
     }
     let mut refusal = None;
     addresses.retain(|&address| {
-        let verdict = shared.policy.check_resolved(name, address, port);
+        let verdict = shared.policy().check_resolved(name, address, port);
         verdict.map_err(|why| refusal.get_or_insert(why)).is_ok()
     });
     match refusal {
@@ -194,7 +194,8 @@ pub(super) async fn bridge(
     index: usize,
     guest: Option<OwnedFd>,
 ) -> io::Result<()> {
-    let path = shared.policy.host_sockets.get(index).ok_or(Errno::ECONNREFUSED)?;
+    let policy = shared.policy();
+    let path = policy.host_sockets.get(index).ok_or(Errno::ECONNREFUSED)?;
     let guest = std::os::unix::net::UnixStream::from(guest.ok_or(Errno::ENFILE)?);
     guest.set_nonblocking(true)?;
     let mut guest = UnixStream::from_std(guest)?;

@@ -167,22 +167,22 @@ async fn records(shared: &Shared, name: &str, kind: TYPE) -> io::Result<Vec<RDat
         let pointer = RData::PTR(PTR(Name::new_unchecked(&known).into_owned()));
         return Ok(if kind == TYPE::PTR { vec![pointer] } else { Vec::new() });
     }
-    let is_added = !shared.policy.added(name).is_empty();
+    let is_added = !shared.policy().added(name).is_empty();
     let is_local = name == "localhost" || name.ends_with(".localhost") || name == shared.own_name;
     if is_local && !is_added {
         return Ok(address_record(kind, (Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST)));
     }
     let is_forwarded = matches!(kind, TYPE::SRV | TYPE::TXT | TYPE::MX);
-    let verdict = shared.policy.check_name(name, None);
+    let verdict = shared.policy().check_name(name, None);
     // Under `--ask` the user is asked when the guest connects. Until then the name is not looked up
     // on the host.
     let is_undecided =
-        shared.policy.asks && !is_forwarded && verdict == Err(super::Reason::NotAllowed);
+        shared.policy().asks && !is_forwarded && verdict == Err(super::Reason::NotAllowed);
     if !is_undecided && let Err(why) = verdict {
         // `_service._tcp.name` belongs to `name`.
         let owner = if is_forwarded { without_service(name) } else { name };
         let is_denied = why != super::Reason::NotAllowed;
-        if is_denied || shared.policy.check_name(owner, None).is_err() {
+        if is_denied || shared.policy().check_name(owner, None).is_err() {
             shared.refuse(if is_denied { name } else { owner }, None, why);
             return Err(absent());
         }
@@ -203,7 +203,7 @@ async fn records(shared: &Shared, name: &str, kind: TYPE) -> io::Result<Vec<RDat
     let has_version =
         |found: Vec<IpAddr>| found.iter().any(|real| real.is_ipv4() == (kind == TYPE::A));
     let exists = if is_added {
-        has_version(shared.policy.added(name))
+        has_version(shared.policy().added(name))
     } else if is_undecided || shared.proxies.carry(name) {
         kind == TYPE::A
     } else {

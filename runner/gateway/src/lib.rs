@@ -79,7 +79,7 @@ pub struct Settings {
 
 /// What the tasks share.
 struct Shared {
-    policy: Policy,
+    policy: Mutex<Arc<Policy>>,
     interceptor: Option<Arc<dyn Interceptor>>,
     proxies: Proxies,
     /// The host's name, which inside stands for the guest.
@@ -96,6 +96,10 @@ struct Shared {
 }
 
 impl Shared {
+    fn policy(&self) -> Arc<Policy> {
+        Arc::clone(&self.policy.lock())
+    }
+
     fn answer(&self, id: u64, outcome: io::Result<(Option<OwnedFd>, Option<String>)>) {
         match outcome {
             Ok((fd, site)) => (self.sender)(FromGateway::Connected { id, site }, fd),
@@ -149,7 +153,7 @@ impl Gateway {
         let capture = capture.as_deref().map(Capture::create).transpose()?.map(Mutex::new);
         let shared = Arc::new(Shared {
             resolver: resolver::Resolver::new(name_server),
-            policy,
+            policy: Mutex::new(policy.into()),
             interceptor,
             proxies,
             own_name: nix::unistd::gethostname()
@@ -174,7 +178,7 @@ impl Gateway {
 
     /// What the stack is to be made with.
     pub fn config(&self) -> Config {
-        let Shared { policy, own_name, .. } = &*self.shared;
+        let (policy, own_name) = (&*self.shared.policy(), &self.shared.own_name);
         let paths = policy.host_sockets.iter();
         let hosts_file = std::fs::read("/etc/hosts").unwrap_or_default();
         Config {
@@ -183,6 +187,11 @@ impl Gateway {
             trust_files: Vec::new(),
             host_sockets: paths.map(|path| path.as_os_str().as_bytes().to_vec()).collect(),
         }
+    }
+
+    /// Allows what `rule` covers from now on.
+    pub fn allow(&self, rule: Rule) {
+        Arc::make_mut(&mut self.shared.policy.lock()).allow.push(rule);
     }
 
     /// Takes in a message from the stack. It never waits for the network.

@@ -82,7 +82,7 @@ impl Shared {
         host: &str,
         port: Option<u16>,
     ) -> Result<(), Reason> {
-        match (&verdict, transport, port, self.observer.get().filter(|_| self.policy.asks)) {
+        match (&verdict, transport, port, self.observer.get().filter(|_| self.policy().asks)) {
             (Err(Reason::NotAllowed), Transport::Tcp, Some(port), Some(observer))
                 if observer.ask(host, port).await =>
             {

@@ -61,8 +61,8 @@ impl fmt::Display for Refusal {
         let target = authority(&self.host, self.port);
         // Shells read brackets as a pattern.
         let flag = |rule: &str| match rule.contains('[') {
-            true => format!("--allow-net '{rule}'"),
-            false => format!("--allow-net {rule}"),
+            true => format!("--allow-net '{rule}', or while it runs `usrun allow '{rule}'`"),
+            false => format!("--allow-net {rule}, or while it runs `usrun allow {rule}`"),
         };
         match &self.reason {
             Reason::NotAllowed => write!(f, "{target} (to allow it: {})", flag(&target)),

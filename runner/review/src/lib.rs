@@ -6,6 +6,7 @@
 //! [`Overlay`] and [`Persister`] may be used while a sandbox runs. The free functions need it
 //! stopped, and the caller must keep other commands away from the store meanwhile.
 
+mod browse;
 mod change;
 mod commit;
 mod compare;
@@ -14,6 +15,7 @@ mod git;
 mod guard;
 mod guest_file;
 mod hidden;
+pub mod history;
 mod isolation;
 mod moved;
 mod moving;
@@ -29,6 +31,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+pub use self::browse::Seen;
 pub use self::change::{Change, ChangeKind, ChangeSet, Conflict, ConflictReason, Version};
 pub use self::commit::{Committed, Forecast, Progress, Recovery, Report, commit, recover, undo};
 pub use self::git::inspect::GitCommit;

@@ -170,7 +170,7 @@ impl State {
         Ok(removed)
     }
 
-    fn logs_folder(&self) -> PathBuf {
+    pub(crate) fn logs_folder(&self) -> PathBuf {
         self.path().join("logs")
     }
 }

@@ -128,6 +128,10 @@ pub enum Event {
         answer: String,
     },
     #[non_exhaustive]
+    Allow {
+        rule: String,
+    },
+    #[non_exhaustive]
     SshAgent {
         action: String,
         key: Option<String>,
@@ -270,7 +274,7 @@ impl Event {
                 Topic::Changes
             }
             Lookup { .. } | Connect { .. } | Close { .. } | Inbound { .. } => Topic::Network,
-            HostSocket { .. } | Ask { .. } | SshAgent { .. } => Topic::Network,
+            HostSocket { .. } | Ask { .. } | Allow { .. } | SshAgent { .. } => Topic::Network,
             RefuseFile(_) | RefuseNet(_) | RefuseSyscall { .. } | RefuseSshAgent { .. } => {
                 Topic::Refusals
             }

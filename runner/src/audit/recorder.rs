@@ -9,6 +9,7 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use gateway::{Activity, Reason, Refusal};
 use netstack::{Traffic, Transport};
@@ -21,6 +22,7 @@ use super::record::{
 use super::writer::Writer;
 use super::{Inspector, Log};
 use crate::error::{Context, Error, Result};
+use crate::history::Commands;
 use crate::limits::Limit;
 use crate::lock::Lock;
 use crate::overlay::Bytes;
@@ -31,6 +33,8 @@ const MAX_NAMED: usize = 10;
 
 pub(crate) struct Recorder {
     pub(crate) log: Log,
+    /// Hears of the sentry's records, if checkpoints follow commands.
+    pub(crate) commands: OnceLock<Arc<Commands>>,
     inspector: Inspector,
     state: Mutex<RecorderState>,
 }
@@ -81,7 +85,7 @@ impl Recorder {
             was_ptrace_refused,
             agent_refusal: None,
         });
-        Ok(Recorder { log, inspector, state })
+        Ok(Recorder { log, commands: OnceLock::new(), inspector, state })
     }
 
     pub(crate) fn record(&self, event: Event) {
@@ -100,6 +104,7 @@ impl Recorder {
     /// Takes a batch from the sentry.
     pub(crate) fn take_notes(&self, notes: Vec<Note>) {
         let records: Vec<Record> = notes.into_iter().filter_map(|note| self.read(note)).collect();
+        self.commands.get().inspect(|commands| commands.follow(&records));
         let mut state = self.state.lock();
         for mut record in records {
             state.follow(&mut record);

@@ -19,7 +19,7 @@ struct Folder {
 }
 
 /// The rules of one side, read as they are needed.
-pub(super) struct Rules<'a, 'r> {
+pub(crate) struct Rules<'a, 'r> {
     project: &'a Path,
     read: &'r dyn Fn(&Path) -> Option<Vec<u8>>,
     /// Gives the text of the user's own ignore file.
@@ -32,7 +32,7 @@ pub(super) struct Rules<'a, 'r> {
 }
 
 impl<'a, 'r> Rules<'a, 'r> {
-    pub(super) fn new(
+    pub(crate) fn new(
         project: &'a Path,
         read: &'r dyn Fn(&Path) -> Option<Vec<u8>>,
         global: &'r dyn Fn() -> Option<Vec<u8>>,
@@ -42,7 +42,7 @@ impl<'a, 'r> Rules<'a, 'r> {
     }
 
     /// The topmost of `path` and its folders that is ignored.
-    pub(super) fn ignored_part(&mut self, path: &'a Path, is_folder: bool) -> Option<&'a Path> {
+    pub(crate) fn ignored_part(&mut self, path: &'a Path, is_folder: bool) -> Option<&'a Path> {
         let project = self.project;
         let is_below = |folder: &&Path| folder.as_os_str().len() > project.as_os_str().len();
         let folders = path.ancestors().skip(1).take_while(is_below);

@@ -14,8 +14,10 @@ pub use review::GitCommit;
 use review::{Change, ChangeKind, ChangeSet, Forecast, Guard};
 
 pub use self::fold::Fold;
+pub(crate) use self::ignored::Rules;
 pub use self::patch::{LineKind, Style, Tally};
 use crate::CommitOptions;
+pub use crate::caches::is_disposable;
 use crate::error::{Context, Result};
 use crate::overlay::Overlay;
 
@@ -68,6 +70,20 @@ impl Overlay {
             let store = changes.store.insert(store.with_launcher(changes.options.launcher.clone()));
             changes.set = store.changes(&changes.options.guard)?;
         }
+        Ok(changes)
+    }
+}
+
+impl Overlay {
+    /// What has changed in the project since `point`, which is as for [`Self::rewind`].
+    pub fn changes_since(&self, point: &str) -> Result<Changes> {
+        let mut history = self.open_history()?;
+        let id = crate::history::find(&history, self.created(), point)?;
+        let mut changes = Changes::none(self.project().to_owned());
+        changes.options = CommitOptions::default().for_review(self)?;
+        let store = review::Overlay::open(&self.store(), &self.view()?)?;
+        let store = changes.store.insert(store.with_launcher(changes.options.launcher.clone()));
+        changes.set = history.changes_since(store, id, &changes.options.guard)?.unwrap_or_default();
         Ok(changes)
     }
 }

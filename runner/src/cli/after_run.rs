@@ -1,6 +1,6 @@
 //! What becomes of an overlay when its run is over, and the closing summary.
 
-use usrun::changes::Fold;
+use usrun::changes::{Fold, is_disposable};
 use usrun::spec::{Afterwards, Key};
 use usrun::text::count;
 use usrun::{Changes, CommitOptions, LockedOverlay, Policy, Result};
@@ -15,12 +15,20 @@ use super::{commit, describe, diff, is_broken_pipe, review};
 /// Returns false if `--commit` left some of the project's changes behind.
 pub(super) fn finish(finished: Finished, policy: &Policy) -> Result<bool> {
     let afterwards = policy.spec.afterwards().copied();
+    let afterwards = if finished.stopped.was_stopped { Some(Afterwards::Keep) } else { afterwards };
     let is_quiet = policy.spec.is_on(Key::Quiet);
     if !is_quiet {
         tell_refusals(&finished);
         super::run::offer_hosts(policy, &finished.stopped);
     }
-    let Finished { stopped, is_resumed, succeeded, .. } = finished;
+    let Finished { mut stopped, is_resumed, succeeded, .. } = finished;
+    let is_spent = afterwards == Some(Afterwards::Discard)
+        || afterwards == Some(Afterwards::Commit) && succeeded;
+    if !is_spent {
+        stopped
+            .checkpoint()
+            .unwrap_or_else(|error| tracing::warn!("no checkpoint was taken: {error}"));
+    }
     let overlay = stopped.overlay;
     if afterwards == Some(Afterwards::Discard) && !is_resumed {
         if !is_quiet && let Some(summary) = overlay.changes().ok().as_ref().and_then(summary) {
@@ -32,12 +40,16 @@ pub(super) fn finish(finished: Finished, policy: &Policy) -> Result<bool> {
     }
 
     let changes = overlay.changes()?;
-    if changes.all().is_empty()
+    if changes.all().iter().all(is_disposable)
         && policy.spec.name().is_none()
         && afterwards != Some(Afterwards::Keep)
+        && !overlay.has_valued_history()
     {
         if !is_quiet {
-            say!("no changes");
+            say!(
+                "no changes{}",
+                if changes.all().is_empty() { "" } else { " but to caches, which are dropped" }
+            );
         }
         return overlay.discard().map(|()| true);
     }
@@ -125,7 +137,7 @@ fn ask(overlay: LockedOverlay, changes: &Changes) -> Result<()> {
                 diff::write_patch(output, changes, &changes.entries())
                     .or_else(|error| if is_broken_pipe(&error) { Ok(()) } else { Err(error) })?;
             }
-            Answer::Review => match review::pick(changes, overlay.name())? {
+            Answer::Review => match review::pick(changes, &overlay)? {
                 Some(options) => break options,
                 None => continue,
             },

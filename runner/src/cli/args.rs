@@ -34,6 +34,43 @@ pub(super) enum Action {
     /// Run one more command in a sandbox that is running
     Exec(super::exec::ExecOptions),
 
+    /// Run an overlay's last command again, with the settings that it was made with
+    Resume {
+        /// The overlay (default: this project's newest)
+        name: Option<String>,
+    },
+
+    /// End a run, and keep its overlay
+    Stop {
+        /// The running overlay (default: this project's only one)
+        name: Option<String>,
+    },
+
+    /// Let a running sandbox reach more hosts
+    #[command(override_usage = "usrun allow [NAME] RULE...")]
+    Allow {
+        /// The running overlay (default: this project's only one), and rules as for --allow-net
+        #[arg(required = true, value_name = "RULE")]
+        words: Vec<String>,
+    },
+
+    /// List an overlay's checkpoints
+    History(super::history::HistoryOptions),
+
+    /// Take a checkpoint
+    Checkpoint(super::history::CheckpointOptions),
+
+    /// Put the project back as it was at a checkpoint, also while a command runs
+    Rewind(super::history::RewindOptions),
+
+    /// Keep a new folder in step with an overlay's project, both ways, until interrupted
+    #[command(override_usage = "usrun mirror [NAME] DIR")]
+    Mirror {
+        /// The overlay (default: this project's only one, or the one that runs), and the folder
+        #[arg(required = true, num_args = 1..=2, value_name = "DIR")]
+        words: Vec<PathBuf>,
+    },
+
     /// List the overlays
     List {
         /// Print JSON
@@ -54,6 +91,10 @@ pub(super) enum Action {
     Review {
         /// The overlay (default: this project's newest)
         name: Option<String>,
+
+        /// Only read what has changed since a checkpoint, or a time ago such as 5m
+        #[arg(long, value_name = "POINT")]
+        since: Option<String>,
     },
 
     /// Apply an overlay's changes to the host
@@ -126,6 +167,10 @@ pub(super) struct ListingOptions {
     /// Also list git's own files, what git ignores, and what lies outside the project
     #[arg(long)]
     pub(super) all: bool,
+
+    /// Compare with a checkpoint, or a time ago such as 5m, and not with the host
+    #[arg(long, value_name = "POINT")]
+    pub(super) since: Option<String>,
 
     /// Print JSON
     #[arg(long)]
@@ -271,6 +316,10 @@ pub(super) struct ViewOptions {
     /// Work on the project as it is now: your later edits and commits do not show
     #[arg(long)]
     pub(super) isolate: bool,
+
+    /// Start with the packages that earlier runs downloaded, and add this one's if it is committed
+    #[arg(long)]
+    pub(super) keep_caches: bool,
 
     /// Show a path that the default view leaves out
     #[arg(long, value_name = "PATH")]

@@ -4,14 +4,16 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use usrun::changes::is_disposable;
 use usrun::text::{count, display};
 use usrun::{
-    Change, CommitOptions, Committed, Error, Hold, LockedOverlay, Overlay, Progress, Remark,
-    RemarkKind, Report, Result, State,
+    Change, CommitOptions, Committed, Error, Hold, LockedOverlay, Overlay, Paused, Progress,
+    Remark, RemarkKind, Report, Result, State,
 };
 
 use super::args::CommitArguments;
 use super::diagnostics::say;
+use super::running::without_suspending;
 use super::{describe, selection};
 
 /// How many files a message lists, a line each.
@@ -21,12 +23,51 @@ const LISTED: usize = 20;
 pub(super) fn commit(state: &State, arguments: &CommitArguments) -> Result<bool> {
     let has_work =
         |overlay: &Overlay| overlay.changes().map_or(true, |changes| changes.touch_project());
-    let overlay = selection::only(state, arguments.name.as_deref(), has_work)?.lock()?;
+    let overlay = selection::only(state, arguments.name.as_deref(), has_work)?;
     let paths = selection::absolute(&arguments.paths, overlay.project())?;
     let mut options = CommitOptions::default();
     (options.paths, options.all, options.force) = (paths, arguments.all, arguments.force);
     options.branch.clone_from(&arguments.branch);
-    apply(overlay, &options, false)
+    match overlay.is_busy() {
+        true => apply_running(&overlay, overlay.pause()?, &options),
+        false => apply(overlay.lock()?, &options, false),
+    }
+}
+
+/// As [`apply`], for an overlay whose guest goes on afterwards.
+pub(super) fn apply_running(
+    overlay: &Overlay,
+    paused: Paused,
+    options: &CommitOptions,
+) -> Result<bool> {
+    let labels = labels(overlay);
+    let outcome = without_suspending(|| {
+        let paused = paused;
+        paused.commit(options, Meter::new("committing", false).into_callback())
+    });
+    let outcome = tell(outcome, overlay, options, false)?;
+    tell_of_lost_labels(labels, overlay);
+    Ok(outcome.is_complete)
+}
+
+fn labels(overlay: &Overlay) -> Vec<String> {
+    overlay.history().unwrap_or_default().into_iter().filter_map(|it| it.name).collect()
+}
+
+fn tell_of_lost_labels(before: Vec<String>, overlay: &Overlay) {
+    if !before.is_empty() && labels(overlay).is_empty() {
+        say!(
+            "the commit has ended the history, and with it {}",
+            describe::some_of(before.iter().map(display))
+        );
+    }
+}
+
+/// How a commit left things.
+#[derive(Default)]
+struct Outcome {
+    is_complete: bool,
+    is_overlay_empty: bool,
 }
 
 /// Commits and tells the user, and removes an overlay that is left empty. Returns whether all
@@ -36,9 +77,25 @@ pub(super) fn apply(
     options: &CommitOptions,
     is_quiet: bool,
 ) -> Result<bool> {
-    let (name, project) = (overlay.name(), overlay.project());
+    let labels = labels(&overlay);
     let outcome =
         overlay.commit_with_report(options, Meter::new("committing", is_quiet).into_callback());
+    let Outcome { is_complete, is_overlay_empty } = tell(outcome, &overlay, options, is_quiet)?;
+    if is_overlay_empty && !overlay.has_valued_history() {
+        overlay.discard()?;
+    } else {
+        tell_of_lost_labels(labels, &overlay);
+    }
+    Ok(is_complete)
+}
+
+fn tell(
+    outcome: Result<Report>,
+    overlay: &Overlay,
+    options: &CommitOptions,
+    is_quiet: bool,
+) -> Result<Outcome> {
+    let (name, project) = (overlay.name(), overlay.project());
     let Report { committed, remarks, .. } = match outcome {
         Err(Error::Review(usrun::ReviewError::Conflicts(conflicts))) => {
             say!("nothing was committed, because of {}:", count(conflicts.len(), "conflict"));
@@ -51,7 +108,7 @@ pub(super) fn apply(
             say!(
                 "`usrun commit {name} --force` takes the overlay's side; `usrun commit {name} -- PATH...` takes a part"
             );
-            return Ok(false);
+            return Ok(Outcome::default());
         }
         outcome => outcome?,
     };
@@ -64,7 +121,7 @@ pub(super) fn apply(
         .filter_map(|change| Some((change, change.hold.filter(|_| !change.implied)?)))
         .collect();
     if !is_quiet {
-        report(&committed, &remarks, &overlay, held.len());
+        report(&committed, &remarks, overlay, held.len());
     }
     let is_left = |remark: &&Remark| remark.kind >= RemarkKind::Left;
     let left: Vec<&Remark> = remarks.iter().filter(is_left).collect();
@@ -82,11 +139,15 @@ pub(super) fn apply(
     if held.iter().any(|(_, hold)| hold.can_be_released()) {
         say!("read them with `usrun diff {name}`; `usrun commit {name} -- PATH...` takes them");
     }
-    let is_complete = held.is_empty() && left.is_empty();
-    if committed.remaining.is_empty() && left.is_empty() {
-        overlay.discard()?;
-    }
-    Ok(is_complete)
+    Ok(Outcome {
+        is_complete: held.is_empty() && left.is_empty(),
+        is_overlay_empty: left.is_empty() && is_spent(overlay, &committed),
+    })
+}
+
+/// An overlay that the user has named may be resumed for its caches.
+fn is_spent(overlay: &Overlay, Committed { remaining, .. }: &Committed) -> bool {
+    remaining.is_empty() || !overlay.is_named() && remaining.iter().all(is_disposable)
 }
 
 fn report(committed: &Committed, remarks: &[Remark], overlay: &Overlay, held: usize) {
@@ -113,13 +174,14 @@ fn report(committed: &Committed, remarks: &[Remark], overlay: &Overlay, held: us
         let merged = describe::some_of(committed.merged.iter().map(|path| relative(path, project)));
         say!("merged with your own edits: {merged}");
     }
-    let marked =
-        |change: &Change| Some(format!("{} ({})", relative(&change.path, project), change.mark?));
+    let marked = |change: &Change| {
+        Some(format!("{} ({})", relative(&change.path, project), describe::mark(change)?))
+    };
     match describe::some_of(committed.applied.iter().filter_map(marked)) {
         marked if marked.is_empty() => {}
         marked => say!("worth a look before you run it: {marked}"),
     }
-    let left = number(&committed.remaining) - held;
+    let left = if is_spent(overlay, committed) { 0 } else { number(&committed.remaining) - held };
     if left > 0 {
         let is_outside = committed
             .remaining

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use usrun::changes::{Entry, Fold, GitCommit, renamed_from};
 use usrun::text::{count, display, git_quote};
-use usrun::{Change, ChangeKind, Changes, Hold, Kind, Remark};
+use usrun::{Change, ChangeKind, Changes, Hold, Kind, Mark, Remark};
 
 /// How many items a line names before it says "and N more".
 const NAMED_IN_A_LINE: usize = 4;
@@ -46,7 +46,32 @@ pub(super) fn name(changes: &Changes, change: &Change, arrow: &str) -> String {
 /// Why a change deserves a look, if it does.
 pub(super) fn warning(change: &Change) -> Option<String> {
     let hold = change.hold.filter(|hold| change.in_project || *hold != Hold::OutsideProject);
-    hold.map(|hold| format!("held back: {hold}")).or_else(|| Some(change.mark?.to_string()))
+    hold.map(|hold| format!("held back: {hold}")).or_else(|| Some(mark(change)?.to_string()))
+}
+
+/// Its mark, unless any install of packages would bring that. JSON has every mark.
+pub(super) fn mark(change: &Change) -> Option<Mark> {
+    let (path, is_new) = (&change.path, change.kind == ChangeKind::Added);
+    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    let is_in_package = path.iter().any(|name| name == "node_modules" || name == "site-packages");
+    change.mark.filter(|mark| match mark {
+        // Python runs these at every start, and two come with each environment.
+        _ if name.ends_with(".pth") => {
+            !is_new || !["distutils-precedence.pth", "_virtualenv.pth"].contains(&name)
+        }
+        Mark::CiWorkflow | Mark::InstallScript | Mark::BuildScript => !(is_new && is_in_package),
+        Mark::SymlinkLeavesProject => {
+            let target = change.new.as_ref().and_then(|new| new.target.as_deref());
+            let is_python = |path: &Path| {
+                path.parent().is_some_and(|it| it.ends_with("bin"))
+                    && path
+                        .file_name()
+                        .is_some_and(|it| it.as_encoded_bytes().starts_with(b"python"))
+            };
+            !(is_python(path) && target.is_some_and(is_python))
+        }
+        Mark::ProgramOnPath => true,
+    })
 }
 
 /// "a, b, c and 5 more".

@@ -18,7 +18,7 @@ const WIDEST_PADDED_NAME: usize = 60;
 
 pub(super) fn diff(state: &State, DiffOptions { listing, stat }: &DiffOptions) -> Result<()> {
     let overlay = selection::newest(state, listing.name.as_deref())?;
-    let changes = overlay.changes()?;
+    let changes = selection::changes(&overlay, listing.since.as_deref())?;
     let paths = selection::absolute(&listing.paths, overlay.project())?;
     let mut entries = selection::entries(&changes, &paths, listing.all);
     if listing.json {

@@ -114,6 +114,7 @@ impl Flags {
         let ViewOptions {
             rootfs,
             isolate,
+            keep_caches,
             show,
             hide,
             persist,
@@ -124,6 +125,7 @@ impl Flags {
         } = options;
         self.add(rootfs, Setting::Rootfs);
         self.switch(isolate, Setting::Isolate);
+        self.switch(keep_caches, Setting::KeepCaches);
         self.add(show, Setting::Show);
         self.add(hide.into_iter().map(Pattern::new), Setting::Hide);
         self.add(persist, Setting::Persist);

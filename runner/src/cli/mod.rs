@@ -11,6 +11,7 @@ mod diff;
 mod doctor;
 mod exec;
 mod flags;
+mod history;
 mod host;
 mod interrupt;
 mod log;
@@ -21,6 +22,7 @@ mod prompt;
 mod reference;
 mod review;
 mod run;
+mod running;
 mod selection;
 #[cfg(feature = "server")]
 mod serve;
@@ -46,6 +48,8 @@ const EXIT_FAILED: u8 = 125;
 const EXIT_NOT_EXECUTABLE: u8 = 126;
 const EXIT_NOT_FOUND: u8 = 127;
 const EXIT_INTERRUPTED: u8 = 130;
+/// As if killed by SIGTERM, after `usrun stop`.
+const EXIT_STOPPED: u8 = 143;
 /// As if killed by SIGPIPE, when the reader of a listing has left.
 const EXIT_BROKEN_PIPE: u8 = 141;
 
@@ -78,12 +82,21 @@ fn dispatch(arguments: Arguments) -> Result<u8> {
     match arguments.action.unwrap_or(Action::Run(Box::new(arguments.run))) {
         Action::Run(options) => run::run(state()?, *options),
         Action::Exec(options) => exec::exec(&state()?, &options),
+        Action::Resume { name } => run::resume(state()?, name.as_deref()),
+        Action::Stop { name } => running::stop(&state()?, name.as_deref()).map(done),
+        Action::Allow { words } => running::allow(&state()?, &words).map(done),
+        Action::Mirror { words } => running::mirror(&state()?, &words).map(done),
+        Action::History(options) => history::history(&state()?, &options).map(done),
+        Action::Checkpoint(options) => history::checkpoint(&state()?, &options).map(done),
+        Action::Rewind(options) => history::rewind(&state()?, &options).map(done),
         Action::Policy(action) => policy::policy(&state()?, action),
         Action::List { json } => overlays::list(&state()?, json).map(done),
         Action::Status(options) => status::status(&state()?, &options).map(done),
         Action::Diff(options) => diff::diff(&state()?, &options).map(done),
         Action::Log(options) => log::log(&state()?, &options).map(done),
-        Action::Review { name } => review::review(&state()?, name.as_deref()).map(complete),
+        Action::Review { name, since } => {
+            review::review(&state()?, name.as_deref(), since.as_deref()).map(complete)
+        }
         Action::Commit(arguments) => commit::commit(&state()?, &arguments).map(complete),
         Action::Discard { name } => overlays::discard(&state()?, name.as_deref()).map(done),
         Action::Undo => commit::undo(&state()?).map(complete),

@@ -22,6 +22,8 @@ struct OverlayJson<'a> {
     created: u64,
     last_used: u64,
     size: Option<u64>,
+    /// The part of it that checkpoints take.
+    history_size: Option<u64>,
     running: bool,
 }
 
@@ -32,11 +34,30 @@ pub(super) fn list(state: &State, json: bool) -> Result<()> {
         return output.json(&overlays.iter().map(as_json).collect::<Vec<_>>());
     } else if overlays.is_empty() {
         say!("there are no overlays");
+        tell_usage(state);
         return Ok(());
     }
-    let headings = ["NAME", "AGE", "SIZE", "PROJECT", "COMMAND"].map(str::to_owned);
+    let headings = ["NAME", "AGE", "SIZE", "HISTORY", "PROJECT", "COMMAND"].map(str::to_owned);
     output.table(&[headings].into_iter().chain(overlays.iter().map(as_row)).collect::<Vec<_>>())?;
-    output.finish()
+    output.finish().inspect(|()| tell_usage(state))
+}
+
+fn tell_usage(state: &State) {
+    let usage = state.usage();
+    let parts = [
+        (usage.overlays, "overlays"),
+        (usage.undo, "what undoes commits"),
+        (usage.logs, "logs"),
+        (usage.caches, "kept downloads"),
+    ];
+    let parts: Vec<String> = parts
+        .iter()
+        .filter(|it| it.0 > 0)
+        .map(|(bytes, what)| format!("{what} {}", text::size(*bytes)))
+        .collect();
+    if !parts.is_empty() {
+        say!("on disk: {}", parts.join(", "));
+    }
 }
 
 fn as_json(overlay: &Overlay) -> OverlayJson<'_> {
@@ -48,11 +69,12 @@ fn as_json(overlay: &Overlay) -> OverlayJson<'_> {
         created: seconds(overlay.created()),
         last_used: seconds(overlay.last_used()),
         size: overlay.size().ok(),
+        history_size: overlay.history_size().ok(),
         running: overlay.is_busy(),
     }
 }
 
-fn as_row(overlay: &Overlay) -> [String; 5] {
+fn as_row(overlay: &Overlay) -> [String; 6] {
     let mut command = overlay.command().map(shell_quote).collect::<Vec<_>>().join(" ");
     if let Some((end, _)) = command.char_indices().nth(MAX_COMMAND_WIDTH) {
         command.replace_range(end.., "...");
@@ -62,6 +84,7 @@ fn as_row(overlay: &Overlay) -> [String; 5] {
         overlay.name().to_owned(),
         if overlay.is_busy() { "running".to_owned() } else { age },
         overlay.size().map_or("?".to_owned(), text::size),
+        overlay.history_size().map_or("?".to_owned(), text::size),
         display(overlay.project()),
         command,
     ]
@@ -78,10 +101,15 @@ pub(super) fn discard(state: &State, name: Option<&str>) -> Result<()> {
 }
 
 pub(super) fn fork(state: &State, name: &str, new: &str) -> Result<()> {
-    let overlay = state.overlay(name)?.lock()?;
-    match overlay.fork(new) {
+    let overlay = state.overlay(name)?;
+    let forked = if overlay.is_busy() {
+        super::running::without_suspending(|| overlay.pause()?.fork(new))
+    } else {
+        overlay.lock()?.fork(new)
+    };
+    match forked {
         Err(Error::Review(ReviewError::Store(StoreError::JournalDamaged { .. }))) => {
-            let (_, unnamed) = overlay.salvage(new)?;
+            let (_, unnamed) = overlay.lock()?.salvage(new)?;
             say!("overlay {name} is damaged, so {new} lacks some changes: read `usrun diff {new}`");
             if !unnamed.is_empty() {
                 say!(
@@ -115,5 +143,6 @@ pub(super) fn gc(state: &State, options: &GcOptions) -> Result<()> {
     {
         say!("nothing is older than {}; --older-than sets the age", text::age(options.older_than));
     }
+    tell_usage(state);
     Ok(())
 }

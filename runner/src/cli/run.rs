@@ -8,14 +8,17 @@ use usrun::record::Event;
 use usrun::spec::{Afterwards, Key, Traced};
 use usrun::text::{display, shell_quote};
 use usrun::{
-    Command, Context, Error, Exit, Limit, Policy, Result, Sandbox, State, Stopped, policy,
+    Command, Context, Error, Exit, Limit, Policy, Result, Sandbox, Setting, Spec, State, Stopped,
+    policy,
 };
 
 use super::args::RunOptions;
 use super::diagnostics::{self, say};
 use super::signals::{Forwarder, Inherited};
 use super::streams::{Streams, Terminal};
-use super::{EXIT_FAILED, EXIT_TIMED_OUT, after_run, ask, deadline, flags, report};
+use super::{
+    EXIT_FAILED, EXIT_STOPPED, EXIT_TIMED_OUT, after_run, ask, deadline, flags, report, selection,
+};
 
 /// The most hosts that the closing summary offers to remember.
 const MAX_OFFERED: usize = 8;
@@ -44,6 +47,34 @@ pub(super) fn run(state: State, options: RunOptions) -> Result<u8> {
              run without it, then `usrun discard {name}`"
         )));
     }
+    run_with(state, &policy, &command)
+}
+
+/// `usrun resume`.
+pub(super) fn resume(state: State, name: Option<&str>) -> Result<u8> {
+    let overlay = selection::newest(&state, name)?;
+    let command: Vec<OsString> = overlay.command().map(OsString::from).collect();
+    let Some(program) = command.first() else {
+        return Err(Error::BadOption(format!(
+            "overlay {0} has no command; give one with `usrun --name {0} -- CMD`",
+            overlay.name()
+        )));
+    };
+    let folder =
+        Some(overlay.working_folder()).filter(|it| it.is_dir()).unwrap_or(overlay.project());
+    let mut policy =
+        Policy::load(&state, &policy::Place::at(folder)?, &[], Spec::default(), Some(program))?;
+    policy.spec = overlay.spec()?;
+    policy.spec.retain(|setting| {
+        !matches!(setting, Setting::Afterwards(Afterwards::Commit | Afterwards::Discard))
+    });
+    for unset in policy.spec.set_variables().filter(|assignment| assignment.value.is_none()) {
+        say!("{} is not set, since an overlay keeps no variable's value", display(&unset.name));
+    }
+    run_with(state, &policy, &command)
+}
+
+fn run_with(state: State, policy: &Policy, command: &[OsString]) -> Result<u8> {
     let limits = policy.spec.limits();
     if limits.memory.is_some() || limits.cpus.is_some() || limits.require_cgroups {
         usrun::host::enter_user_scope();
@@ -51,8 +82,8 @@ pub(super) fn run(state: State, options: RunOptions) -> Result<u8> {
     limits.timeout.into_iter().for_each(deadline::set);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.to("start the event loop")?;
-    let (finished, status) = runtime.block_on(run_in(&policy, &command, state))?;
-    Ok(if after_run::finish(finished, &policy)? { status } else { EXIT_FAILED })
+    let (finished, status) = runtime.block_on(run_in(policy, command, state))?;
+    Ok(if after_run::finish(finished, policy)? { status } else { EXIT_FAILED })
 }
 
 /// Offers to remember refused hosts, where a package manager's profile may have missed them.
@@ -101,7 +132,7 @@ fn refused_programs(stopped: &Stopped) -> Result<BTreeSet<String>> {
 async fn run_in(policy: &Policy, command: &[OsString], state: State) -> Result<(Finished, u8)> {
     let inherited = Inherited::read()?;
     let mut builder =
-        Sandbox::builder().state(state.clone()).policy(policy).joinable().intended_for(command);
+        Sandbox::builder().state(state.clone()).policy(policy).checkpoints().intended_for(command);
     if let Some(&traced) = policy.spec.strace() {
         builder = builder.strace(traced == Traced::All, diagnostics::line);
     }
@@ -143,6 +174,7 @@ async fn run_in(policy: &Policy, command: &[OsString], state: State) -> Result<(
         say!("{}", policy.spec.limits().describe(limit));
     }
     let status = match outcome {
+        _ if stopped.was_stopped => EXIT_STOPPED,
         Ok(_) if stopped.limits.contains(&Limit::Timeout) => EXIT_TIMED_OUT,
         // The command succeeded, but the disk limit may have cut its files short.
         Ok(exit) if exit.is_success() && stopped.limits.contains(&Limit::Disk) => EXIT_FAILED,

@@ -47,6 +47,37 @@ pub(super) fn newest_running(state: &State) -> Result<Overlay> {
     running.ok_or_else(|| Error::BadOption(none.to_owned()))
 }
 
+/// The named overlay, or else the only one of this project's that is in use.
+pub(super) fn only_running(state: &State, name: Option<&str>) -> Result<Overlay> {
+    if let Some(name) = name {
+        return state.overlay(name);
+    }
+    let mut running = of_this_project(state)?;
+    running.retain(Overlay::is_busy);
+    match running.len() {
+        2.. => Err(several(&running)),
+        _ => newest_running(state),
+    }
+}
+
+/// The named overlay, or else the one of this project's that is in use, or else its only one.
+pub(super) fn running_or_only(state: &State, name: Option<&str>) -> Result<Overlay> {
+    match name.is_none() && of_this_project(state)?.iter().any(Overlay::is_busy) {
+        true => only_running(state, None),
+        false => only(state, name, |_| true),
+    }
+}
+
+fn several(overlays: &[Overlay]) -> Error {
+    let names: Vec<&str> = overlays.iter().map(Overlay::name).collect();
+    Error::BadOption(format!("this project has several overlays; name one of {}", names.join(", ")))
+}
+
+/// What the overlay has changed: since `point`, or else compared with the host.
+pub(super) fn changes(overlay: &Overlay, point: Option<&str>) -> Result<Changes> {
+    point.map_or_else(|| overlay.changes(), |point| overlay.changes_since(point))
+}
+
 /// The named overlay, or else this project's newest if no older one is a `rival`.
 pub(super) fn only(
     state: &State,
@@ -58,11 +89,7 @@ pub(super) fn only(
     }
     let mut overlays = of_this_project(state)?;
     if overlays[1..].iter().any(rival) {
-        let names: Vec<&str> = overlays.iter().map(Overlay::name).collect();
-        let names = names.join(", ");
-        return Err(Error::BadOption(format!(
-            "this project has several overlays; name one of {names}"
-        )));
+        return Err(several(&overlays));
     }
     Ok(overlays.remove(0))
 }

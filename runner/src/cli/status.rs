@@ -16,7 +16,7 @@ const NAMED_UNDER_A_FOLD: usize = 10;
 
 pub(super) fn status(state: &State, options: &ListingOptions) -> Result<()> {
     let overlay = selection::newest(state, options.name.as_deref())?;
-    let changes = overlay.changes()?;
+    let changes = selection::changes(&overlay, options.since.as_deref())?;
     let paths = selection::absolute(&options.paths, overlay.project())?;
     let entries = selection::entries(&changes, &paths, options.all && !options.json);
     let mut forecast = changes.forecast().unwrap_or_else(|error| {

@@ -29,6 +29,9 @@ pub(crate) struct Metadata {
     pub(crate) branch: Option<Bytes>,
     /// The last command run in it.
     pub(crate) command: Vec<Bytes>,
+    /// Where that started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) folder: Option<Bytes>,
     pub(crate) created: SystemTime,
     pub(crate) last_used: SystemTime,
     /// The `--persist` paths of a run that has not yet copied them out for the last time.
@@ -53,6 +56,7 @@ impl Metadata {
             rootfs: rootfs.map(Bytes::new),
             branch: None,
             command: Vec::new(),
+            folder: None,
             created: now,
             last_used: now,
             persisted: Vec::new(),

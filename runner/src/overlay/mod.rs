@@ -81,6 +81,11 @@ impl Overlay {
         self.metadata.command.iter().map(|word| &*word.0)
     }
 
+    /// Where its last command started.
+    pub fn working_folder(&self) -> &Path {
+        self.metadata.folder.as_ref().map_or(self.project(), |folder| Path::new(&folder.0))
+    }
+
     /// When it was made.
     pub fn created(&self) -> SystemTime {
         self.metadata.created
@@ -108,6 +113,33 @@ impl Overlay {
     /// The bytes that it takes on disk.
     pub fn size(&self) -> Result<u64> {
         Ok(if self.store().exists() { review::size(&self.store())? } else { 0 })
+    }
+
+    /// How many of those bytes are earlier versions of files, for its checkpoints.
+    pub fn history_size(&self) -> Result<u64> {
+        Ok(if self.store().exists() { review::history::size(&self.store())? } else { 0 })
+    }
+
+    /// Nothing may change the store meanwhile. Without a name, one is made up.
+    pub(crate) fn copy_to(
+        &self,
+        name: Option<&str>,
+        copy: impl FnOnce(&Path, &vfs::View, &Path) -> Result<(), review::Error>,
+    ) -> Result<LockedOverlay> {
+        let view = self.view()?;
+        let claim = Claim::take_new(&self.state, name, self.project())?;
+        if self.store().exists()
+            && let Err(error) = copy(&self.store(), &view, &claim.folder.join(STORE_NAME))
+        {
+            return claim.remove().and(Err(error.into()));
+        }
+        let mut metadata = Metadata::new(self.project(), self.rootfs());
+        metadata.command.clone_from(&self.metadata.command);
+        metadata.folder.clone_from(&self.metadata.folder);
+        metadata.run.clone_from(&self.metadata.run);
+        metadata.branch.clone_from(&self.metadata.branch);
+        metadata.spec.clone_from(&self.metadata.spec);
+        claim.fill(&self.state, metadata)
     }
 
     /// What its latest run was given to see, by the runner's own records.
@@ -172,10 +204,7 @@ impl LockedOverlay {
         name: Option<&str>,
         metadata: Metadata,
     ) -> Result<LockedOverlay> {
-        let claim = match name {
-            Some(name) => Claim::take_unused(state, name)?,
-            None => Claim::take_any(state, Path::new(&metadata.project.0))?,
-        };
+        let claim = Claim::take_new(state, name, Path::new(&metadata.project.0))?;
         claim.fill(state, metadata)
     }
 
@@ -187,37 +216,17 @@ impl LockedOverlay {
 
     /// Copies the overlay to a new name, sharing disk blocks where the filesystem can.
     pub fn fork(&self, name: &str) -> Result<LockedOverlay> {
-        self.copy_to(name, review::fork)
+        self.copy_to(Some(name), review::fork)
     }
 
     /// Copies all that can still be read of an overlay whose journal is damaged. Also returns the
     /// content files whose names were lost, which stay in this overlay.
     pub fn salvage(&self, name: &str) -> Result<(LockedOverlay, Vec<PathBuf>)> {
         let mut unnamed = Vec::new();
-        let copy = self.copy_to(name, |store, view, new_store| {
+        let copy = self.copy_to(Some(name), |store, view, new_store| {
             review::salvage(store, view, new_store).map(|files| unnamed = files)
         })?;
         Ok((copy, unnamed))
-    }
-
-    fn copy_to(
-        &self,
-        name: &str,
-        copy: impl FnOnce(&Path, &vfs::View, &Path) -> Result<(), review::Error>,
-    ) -> Result<LockedOverlay> {
-        let view = self.view()?;
-        let claim = Claim::take_unused(&self.state, name)?;
-        if self.store().exists()
-            && let Err(error) = copy(&self.store(), &view, &claim.folder.join(STORE_NAME))
-        {
-            return claim.remove().and(Err(error.into()));
-        }
-        let mut metadata = Metadata::new(self.project(), self.rootfs());
-        metadata.command.clone_from(&self.metadata.command);
-        metadata.run.clone_from(&self.metadata.run);
-        metadata.branch.clone_from(&self.metadata.branch);
-        metadata.spec.clone_from(&self.metadata.spec);
-        claim.fill(&self.state, metadata)
     }
 
     /// Shrinks what the overlay stores, if that is worth the time.
@@ -264,6 +273,10 @@ impl Claim {
                 Ok(lock.at("lock", &folder)?.map(|lock| Claim { name: name.into(), folder, lock }))
             }
         }
+    }
+
+    fn take_new(state: &State, name: Option<&str>, project: &Path) -> Result<Claim> {
+        name.map_or_else(|| Claim::take_any(state, project), |name| Claim::take_unused(state, name))
     }
 
     fn take_unused(state: &State, name: &str) -> Result<Claim> {

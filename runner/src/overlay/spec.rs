@@ -47,6 +47,16 @@ impl Overlay {
         Ok(kept)
     }
 
+    pub(crate) fn keeps_caches(&self) -> bool {
+        self.recorded_spec()
+            .is_ok_and(|spec| spec.is_some_and(|it| it.is_on(crate::spec::Key::KeepCaches)))
+    }
+
+    /// Whether the user chose its name.
+    pub fn is_named(&self) -> bool {
+        self.recorded_spec().map_or(true, |spec| spec.is_none_or(|it| it.name().is_some()))
+    }
+
     /// The policy that a new run of its last command would get at the project's top.
     pub(super) fn todays_policy(&self) -> Result<Spec> {
         let program = self.command().next();

@@ -16,7 +16,10 @@ use vfs::view::resolve;
 
 pub use self::explain::Explanation;
 use self::view::Built;
+use super::Unasked;
+use super::checkpoints::Checkpoints;
 use super::environment::Environment;
+use super::join::Parts;
 use super::join::{CommandDefaults, JoinListener};
 use super::link::{Link, Observers, TraceSink};
 use super::{Sandbox, accounts, notice};
@@ -57,6 +60,7 @@ pub struct Builder {
     command: Vec<OsString>,
     is_anonymous: bool,
     is_joinable: bool,
+    takes_checkpoints: bool,
     strace: Option<(Strace, TraceSink)>,
     sentry: Option<PathBuf>,
     asker: Option<ask::Handler>,
@@ -215,6 +219,13 @@ impl Builder {
         self
     }
 
+    /// Takes a checkpoint soon after each command that changed the project. It implies
+    /// [`Self::joinable`], through which a running sandbox is rewound.
+    pub fn checkpoints(mut self) -> Self {
+        self.takes_checkpoints = true;
+        self.joinable()
+    }
+
     /// The `usrun` binary to run as the sentry. Without it this program is run again, and must
     /// call [`init`](crate::init) first in `main`.
     pub fn sentry(mut self, program: impl Into<PathBuf>) -> Self {
@@ -288,8 +299,15 @@ impl Builder {
         if root {
             view.appear_as_root(geteuid().as_raw(), getegid().as_raw());
         }
-        let (overlay, is_resumed) = self.overlay(&state, &view, &persisted)?;
+        let (overlay, is_resumed) = self.overlay(&state, &view, &persisted, &place.folder)?;
         let mut overlay = isolation::copy_project(overlay, is_resumed).await?;
+        if let Some(home) = place
+            .home
+            .as_ref()
+            .filter(|_| self.spec.is_on(Key::KeepCaches) && !is_resumed && !self.is_anonymous)
+        {
+            overlay.add_downloads(&resolve(home)).unwrap_or_else(|error| tracing::warn!("{error}"));
+        }
         tracing::debug!(overlay = overlay.name(), is_resumed, project = ?view.project, "starting");
         tracing::debug!(shown = ?view.readable_roots(), withheld = ?environment.withheld);
         let shown = self.spec.shown().map(|path| resolve(&place.absolute(path)));
@@ -342,11 +360,23 @@ impl Builder {
                     overlay.sync_records();
                 }
                 let folder = place.folder;
-                let join_listener = self
-                    .is_joinable
-                    .then(|| listen_for_joins(&overlay, &link, &environment, &folder));
+                let (mut join_listener, mut unasked) = (None, None);
+                if self.is_joinable {
+                    let checkpoints =
+                        Checkpoints::new(&overlay, &link.control, self.spec.limits().disk)?;
+                    if self.takes_checkpoints {
+                        recorder.commands.get_or_init(|| Arc::clone(&checkpoints.commands));
+                        let thread = Arc::clone(&checkpoints).take_unasked()?;
+                        unasked = Some(Unasked(Arc::clone(&checkpoints), Some(thread)));
+                    }
+                    let (control, uplink, recorder) =
+                        (link.control.clone(), uplink.clone(), recorder.clone());
+                    let parts = Parts { control, checkpoints, uplink, recorder };
+                    join_listener = listen_for_joins(&overlay, parts, &environment, &folder);
+                }
                 Ok(Sandbox {
-                    join_listener: join_listener.flatten(),
+                    join_listener,
+                    checkpoints: unasked,
                     link,
                     copier,
                     uplink,
@@ -430,12 +460,14 @@ impl Builder {
         state: &State,
         view: &vfs::View,
         persisted: &[PathBuf],
+        folder: &Path,
     ) -> Result<(LockedOverlay, bool)> {
         let project = &*view.project;
         let run = Run::new(state, view.clone(), self.is_anonymous, self.sentry.as_deref());
         let record_run = |metadata: &mut Metadata, is_isolated| {
             metadata.run = Some(Arc::new(run.isolated_if(is_isolated)));
             metadata.command = self.command.iter().map(Bytes::new).collect();
+            metadata.folder = Some(Bytes::new(folder));
             metadata.last_used = SystemTime::now();
         };
         let name = self.spec.name().map(String::as_str);
@@ -478,13 +510,13 @@ impl Builder {
 /// Lets commands join. If the filesystem cannot hold a socket, the run goes on without that.
 fn listen_for_joins(
     overlay: &Overlay,
-    link: &Link,
+    parts: Parts,
     environment: &Environment,
     folder: &Path,
 ) -> Option<JoinListener> {
     let defaults =
         CommandDefaults { variables: environment.variables.clone(), folder: folder.into() };
-    JoinListener::open(&overlay.folder(), Arc::clone(&link.control), defaults)
+    JoinListener::open(&overlay.folder(), parts, defaults)
         .inspect_err(|error| tracing::warn!("no command can join this sandbox: {error}"))
         .ok()
 }

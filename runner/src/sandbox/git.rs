@@ -97,13 +97,13 @@ impl GitLauncher {
         };
         let config = Config {
             store: store.into(),
+            root: view.is_as_root(),
             view,
             persisted: Vec::new(),
             group: vfs::Group::default(),
             net: uplink.config(),
             notice: String::new(),
             files: Vec::new(),
-            root: geteuid().is_root(),
             strace: Strace::Off,
             limits,
         };

@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Child;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -43,12 +44,15 @@ pub(crate) struct Control {
     /// Set before the first command starts, if there are secrets.
     pub(super) vault: OnceLock<Arc<Vault>>,
     broker: OnceLock<Broker>,
+    was_asked_to_end: AtomicBool,
 }
 
 #[derive(Default)]
 struct Routes {
     ready: Option<oneshot::Sender<(bool, i32)>>,
     commands: HashMap<CommandId, mpsc::UnboundedSender<Event>>,
+    /// Whoever waits for the answer to a request.
+    asker: Option<std::sync::mpsc::Sender<Event>>,
     last_id: u32,
     /// Why the sentry is gone, once it is.
     ending: Option<String>,
@@ -65,6 +69,7 @@ impl Control {
             recorder,
             vault,
             broker,
+            was_asked_to_end: false.into(),
         })
     }
 
@@ -115,6 +120,34 @@ impl Control {
         Ok((id, receiver))
     }
 
+    /// Sends a request that has an answer, and waits for that. Callers take turns.
+    pub(super) fn ask(&self, request: &Request) -> Result<Event> {
+        let (sender, answer) = std::sync::mpsc::channel();
+        {
+            let mut routes = self.routes.lock();
+            routes.asker = routes.ending.is_none().then_some(sender);
+        }
+        self.send(request, &[])?;
+        answer.recv().map_err(|_| self.ending())
+    }
+
+    /// Sends SIGTERM to every command.
+    pub(super) fn ask_to_end(&self) -> Result<()> {
+        self.was_asked_to_end.store(true, Ordering::Relaxed);
+        let commands: Vec<_> = self.routes.lock().commands.keys().copied().collect();
+        commands.into_iter().try_for_each(|command| {
+            self.send(&Request::Signal { command, signal: libc::SIGTERM, group: true }, &[])
+        })
+    }
+
+    pub(super) fn was_asked_to_end(&self) -> bool {
+        self.was_asked_to_end.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn has_commands(&self) -> bool {
+        !self.routes.lock().commands.is_empty()
+    }
+
     pub(super) fn has_ended(&self) -> bool {
         self.routes.lock().ending.is_some()
     }
@@ -144,6 +177,9 @@ impl Control {
                     if let Some(command) = self.routes.lock().commands.remove(&id) {
                         let _ = command.send(event);
                     }
+                }
+                Event::Done(_) | Event::Written(_) => {
+                    self.routes.lock().asker.take().map(|asker| asker.send(event));
                 }
                 Event::Audit(notes) => {
                     if let Some(recorder) = self.recorder.get() {

@@ -3,6 +3,7 @@
 mod accounts;
 mod broker;
 mod builder;
+mod checkpoints;
 mod command;
 mod environment;
 pub mod files;
@@ -11,18 +12,23 @@ mod join;
 mod link;
 mod notice;
 mod process;
+mod running;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use self::builder::{Builder, Explanation};
+use self::checkpoints::Checkpoints;
 pub use self::command::Command;
 use self::environment::Environment;
 use self::join::JoinListener;
+pub(crate) use self::join::{Order, Reply};
 pub(crate) use self::link::Control;
 use self::link::Link;
 pub use self::process::{Exit, Output, Process, ProcessEvent};
+pub use self::running::Paused;
+pub(crate) use self::running::remove_copies;
 use crate::audit::{Events, Log, Recorder};
 use crate::error::{Error, Result};
 use crate::limits::Limit;
@@ -35,6 +41,7 @@ use crate::secrets::SshAgent;
 /// A running sandbox. Dropping it kills its processes and keeps its overlay.
 pub struct Sandbox {
     join_listener: Option<JoinListener>,
+    checkpoints: Option<Unasked>,
     link: Link,
     copier: Option<Copier>,
     uplink: Arc<Uplink>,
@@ -48,6 +55,15 @@ pub struct Sandbox {
     warnings: Vec<String>,
     /// It serves until it is dropped.
     _ssh_agent: Option<SshAgent>,
+}
+
+/// The thread that takes checkpoints, which ends when this is dropped.
+struct Unasked(Arc<Checkpoints>, Option<std::thread::JoinHandle<()>>);
+
+impl Drop for Unasked {
+    fn drop(&mut self) {
+        self.0.commands.close();
+    }
 }
 
 /// What a sandbox leaves behind.
@@ -68,6 +84,20 @@ pub struct Stopped {
     pub limits: Vec<Limit>,
     /// Why it ended badly, if it did. The overlay then holds what had been written out.
     pub failure: Option<Error>,
+    /// Whether another process ended it, with [`Overlay::stop`].
+    pub was_stopped: bool,
+    /// The commands that no checkpoint names yet, if it took checkpoints.
+    last_commands: Option<Vec<String>>,
+}
+
+impl Stopped {
+    /// Ends the history of a sandbox that took [checkpoints](Builder::checkpoints) with one more,
+    /// if the project has changed since the last. It is of use if the overlay is kept.
+    pub fn checkpoint(&mut self) -> Result<()> {
+        let Some(commands) = self.last_commands.take() else { return Ok(()) };
+        let when = review::history::When::Worthwhile;
+        self.overlay.in_session(commands, |session| session.checkpoint(when, None).map(drop))
+    }
 }
 
 impl Sandbox {
@@ -138,9 +168,15 @@ impl Sandbox {
 
     /// Kills every process of the sandbox and waits until the overlay is written out.
     pub async fn stop(mut self) -> Stopped {
+        self.checkpoints.iter().for_each(|unasked| unasked.0.commands.close());
         let closed = self.link.close().await;
+        // First, since a client may hold the history.
+        self.join_listener.take().into_iter().for_each(JoinListener::close);
+        let last_commands = self.checkpoints.as_mut().map(|Unasked(checkpoints, thread)| {
+            _ = thread.take().map(std::thread::JoinHandle::join);
+            checkpoints.commands.take_ended()
+        });
         let limits = self.limits_reached();
-        self.join_listener.into_iter().for_each(JoinListener::close);
         let copied = self.copier.map_or(Ok(()), |copier| copier.finish(&mut self.overlay));
         limits.iter().for_each(|&limit| self.recorder.take_limit(limit));
         let failure = closed.and(copied).err().or_else(|| self.uplink.failure());
@@ -156,6 +192,8 @@ impl Sandbox {
             log: self.recorder.log.clone(),
             limits,
             failure,
+            was_stopped: self.link.control.was_asked_to_end(),
+            last_commands,
         }
     }
 }

@@ -44,7 +44,7 @@ Git is logged in over HTTPS, with no token in here, to:{git}
 Allowed only these HTTP requests:{requests}
 Denied:{denied}
 {others}
-The user can allow a host with --allow-net HOST.
+The user can allow a host at once with `usrun allow HOST`, or for a new run with --allow-net HOST.
 
 ## System
 

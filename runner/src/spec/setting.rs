@@ -148,6 +148,8 @@ settings! {
     Rootfs(PathBuf) as rootfs: Single, "files" "rootfs", Some("rootfs");
     /// Whether commands get a copy of the project as it is at the overlay's start.
     Isolate(bool) as isolate: Single, "files" "isolate", Some("isolate");
+    /// Keep the verified downloads of committed runs for the project's later ones.
+    KeepCaches(bool) as keeps_caches: Single, "files" "keep_caches", Some("keep-caches");
     /// A path of the host that commands see.
     Show(PathBuf) as shown: List, "files" "show", Some("show");
     /// A path or glob that commands do not see.

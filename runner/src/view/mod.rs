@@ -206,6 +206,14 @@ fn show_system(view: &mut View, inputs: &ViewInputs) {
 fn show_home(view: &mut View, inputs: &ViewInputs) {
     if let Some(home) = inputs.home {
         view.show_empty(home);
+        let is_in_private = |home: &PathBuf| {
+            places::PRIVATE
+                .iter()
+                .any(|(private, _)| home.parent().is_some_and(|it| it.starts_with(private)))
+        };
+        if let Some(home) = home.canonicalize().ok().filter(is_in_private) {
+            view.make_not_private(&home);
+        }
     }
     for path in places::HOME_SHOWN.iter().flat_map(|entry| inputs.locate(entry)) {
         if path.exists() && !inputs.is_too_wide(&path) {

@@ -93,6 +93,7 @@ impl Sandbox {
             ipc: leak(Default::default()),
             limiter: leak(limiter),
             audit,
+            serving: leak(Default::default()),
         });
         let placement =
             leak(Placement::new(&platform.listener, features.sync_wake_up, housekeeping));

@@ -49,7 +49,9 @@ impl Dispatcher {
                         before_slow_work: &|| state.replace_with(|| self.add_worker()),
                         prepare_for: &|step| self.placement.prepare(&task, step),
                     };
+                    let serving = self.services.serving.read();
                     self.serve(&task, notification, worker);
+                    drop(serving);
                     self.placement.after_call(&task, || self.add_worker(), || self.pool.shrink());
                 }
                 // The tracer lists a task before it first runs, so this one has just died.

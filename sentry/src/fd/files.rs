@@ -212,6 +212,11 @@ impl Files {
         self.table.keeps_deleted_content()
     }
 
+    /// Stops every thread of the guest, until the result is dropped.
+    pub fn hold_tasks(&self) -> impl Sized {
+        self.scanner.hold_all()
+    }
+
     pub fn is_sweep_due(&self) -> bool {
         self.table.is_sweep_due()
     }

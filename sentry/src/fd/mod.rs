@@ -31,3 +31,4 @@ pub use open::{install, open_to_execute};
 pub use paths::GuestLocation;
 pub use scan::{read_table, survey};
 pub use synthetic::{Body, Folder, Synthetic, number_named};
+pub use tags::may_have_writers;

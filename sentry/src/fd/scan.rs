@@ -58,6 +58,26 @@ impl Scanner {
     }
 }
 
+impl Scanner {
+    /// Returns once no thread runs. None does until the result is dropped.
+    pub fn hold_all(&self) -> Scan<'_> {
+        let _turn = self.one_at_a_time.lock();
+        let (seen, held) = Default::default();
+        let mut scan = Scan { scanner: self, seen, held, _turn };
+        loop {
+            let mut tasks = self.tasks.all();
+            tasks.retain(|task| scan.held.insert(task.tid));
+            if tasks.is_empty() {
+                return scan;
+            }
+            self.platform.tracer.hold(tasks.iter().map(|task| task.tid).collect());
+            // The tracer takes requests in order.
+            self.platform.tracer.interrupt(Vec::new());
+            tasks.iter().for_each(|task| scan.await_rest(task));
+        }
+    }
+}
+
 impl Scan<'_> {
     /// The processes that this scan has not met yet, if there are any.
     pub fn newcomers(&mut self) -> Option<Vec<Threads>> {

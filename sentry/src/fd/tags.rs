@@ -55,6 +55,11 @@ pub fn are_all_closed(probe: impl AsFd) -> bool {
     any_in(probe, READERS, 0) == Ok(false)
 }
 
+/// True too where the kernel cannot say.
+pub fn may_have_writers(probe: impl AsFd) -> bool {
+    any_in(probe, WRITERS, 0) != Ok(false)
+}
+
 pub fn has_writers(probe: impl AsFd) -> bool {
     any_in(probe, WRITERS, 0) == Ok(true)
 }

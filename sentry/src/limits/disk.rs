@@ -118,6 +118,12 @@ impl Disk {
 /// The store's names and depth are the sentry's own.
 fn size_of_folder(folder: &Path) -> u64 {
     let size = |entry: std::fs::DirEntry| match entry.metadata() {
+        // Checkpoints have a bound of their own.
+        _ if vfs::store::versions::Version::named(entry.file_name().as_encoded_bytes())
+            .is_some() =>
+        {
+            0
+        }
         Ok(found) if found.is_dir() => size_of_folder(&entry.path()),
         Ok(found) => found.blocks() * 512 + FILE_OVERHEAD,
         Err(_) => 0,

@@ -160,6 +160,34 @@ pub enum Request {
     Shutdown,
     /// Answers [`Event::Open`]. The file travels with it, if it was opened.
     Opened,
+    /// Begins an epoch between two calls. [`Event::Done`] answers with the journal's end.
+    Pause(Pause),
+    /// Changes the files of a guest that stays paused. [`Event::Done`] answers.
+    Steps(Vec<(Vec<u8>, vfs::Step)>),
+    /// Ends a pause that lasts.
+    Resume,
+    /// Whether a file in these folders has been open for writing since the last pause.
+    AskWritten(Vec<Vec<u8>>),
+}
+
+/// What a checkpoint asks of the sentry.
+#[derive(Serialize, Deserialize)]
+pub struct Pause {
+    /// The epoch to begin.
+    pub epoch: u64,
+    /// The folders that the checkpoint covers.
+    pub roots: Vec<Vec<u8>>,
+    /// The guest stays paused until [`Request::Resume`].
+    pub lasts: bool,
+}
+
+/// Why a pause or a step failed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StepFailure {
+    /// Where.
+    pub path: Vec<u8>,
+    /// The cause.
+    pub errno: i32,
 }
 
 /// From the sentry to the runner.
@@ -190,6 +218,10 @@ pub enum Event {
     Net(netstack::ToGateway),
     /// Asks the runner to open a file.
     Open(Wanted),
+    /// Answers [`Request::AskWritten`].
+    Written(bool),
+    /// Answers [`Request::Pause`] and [`Request::Steps`].
+    Done(Result<Option<vfs::store::journal::JournalEnd>, StepFailure>),
 }
 
 /// A file that the sentry needs and may not open.

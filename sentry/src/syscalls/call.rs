@@ -33,6 +33,8 @@ pub struct Services {
     pub ipc: &'static Ipc,
     pub limiter: &'static Limiter,
     pub audit: &'static Audit,
+    /// Read-locked while a call is served, so that a checkpoint can come between calls.
+    pub serving: &'static parking_lot::RwLock<()>,
 }
 
 /// A [`PendingCall`], and what it may use. Lower layers take only the first.

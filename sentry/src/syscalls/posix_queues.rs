@@ -54,7 +54,8 @@ pub fn mq_open(
     let mode = mode.0 & 0o777 & !call.task.fs().umask;
     let get =
         || call.services.ipc.posix_queues.lock().get(&call.identity, &name, flags, mode, size);
-    let queue = call.files().sweeping_on(Errno::ENOSPC, get)?;
+    let queue =
+        call.files().sweeping_on(Errno::EMFILE, || call.files().sweeping_on(Errno::ENOSPC, get))?;
     let file = queue.open(flags)?;
     call.files().add(call, file, OpenFile::Object(queue), OFlag::O_CLOEXEC).map(Reply::from)
 }

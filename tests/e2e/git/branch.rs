@@ -3,7 +3,7 @@
 use super::Git;
 use crate::harness::Host;
 
-scenarios!(
+scenarios!(git:
     it_takes_all_and_touches_nothing_of_the_users,
     what_is_ignored_or_held_keeps_the_overlay,
     a_version_that_is_only_staged_keeps_it_too,

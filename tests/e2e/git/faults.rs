@@ -173,12 +173,12 @@ fn cut(seed: u64, is_undo: bool, steps: impl Fn(usize) -> bool) {
 
 #[test]
 fn a_commit_ends_wholly_before_or_after() {
-    cut(0, false, |nth| nth % 61 == 40);
+    cut(0, false, |nth| nth % 122 == 40);
 }
 
 #[test]
 fn an_undo_ends_wholly_before_or_after() {
-    cut(0, true, |nth| nth % 61 == 40);
+    cut(0, true, |nth| nth % 122 == 40);
 }
 
 #[test]

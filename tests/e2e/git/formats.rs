@@ -33,7 +33,7 @@ formats! {
     lfs: "git clone -q ../source .; git lfs install --local >/dev/null; save .gitattributes 'in/[0-9u]* filter=lfs -text'",
 }
 
-scenarios!(
+scenarios!(git:
     commits_that_start_together_take_turns,
     lfs_objects_cross_by_their_hash,
     a_deepened_history_crosses

@@ -3,7 +3,7 @@
 use super::Git;
 use crate::harness::Host;
 
-scenarios!(
+scenarios!(git:
     hooks_and_settings_wait_until_they_are_named,
     a_repository_cannot_be_put_together_over_several_commits,
     what_is_inside_git_passes_the_guard,

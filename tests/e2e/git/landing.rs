@@ -3,12 +3,13 @@
 use super::Git;
 use crate::harness::{Execute, Host};
 
-scenarios!(
+scenarios!(git:
     commits_tags_notes_and_stashes_cross,
     both_sides_edits_stay_as_they_were_staged,
     a_resumed_overlay_does_not_revert_the_users_commit,
     a_refreshed_index_is_no_change_and_follows_the_host_again,
     a_true_conflict_changes_nothing,
+    commits_made_under_root_cross,
     force_names_the_refs_that_keep_the_users_work,
     the_guests_checkout_crosses_unless_the_user_has_moved,
     a_branch_that_the_user_has_switched_to_brings_its_files,
@@ -250,4 +251,10 @@ fn files_land_on_a_host_without_git(host: &Host) {
     assert_eq!((host.log("main"), host.status()), ("first".into(), "?? a\n".into()));
     host.land("t").exits(0);
     assert_eq!((host.log("main"), host.status()), ("a first".into(), String::new()));
+}
+
+fn commits_made_under_root_cross(host: &Host) {
+    host.native("git init -q; echo 1 > file; git add .; git commit -qm one").ok();
+    host.sandboxed(&["--root", "--commit"], "echo 2 > file; git commit -qam two").ok();
+    assert_eq!(host.native("git status --short; git log --format=%s").ok(), "two\none\n");
 }

@@ -3,7 +3,7 @@
 use super::Git;
 use crate::harness::Host;
 
-scenarios!(
+scenarios!(git:
     a_project_becomes_a_repository,
     clones_of_each_kind_are_built_anew,
     worktrees_and_submodules_work_on_the_host,

@@ -3,7 +3,7 @@
 use super::Git;
 use crate::harness::{Execute, Host};
 
-scenarios!(
+scenarios!(git:
     a_merge_does_not_bring_back_what_the_user_took_out,
     published_commits_are_merged_and_not_rewritten,
     commits_that_have_landed_from_a_fork_are_skipped,

@@ -7,7 +7,7 @@ mod guard;
 mod landing;
 mod made;
 mod merging;
-mod model;
+pub(crate) mod model;
 mod released;
 mod review;
 mod scribbles;

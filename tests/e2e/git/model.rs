@@ -5,7 +5,7 @@
 use super::{CHECK, DESCRIBE, Git};
 use crate::harness::{Host, User};
 
-pub(super) fn seeds(usual: std::ops::Range<u64>) -> std::ops::Range<u64> {
+pub(crate) fn seeds(usual: std::ops::Range<u64>) -> std::ops::Range<u64> {
     let Ok(text) = std::env::var("USRUN_TEST_SEEDS") else { return usual };
     let (first, end) = text.split_once("..").unwrap();
     first.parse().unwrap()..end.parse().unwrap()
@@ -110,7 +110,7 @@ fn compare(is_isolated: bool) {
         story += &format!("{}\n{}", outcome.stderr, expected.stderr);
         if expected.code == 0 {
             assert_eq!((outcome.code, host.describe()), (0, expected.stdout), "{story}");
-            host.usrun(&["undo"]).exits(0);
+            host.usrun(&["undo"]).exits(outcome.stderr.contains("nothing to commit").into());
             landed += 1;
         } else {
             assert!(expected.stderr.contains("CONFLICT") && outcome.code == 1, "{story}");

@@ -50,6 +50,9 @@ fn open_overlay(host: &Host, [start, guest]: [&str; 2], user: &str, is_resumed: 
     if is_resumed {
         assert_eq!(host.agent("t", "git commit -qm b; git log --format=%s | xargs"), "b a first\n");
     }
+    host.usrun(&["checkpoint", "t", "-m", "old"]).exits(0);
+    host.usrun(&["rewind", "t", "--to", "start"]).exits(0);
+    host.usrun(&["rewind", "t", "--to", "old"]).exits(0);
     let before = host.describe();
     host.land("t").exits(0);
     let (guests, status) = if is_resumed { ("b a", "") } else { ("a", "A  b\n") };

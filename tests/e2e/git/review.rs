@@ -3,7 +3,7 @@
 use super::Git;
 use crate::harness::Host;
 
-scenarios!(
+scenarios!(git:
     commits_are_listed_from_the_objects,
     status_tells_of_a_changed_branch_and_writes_nothing,
     what_is_ignored_is_what_git_ignores,

@@ -3,7 +3,7 @@
 use super::Git;
 use crate::harness::Host;
 
-scenarios!(refs_index_and_settings_come_back, later_work_is_kept_or_stops_it);
+scenarios!(git:refs_index_and_settings_come_back, later_work_is_kept_or_stops_it);
 
 fn refs_index_and_settings_come_back(host: &Host) {
     host.init();

@@ -22,12 +22,20 @@ pub use self::server::FileServer;
 pub use self::snapshot::Snapshot;
 
 /// Makes two tests of each function `fn(&Host)`: as the invoking user, and locked down.
+/// After `git:`, only `scripts/test-git` runs the first, since these are many and slow.
 macro_rules! scenarios {
+    (git: $($name:ident),* $(,)?) => {$(
+        scenarios!(@[ignore = "run by scripts/test-git"] $name);
+    )*};
     ($($(#[$attribute:meta])* $name:ident),* $(,)?) => {$(
+        scenarios!(@[] $(#[$attribute])* $name);
+    )*};
+    (@[$($first:meta)?] $(#[$attribute:meta])* $name:ident) => {
         mod $name {
             use crate::harness::{Host, User};
 
             #[test]
+            $(#[$first])?
             $(#[$attribute])*
             fn invoking_user() {
                 super::$name(&Host::new(User::Invoking));
@@ -39,7 +47,7 @@ macro_rules! scenarios {
                 super::$name(&Host::new(User::LockedDown));
             }
         }
-    )*};
+    };
 }
 
 const NOBODY: u32 = 65534;

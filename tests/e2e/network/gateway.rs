@@ -57,7 +57,9 @@ fn a_refused_name_is_never_looked_up(host: &Host) {
         for type in A AAAA TXT SRV MX ANY; do for way in +notcp +tcp; do
             dig $way leak.test $type shut.open.test $type _leak._tcp.open.test.x $type | grep -c NXDOMAIN
         done; done";
-    let output = run(host, &options, script).says("leak.test (to allow it: --allow-net leak.test)");
+    let output = run(host, &options, script).says(
+        "leak.test (to allow it: --allow-net leak.test, or while it runs `usrun allow leak.test`)",
+    );
     assert_eq!(output.says("shut.open.test (by --deny-net shut.open.test)").ok(), "3\n".repeat(12));
     let asked = dns.heard();
     assert!(
@@ -71,7 +73,7 @@ fn a_direct_address_needs_an_address_rule(host: &Host) {
     let port = server.port;
     for address in ["127.0.0.1", "0.0.0.0", "[::ffff:127.0.0.1]", "localhost"] {
         let refused = run(host, &site(port), &format!("curl -sS http://{address}:{port}/"));
-        refused.exits(UNCONNECTED).says(&format!("(to allow it: --allow-net localhost:{port})"));
+        refused.exits(UNCONNECTED).says(&format!("(to allow it: --allow-net localhost:{port},"));
     }
     assert_eq!(server.heard().0, 0);
     for rule in ["localhost", "127.0.0.1", "127.0.0.0/8"] {
@@ -106,7 +108,7 @@ fn ports_and_denials_limit_a_name(host: &Host) {
     let added = "--add-host site.test:127.0.0.1";
     run(host, added, &fetch).exits(UNRESOLVED);
     let other_ports = run(host, &format!("{added} --allow-net site.test"), &fetch);
-    other_ports.exits(UNCONNECTED).says(&format!("--allow-net site.test:{port})"));
+    other_ports.exits(UNCONNECTED).says(&format!("--allow-net site.test:{port},"));
     run(host, &format!("{} --deny-net 127.0.0.0/8", site(port)), &fetch).exits(UNCONNECTED);
     assert_eq!(server.heard().0, 0);
     for version in ["-4", "-6"] {

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use super::record::Number;
+use super::versions::Versions;
 use super::{Context, StoreError};
 use crate::bytes_path::as_bytes;
 use crate::pool::Pool;
@@ -41,6 +42,7 @@ pub struct Contents {
     trash: Mutex<Trash>,
     /// Empty files that no record names yet.
     pub spares: Pool<Number>,
+    pub(super) versions: Versions,
 }
 
 impl Contents {
@@ -53,6 +55,7 @@ impl Contents {
             has_unsynced_names: AtomicBool::new(true),
             trash: Mutex::default(),
             spares: Pool::default(),
+            versions: Versions::of(store),
         })
     }
 
@@ -81,6 +84,7 @@ impl Contents {
 
     pub fn number_from(&self, first: Number) {
         self.next_number.store(first, Ordering::Relaxed);
+        self.versions.first_new.store(first, Ordering::Relaxed);
     }
 
     pub fn new_number(&self) -> Number {
@@ -128,7 +132,18 @@ impl Contents {
         nix::unistd::mkfifoat(&self.folder, &*Self::name(number), Mode::S_IRUSR | Mode::S_IWUSR)
     }
 
+    /// A checkpoint must not hear of it: looking for its writers would let one of them go on.
+    pub fn open_fifo(&self, number: Number, flags: OFlag) -> Result<OwnedFd> {
+        host::open_at(&self.folder, &Self::name(number), flags)
+    }
+
     pub fn open_file(&self, number: Number, flags: OFlag) -> Result<File> {
+        if flags.intersects(OFlag::O_ACCMODE | OFlag::O_TRUNC) {
+            if !flags.contains(OFlag::O_EXCL) {
+                self.save_version(number)?;
+            }
+            self.note_written([number]);
+        }
         host::open_at(&self.folder, &Self::name(number), flags).map(File::from)
     }
 
@@ -138,8 +153,11 @@ impl Contents {
 
     /// Removes a file now. One that stays behind is swept up when the store is next loaded.
     pub fn remove(&self, number: Number) {
-        match nix::unistd::unlinkat(&self.folder, &*Self::name(number), UnlinkatFlags::NoRemoveDir)
-        {
+        self.versions.written.lock().remove(&number);
+        let unlink = |()| {
+            nix::unistd::unlinkat(&self.folder, &*Self::name(number), UnlinkatFlags::NoRemoveDir)
+        };
+        match self.move_to_version(number).and_then(unlink) {
             Ok(()) | Err(Errno::ENOENT) => {}
             Err(error) => tracing::warn!(number, %error, "cannot remove a content file"),
         }

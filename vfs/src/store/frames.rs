@@ -40,6 +40,17 @@ impl Format {
         &self,
         path: &Path,
         known: u64,
+        visit: impl FnMut(&[u8]) -> Option<()>,
+    ) -> Result<Extent, StoreError> {
+        self.read_between(path, known, u64::MAX, visit)
+    }
+
+    /// The same, but it stops at the frame that starts at `until`.
+    pub fn read_between(
+        &self,
+        path: &Path,
+        known: u64,
+        until: u64,
         mut visit: impl FnMut(&[u8]) -> Option<()>,
     ) -> Result<Extent, StoreError> {
         let file = File::open(path).context("open", path)?;
@@ -63,7 +74,7 @@ impl Format {
         }
         let mut good = known.max(HEADER_LENGTH as u64);
         reader.seek(SeekFrom::Start(good)).context("read", path)?;
-        while fill(&mut reader, &mut buffer, FRAME_HEAD_LENGTH)? {
+        while good < until && fill(&mut reader, &mut buffer, FRAME_HEAD_LENGTH)? {
             let (length, sum) = (number(&buffer), number(&buffer[4..]));
             if !fill(&mut reader, &mut buffer, length as usize)? || checksum(length, &buffer) != sum
             {
@@ -71,6 +82,9 @@ impl Format {
             }
             visit(&buffer).ok_or_else(damaged)?;
             good += FRAME_HEAD_LENGTH as u64 + u64::from(length);
+        }
+        if good >= until {
+            return Ok(Extent { good, damaged_to: None });
         }
         buffer.clear();
         reader.seek(SeekFrom::Start(good)).context("read", path)?;

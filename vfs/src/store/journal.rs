@@ -43,6 +43,14 @@ fn swap_in(store: &OwnedFd, bytes: &[u8]) -> Result<File> {
     Ok(draft)
 }
 
+/// Where a journal ended at one moment.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+pub struct JournalEnd {
+    /// The file's inode number, which a compaction changes.
+    pub file: u64,
+    pub length: u64,
+}
+
 pub struct Journal {
     store_path: PathBuf,
     store: OwnedFd,
@@ -90,6 +98,10 @@ impl Journal {
         }
         self.length += frames.len() as u64;
         Ok(())
+    }
+
+    pub fn end(&self) -> Result<JournalEnd> {
+        Ok(JournalEnd { file: host::stat(&self.file)?.ino, length: self.length })
     }
 
     pub fn sync(&mut self) -> Result<()> {

@@ -11,6 +11,7 @@ pub mod journal;
 mod older;
 pub mod record;
 pub mod snapshot;
+pub mod versions;
 
 use std::io;
 use std::path::{Path, PathBuf};

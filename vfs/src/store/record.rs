@@ -95,6 +95,10 @@ pub enum Record<'a> {
         path: &'a [u8],
         file: Option<FrozenFile>,
     },
+    /// A commit has removed the host's file, so no change starts from it.
+    NoBase {
+        path: &'a [u8],
+    },
 }
 
 bitflags::bitflags! {

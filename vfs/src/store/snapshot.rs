@@ -89,7 +89,7 @@ impl Snapshot {
     /// Replays every frame that can be read, passing over damage, and tidies nothing.
     pub fn salvage(store: &Path) -> Result<Snapshot, StoreError> {
         let mut snapshot = Snapshot::default();
-        while let Some(next_good) = snapshot.replay(store)? {
+        while let Some(next_good) = snapshot.replay(store, u64::MAX)? {
             snapshot.length = next_good;
         }
         Ok(snapshot)
@@ -107,7 +107,12 @@ impl Snapshot {
 
     /// Replays what the journal has gained since it was last read, and tidies nothing.
     pub fn catch_up(&mut self, store: &Path) -> Result<(), StoreError> {
-        match self.replay(store)? {
+        self.catch_up_to(store, u64::MAX)
+    }
+
+    /// The same, but only as far as the frame that ends at `length`.
+    pub fn catch_up_to(&mut self, store: &Path, length: u64) -> Result<(), StoreError> {
+        match self.replay(store, length)? {
             None => Ok(()),
             Some(_) => Err(StoreError::JournalDamaged {
                 path: journal::path_in(store),
@@ -117,13 +122,14 @@ impl Snapshot {
     }
 
     /// If it stops at damage, returns where that ends.
-    fn replay(&mut self, store: &Path) -> Result<Option<u64>, StoreError> {
+    fn replay(&mut self, store: &Path, until: u64) -> Result<Option<u64>, StoreError> {
         let path = journal::path_in(store);
         if !path.exists() {
             return Ok(None);
         }
-        let extent = JOURNAL_FORMAT
-            .read(&path, self.length, |payload| each_value(payload, |record| self.apply(record)))?;
+        let extent = JOURNAL_FORMAT.read_between(&path, self.length, until, |payload| {
+            each_value(payload, |record| self.apply(record))
+        })?;
         self.length = extent.good;
         Ok(extent.damaged_to)
     }
@@ -232,6 +238,7 @@ impl Snapshot {
                 file.as_ref().is_none_or(FrozenFile::is_valid).then_some(())?;
                 self.committed.insert(path.into(), file);
             }
+            Record::NoBase { path } => drop(self.bases.remove(path)),
             Record::Note { path, note } => drop(self.notes.insert(path.into(), note.into())),
         }
         Some(())

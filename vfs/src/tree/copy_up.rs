@@ -186,7 +186,7 @@ impl Vfs {
     }
 
     /// A base that cannot be saved costs only the merge: commit then reports a conflict.
-    fn save_base(&self, path: &[u8], file: &File, stat: &Stat) -> Option<SavedBase> {
+    pub(super) fn save_base(&self, path: &[u8], file: &File, stat: &Stat) -> Option<SavedBase> {
         if !self.is_worth_saving(path, stat) {
             return None;
         }

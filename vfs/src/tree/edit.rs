@@ -179,15 +179,59 @@ impl Edit<'_> {
             state.attributes.own.insert(Own::LINKS);
             self.edits.linked.insert(state.number, node.clone());
         }
-        let origin = state.origin.as_ref().map(Origin::path);
+        self.log_node(&state, state.origin.as_ref().map(Origin::path).as_deref());
+    }
+
+    fn log_node(&mut self, state: &State, origin: Option<&[u8]>) {
         self.log(&Record::Node {
             node: state.number,
-            origin: origin.as_deref(),
+            origin,
             target: state.target.as_deref(),
-            attributes: self.for_journal(&state),
+            attributes: self.for_journal(state),
         });
         for (name, value) in &state.xattrs {
             self.log(&Record::Xattr { node: state.number, name, value: value.as_deref() });
+        }
+    }
+
+    /// Has the journal say that a recorded node came from `origin`. The live node stays as it is.
+    pub fn log_with_origin(&mut self, node: &Node, origin: Option<&[u8]>) {
+        let state = node.read();
+        self.log_node(&state, origin);
+        let entries = state.folder.iter().flat_map(|folder| &folder.entries);
+        let entries: Vec<_> =
+            entries.map(|(name, it)| (name.clone(), it.node.clone(), it.cover)).collect();
+        let folder = state.number;
+        drop(state);
+        for (name, node, cover) in entries {
+            let node = node.map(|node| node.read().number);
+            self.log(&Record::Entry { folder, name: &name, node, covers: cover != Cover::Nothing });
+        }
+    }
+
+    /// Says that the host has a file under an entry's name.
+    pub fn cover(&mut self, Place { folder, name }: &Place, cover: Cover) {
+        let mut state = folder.write();
+        let Some(entry) = state.folder_mut().ok().and_then(|it| it.entries.get_mut(name)) else {
+            return;
+        };
+        entry.cover = cover;
+        let (node, folder) = (entry.node.clone(), state.number);
+        drop(state);
+        let node = node.map(|node| node.read().number);
+        self.log(&Record::Entry { folder, name, node, covers: true });
+    }
+
+    /// Leaves a name that was removed to the host again.
+    pub fn drop_entry(&mut self, Place { folder, name }: &Place) {
+        let mut state = folder.write();
+        let number = state.number;
+        let Ok(folder) = state.folder_mut() else { return };
+        if folder.entries.get(name).is_some_and(|entry| entry.node.is_none()) {
+            remove_name(&mut folder.entries, name);
+            folder.cache.remove(name);
+            folder.entries_changed();
+            self.log(&Record::Entry { folder: number, name, node: None, covers: false });
         }
     }
 

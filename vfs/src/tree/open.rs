@@ -261,7 +261,7 @@ impl Vfs {
             }
             number
         };
-        self.contents.open_file(number, flags & STATUS_FLAGS).map(OwnedFd::from)
+        self.contents.open_fifo(number, flags & STATUS_FLAGS)
     }
 
     fn open_for_reading(&self, node: Node, flags: OFlag) -> Result<Opened> {

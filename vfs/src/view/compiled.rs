@@ -74,6 +74,7 @@ struct TrieNode {
     shown: bool,
     private: Option<u32>,
     committable: bool,
+    not_private: bool,
     ruling: Option<(usize, bool)>,
     /// The rank of the rule that redacts it.
     redaction: Option<usize>,
@@ -113,6 +114,7 @@ impl CompiledView {
                 }
                 Pattern::EnvFiles { base } => compiled.env_files.push((base.clone(), rank)),
                 Pattern::Redacted(path) => compiled.mark(path, |_| {}).redaction = Some(rank),
+                Pattern::NotPrivate(path) => compiled.mark(path, |_| {}).not_private = true,
                 Pattern::NoRedaction => compiled.may_redact = false,
                 Pattern::Inode { device, number, .. } => {
                     compiled.inodes.insert((*device, *number), rank);
@@ -178,6 +180,7 @@ impl CompiledView {
             } else if node.private.is_some() {
                 (scope.shown, scope.private) = (false, true);
             }
+            scope.private &= !node.not_private;
             scope.ruling = scope.ruling.max(node.ruling);
         }
         let mut redaction = node.and_then(|at| self.nodes[at].redaction);

@@ -95,6 +95,8 @@ pub(crate) enum Pattern {
     },
     /// Ends all redaction.
     NoRedaction,
+    /// A folder below a private one that is not private itself. The rule hides and shows nothing.
+    NotPrivate(Vec<u8>),
 }
 
 impl View {
@@ -139,6 +141,13 @@ impl View {
         let route = self.route_inside(path.as_ref());
         self.shown.extend(route.links.iter().map(|path| bytes(path)));
         self.private.push((bytes(&route.end), mode));
+        self
+    }
+
+    /// Lets the changes below `path`, which has no symlinks, reach the host although it lies in a
+    /// private folder.
+    pub fn make_not_private(&mut self, path: &Path) -> &mut View {
+        self.rules.push(Rule { pattern: Pattern::NotPrivate(bytes(path)), hides: false });
         self
     }
 
@@ -216,6 +225,11 @@ impl View {
     pub fn appear_as_root(&mut self, uid: u32, gid: u32) -> &mut View {
         self.root_owner = Some((uid, gid));
         self
+    }
+
+    /// Whether the real user's files appear as root's.
+    pub fn is_as_root(&self) -> bool {
+        self.root_owner.is_some()
     }
 
     /// The host paths below which the sentry reads files and lists folders. None lies below

@@ -63,7 +63,7 @@ impl Reasons {
         let pattern = match self.patterns.get(rank)? {
             Pattern::EnvFiles { .. } => return Some(Absence::EnvFile),
             Pattern::Path(path) | Pattern::Inode { path, .. } => as_path(path).to_owned(),
-            Pattern::Redacted(_) | Pattern::NoRedaction => return None,
+            Pattern::Redacted(_) | Pattern::NoRedaction | Pattern::NotPrivate(_) => return None,
             Pattern::Glob { base, glob } => as_path(base).join(glob),
         };
         Some(Absence::Hidden { rank, pattern })

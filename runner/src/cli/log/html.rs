@@ -6,17 +6,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use usrun::Changes;
+use usrun::changes::{Entry, LineKind, Style};
 use usrun::record::{Record, Start};
-use usrun::text::{display, size};
+use usrun::text::{display, escape_content, size};
 
 use super::summary::{Summary, Uses};
 use super::timeline::{Timeline, command_line, shortened};
+use crate::cli::describe;
 
 const STYLE: &str = include_str!("page.css");
 /// The most rows of a table, and processes of the tree. The page says how many more there are.
 const MAX_ROWS: usize = 20_000;
 /// Deeper processes are listed at this depth.
 const MAX_DEPTH: usize = 40;
+/// The most lines of one file's diff.
+const MAX_DIFF_LINES: usize = 2000;
 const MAX_PROGRAMS_NAMED: usize = 4;
 const MAX_COMMAND_LENGTH: usize = 2000;
 
@@ -24,7 +29,59 @@ fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
-pub(super) fn page(start: &Start, start_us: u64, records: &[Record]) -> String {
+/// The project's changed files as the overlay has them now, each with its diff, and their number.
+pub(super) fn diffs(changes: &Changes, entries: &[Entry]) -> (usize, String) {
+    let listed: Vec<_> =
+        entries.iter().filter(|entry| entry.fold.is_none()).map(|it| it.change).collect();
+    let (mut html, mut room) = (String::new(), MAX_ROWS);
+    for change in listed.iter().take(MAX_ROWS) {
+        let (mut lines, mut left) = (String::new(), room.min(MAX_DIFF_LINES));
+        let mut is_cut = left == 0;
+        let mut add = |kind: LineKind, line: &[u8]| {
+            let class = match kind {
+                LineKind::Added => "added",
+                LineKind::Removed => "bad",
+                LineKind::Context => "same",
+                _ => "dim",
+            };
+            is_cut = left == 0;
+            if !is_cut {
+                let text =
+                    escape(&shortened(escape_content(line).into_owned(), MAX_COMMAND_LENGTH));
+                lines += &format!("<span class={class}>{}{text}</span>\n", kind.prefix());
+                (left, room) = (left - 1, room - 1);
+            }
+            Ok(())
+        };
+        let failure =
+            changes.diff(change, Style::Reading, &mut add).err().map(|error| error.to_string());
+        let remarks = [
+            describe::warning(change),
+            failure,
+            is_cut.then(|| "cut short; usrun diff has the rest".to_owned()),
+        ];
+        let remarks: String = remarks
+            .iter()
+            .flatten()
+            .map(|it| format!(" <small class=bad>{}</small>", escape(it)))
+            .collect();
+        let (letter, name) =
+            (describe::letter(change), escape(&describe::name(changes, change, " => ")));
+        html += &format!(
+            "<details open><summary>{letter} <code>{name}</code>{remarks}</summary><pre>{lines}</pre></details>\n"
+        );
+    }
+    let folds = describe::groups(changes, entries).into_iter();
+    html.extend(folds.map(|group| format!("<p class=dim>{}</p>\n", escape(&group.title))));
+    (listed.len(), html + &more(listed.len()))
+}
+
+pub(super) fn page(
+    start: &Start,
+    start_us: u64,
+    records: &[Record],
+    diffs: Option<(usize, String)>,
+) -> String {
     let summary = Summary::of(Timeline::new(Path::new(&start.project.0), start_us), records);
     let overlay = escape(&display(&start.overlay));
     let command = escape(&shortened(command_line(&start.command), MAX_COMMAND_LENGTH));
@@ -42,15 +99,16 @@ pub(super) fn page(start: &Start, start_us: u64, records: &[Record]) -> String {
         .map(|text| format!("<p class=bad>{}</p>\n", escape(text)))
         .collect();
     let sections = [
+        ("changed", "Files changed", summary.changed.len(), files(&summary.changed)),
         ("refusals", "Refusals", summary.refusals.len(), refusals(&summary)),
         ("network", "Destinations", summary.destinations.len(), network(&summary)),
-        ("changed", "Files changed", summary.changed.len(), files(&summary.changed)),
         ("processes", "Processes", summary.processes.len(), tree(&summary)),
         ("read", "Files read", summary.read.len(), files(&summary.read)),
     ];
     let mut links = String::new();
     let mut body = String::new();
-    for (id, title, count, content) in sections {
+    let diffs = diffs.map(|(count, html)| ("diffs", "Changes in the overlay", count, html));
+    for (id, title, count, content) in diffs.into_iter().chain(sections) {
         links += &format!("<a href=\"#{id}\"><b>{count}</b>{title}</a>");
         let content = if content.is_empty() { "<p class=dim>None.</p>" } else { &content };
         body += &format!("<h2 id={id}>{title}</h2>\n{content}\n");
@@ -116,7 +174,7 @@ fn network(summary: &Summary) -> String {
         + &folded("Names looked up", summary.lookups.len(), &lookups)
 }
 
-/// The project's files, and then the others, folded.
+/// The project's files, and then git's and the others, folded.
 fn files(files: &BTreeMap<String, Uses>) -> String {
     let (outside, inside): (Vec<_>, Vec<_>) =
         files.iter().partition(|(path, _)| path.starts_with('/'));
@@ -126,7 +184,11 @@ fn files(files: &BTreeMap<String, Uses>) -> String {
         };
         table(["File", "What", "By"], files.iter().map(row))
     };
-    list(&inside) + &folded("Outside the project", outside.len(), &list(&outside))
+    let (gits, inside): (Vec<_>, Vec<_>) =
+        inside.into_iter().partition(|(path, _)| path.split('/').any(|name| name == ".git"));
+    list(&inside)
+        + &folded("Git's own files", gits.len(), &list(&gits))
+        + &folded("Outside the project", outside.len(), &list(&outside))
 }
 
 fn folded(title: &str, count: usize, content: &str) -> String {

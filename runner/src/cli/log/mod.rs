@@ -1,5 +1,6 @@
-//! `usrun log`: what a run did, as a timeline, as JSON or as a page.
+//! `usrun log`: what a run did, by command, as a timeline, as JSON or as a page.
 
+mod commands;
 mod html;
 mod summary;
 mod timeline;
@@ -11,8 +12,9 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use usrun::record::{Event, Record, Topic, microseconds};
 use usrun::text::{self, count, display, inert_json};
-use usrun::{Context, Error, Log, Result, State};
+use usrun::{Context, Error, Log, Overlay, Result, State};
 
+use self::commands::Commands;
 use self::timeline::Timeline;
 use super::args::DisplayOptions;
 use super::output::{DIM, Output, PLAIN, YELLOW};
@@ -52,7 +54,11 @@ pub(super) struct LogOptions {
     #[arg(long)]
     pid: Option<i32>,
 
-    /// Also show forks, clean exits, files read outside the project and refused syscalls
+    /// Only what came after a checkpoint, or a time ago such as 5m
+    #[arg(long, value_name = "POINT", conflicts_with = "list")]
+    since: Option<String>,
+
+    /// List every event, a line each
     #[arg(long)]
     all: bool,
 
@@ -112,6 +118,7 @@ impl LogChoice {
 
 /// The records that the options ask for.
 struct Filter<'a> {
+    since_us: u64,
     topics: &'a [Topic],
     paths: Vec<PathBuf>,
     /// The chosen process and its descendants so far.
@@ -119,7 +126,7 @@ struct Filter<'a> {
 }
 
 impl Filter<'_> {
-    fn passes(&mut self, Record { pid, event, .. }: &Record) -> bool {
+    fn passes(&mut self, Record { time_us, pid, event, .. }: &Record) -> bool {
         if let (Some(family), Some(pid), Event::Fork { parent: Some(parent), .. }) =
             (&mut self.family, pid, event)
             && family.contains(parent)
@@ -134,6 +141,7 @@ impl Filter<'_> {
         let is_below = |path: &Path| self.paths.iter().any(|folder| path.starts_with(folder));
         topic.is_none_or(|topic| {
             is_chosen(topic)
+                && *time_us >= self.since_us
                 && (self.paths.is_empty() || event.paths().into_iter().any(is_below))
                 && self.family.as_ref().is_none_or(|all| pid.is_some_and(|pid| all.contains(&pid)))
         })
@@ -147,7 +155,14 @@ pub(super) fn log(state: &State, options: &LogOptions) -> Result<()> {
     let log = options.choice.find(state)?;
     let mut reader = log.read()?;
     let project = PathBuf::from(&reader.start().project.0);
+    // Its name may have been used again since.
+    let is_its_own =
+        |it: &Overlay| it.project() == project && microseconds(it.created()) <= reader.start_us();
+    let overlay = state.overlay(&reader.start().overlay).ok().filter(is_its_own);
+    let since_us =
+        options.since.as_ref().map_or(Ok(0), |point| time_of(point, overlay.as_ref()))?;
     let mut filter = Filter {
+        since_us,
         topics: &options.only,
         paths: selection::absolute(&options.paths, &project)?,
         family: options.pid.map(|pid| [pid].into()),
@@ -155,13 +170,19 @@ pub(super) fn log(state: &State, options: &LogOptions) -> Result<()> {
     if let Some(target) = &options.html {
         let mut records = reader.records()?;
         records.retain(|record| filter.passes(record));
-        return write_page(target, &html::page(reader.start(), reader.start_us(), &records));
+        let changes = overlay.and_then(|it| selection::changes(&it, options.since.as_deref()).ok());
+        let entries = changes.as_ref().map(|it| (it, selection::entries(it, &filter.paths, false)));
+        let diffs = entries.map(|(changes, entries)| html::diffs(changes, &entries));
+        return write_page(target, &html::page(reader.start(), reader.start_us(), &records, diffs));
     }
 
     let no_pager = options.display.no_pager || options.follow || options.json;
     let mut output = Output::open(DisplayOptions { no_pager, ..options.display }, &project);
     let is_narrowed = !options.only.is_empty() || !options.paths.is_empty();
     let mut timeline = Timeline::new(&project, reader.start_us());
+    let is_by_event =
+        options.all || options.json || options.follow || is_narrowed || options.pid.is_some();
+    let mut commands = (!is_by_event).then(|| Commands::new(&project));
     let mut left_out = 0;
     let mut has_ended = false;
     let is_running = loop {
@@ -169,7 +190,10 @@ pub(super) fn log(state: &State, options: &LogOptions) -> Result<()> {
         for record in reader.records()? {
             timeline.follow(&record);
             has_ended |= record.event == Event::End;
-            if !filter.passes(&record) {
+            let is_wanted = filter.passes(&record);
+            if let Some(commands) = &mut commands {
+                commands.follow(&timeline, &record, is_wanted);
+            } else if !is_wanted {
             } else if options.json {
                 let json = serde_json::to_string(&record).to("write JSON")?;
                 output.line(&[(PLAIN, &inert_json(json))])?;
@@ -185,6 +209,7 @@ pub(super) fn log(state: &State, options: &LogOptions) -> Result<()> {
         output.raw(|out| out.flush())?;
         std::thread::sleep(FOLLOW_INTERVAL);
     };
+    commands.map_or(Ok(()), |commands| commands.write(&mut output, since_us))?;
     if left_out > 0 {
         output.note(
             DIM,
@@ -199,6 +224,23 @@ pub(super) fn log(state: &State, options: &LogOptions) -> Result<()> {
         }
     }
     output.finish()
+}
+
+/// When a checkpoint was taken, or a time ago.
+fn time_of(point: &str, overlay: Option<&Overlay>) -> Result<u64> {
+    let history = overlay.map(Overlay::history).transpose()?.unwrap_or_default();
+    let checkpoint =
+        history.iter().rfind(|it| it.id.to_string() == point || it.name.as_deref() == Some(point));
+    let ago = text::parse_duration(point).ok().filter(|_| point.parse::<u64>().is_err());
+    match (checkpoint, ago) {
+        _ if point == "start" => Ok(0),
+        (Some(checkpoint), _) => Ok(microseconds(checkpoint.time)),
+        (None, Some(ago)) => Ok(SystemTime::now().checked_sub(ago).map_or(0, microseconds)),
+        (None, None) => Err(Error::BadOption(format!(
+            "there is no checkpoint {}; give one from `usrun history`, or a time ago such as 5m",
+            display(point)
+        ))),
+    }
 }
 
 fn write_page(target: &Path, page: &str) -> Result<()> {

@@ -118,6 +118,7 @@ impl<'a> Timeline<'a> {
             Event::Ask { host, port, answer, .. } => {
                 ("ask", format!("{}: {}", place(host, Some(*port)), display(answer)))
             }
+            Event::Allow { rule, .. } => ("allow", display(rule)),
             Event::SshAgent { action, key, host, .. } => {
                 let parts = [Some(action), host.as_ref(), key.as_ref()].into_iter().flatten();
                 ("ssh-agent", parts.map(display).collect::<Vec<_>>().join(" "))
@@ -149,6 +150,11 @@ fn style(event: &Event) -> Style {
         Some(Topic::Refusals) => RED,
         _ => YELLOW,
     }
+}
+
+pub(super) fn clock(time_us: u64) -> String {
+    let time = std::time::UNIX_EPOCH.checked_add(std::time::Duration::from_micros(time_us));
+    time.map(usrun::text::clock_time).unwrap_or_default()
 }
 
 pub(super) fn ending(code: Option<i32>, signal: Option<i32>) -> String {

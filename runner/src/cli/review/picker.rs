@@ -6,17 +6,18 @@ use std::path::{Path, PathBuf};
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use usrun::changes::{GitCommit, LineKind, Style};
-use usrun::text::{count, escape_content};
-use usrun::{Change, Changes};
+use usrun::text::{clock_time, count, escape_content};
+use usrun::{Change, Changes, Checkpoint};
 
 use crate::cli::describe::{self, Group};
+use crate::cli::history;
 
 /// The most lines that the right pane holds; `usrun diff` has no limit.
 const MOST_LINES: usize = 20_000;
 const LONGEST_LINE: usize = 2000;
 const SIDEWAYS_STEP: u16 = 16;
 
-/// A line of the list: one change, a fold, or one of the guest's commits.
+/// A line of the list: one change, a fold, one of the guest's commits, or a checkpoint.
 pub(super) struct Item<'a> {
     pub(super) letter: &'static str,
     pub(super) title: String,
@@ -30,6 +31,8 @@ enum Content<'a> {
     Fold(Group<'a>),
     /// It is picked along with the fold that is this many lines above it.
     Commit(&'a GitCommit, usize),
+    /// A line of the timeline, which cannot be picked.
+    Checkpoint(&'a Checkpoint),
 }
 
 impl<'a> Item<'a> {
@@ -37,12 +40,16 @@ impl<'a> Item<'a> {
         match &self.content {
             Content::One(change) => std::slice::from_ref(change),
             Content::Fold(group) => &group.changes,
-            Content::Commit(..) => &[],
+            Content::Commit(..) | Content::Checkpoint(_) => &[],
         }
     }
 
     fn is_picked_by_default(&self) -> bool {
-        self.changes().iter().all(|change| change.hold.is_none())
+        !self.is_checkpoint() && self.changes().iter().all(|change| change.hold.is_none())
+    }
+
+    pub(super) fn is_checkpoint(&self) -> bool {
+        matches!(self.content, Content::Checkpoint(_))
     }
 }
 
@@ -67,7 +74,7 @@ pub(super) struct Picker<'a> {
 
 impl<'a> Picker<'a> {
     /// Starts with what a plain commit would take. `None` if there are no changes.
-    pub(super) fn new(changes: &'a Changes) -> Option<Picker<'a>> {
+    pub(super) fn new(changes: &'a Changes, history: &'a [Checkpoint]) -> Option<Picker<'a>> {
         let entries = changes.entries();
         let single = entries.iter().filter(|entry| entry.fold.is_none()).map(|entry| Item {
             letter: describe::letter(entry.change),
@@ -100,6 +107,18 @@ impl<'a> Picker<'a> {
         let mut items: Vec<Item> = single.chain(folded).collect();
         items.iter_mut().for_each(|item| item.is_picked = item.is_picked_by_default());
         items.first()?;
+        items.extend(history.iter().rev().map(|checkpoint| Item {
+            letter: "@",
+            title: format!(
+                "{} {} {}",
+                checkpoint.id,
+                clock_time(checkpoint.time),
+                history::title(checkpoint)
+            ),
+            warning: None,
+            is_picked: false,
+            content: Content::Checkpoint(checkpoint),
+        }));
         let mut picker = Picker {
             changes,
             items,
@@ -215,6 +234,21 @@ impl<'a> Picker<'a> {
                 }
                 Err(error) => detail.push((LineKind::Removed, inert(error.to_string().as_bytes()))),
             },
+            Content::Checkpoint(checkpoint) => {
+                let way = format!(
+                    "{}; `usrun rewind --to {}` comes back here",
+                    history::changes(checkpoint),
+                    checkpoint.id
+                );
+                detail.push((LineKind::Header, way));
+                detail.extend(
+                    checkpoint
+                        .commands
+                        .iter()
+                        .map(|it| (LineKind::Hunk, format!("$ {}", inert(it.as_bytes())))),
+                );
+                detail.extend(checkpoint.paths.iter().map(|path| (LineKind::Other, inert(path))));
+            }
             Content::Fold(group) => {
                 let mut members = group.changes.clone();
                 members.sort_by_key(|change| change.mark.is_none());

@@ -28,9 +28,10 @@ pub(super) fn draw(frame: &mut Frame, picker: &mut Picker, overlay: &str) {
 
 fn draw_list(frame: &mut Frame, area: Rect, picker: &Picker, overlay: &str) {
     let picked = picker.items.iter().filter(|item| item.is_picked).count();
+    let all = picker.items.iter().filter(|item| !item.is_checkpoint()).count();
     let block = Block::bordered()
         .title(format!(" {overlay} ").bold())
-        .title_bottom(format!(" {picked} of {} picked ", picker.items.len()));
+        .title_bottom(format!(" {picked} of {all} picked "));
     let inner = block.inner(area);
     let height = usize::from(inner.height);
     let first =
@@ -47,17 +48,23 @@ fn list_line(item: &Item, width: usize) -> Line<'static> {
         "A" => item.letter.green(),
         "D" => item.letter.red(),
         "R" => item.letter.cyan(),
-        "+" => item.letter.dim(),
+        "+" | "@" => item.letter.dim(),
         _ => item.letter.yellow(),
     };
     let (tick, alarm) = (
-        if item.is_picked { "[x] " } else { "[ ] " },
+        if item.is_checkpoint() {
+            "    "
+        } else if item.is_picked {
+            "[x] "
+        } else {
+            "[ ] "
+        },
         if item.warning.is_some() { "!" } else { " " },
     );
     // A path's end says more than its start.
     let excess = (item.title.chars().count() + tick.len() + 2).saturating_sub(width);
     let title = match excess {
-        1.. if item.letter != "+" => {
+        1.. if !matches!(item.letter, "+" | "@") => {
             std::iter::once('…').chain(item.title.chars().skip(excess + 1)).collect()
         }
         _ => item.title.clone(),

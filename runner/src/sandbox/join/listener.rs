@@ -15,8 +15,9 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFl
 use sentry::Channel;
 use sentry::protocol::{Event, Request};
 
-use super::{CommandDefaults, JOIN_TIMEOUT, SOCKET_NAME, VERSION, socket_at};
-use crate::sandbox::Control;
+use super::{
+    CommandDefaults, JOIN_TIMEOUT, Parts, Purpose, SOCKET_NAME, VERSION, receive, socket_at,
+};
 use crate::threads;
 
 const MAX_JOINED: usize = 256;
@@ -33,7 +34,7 @@ pub(in crate::sandbox) struct JoinListener {
 type Client = (Arc<UnixStream>, JoinHandle<()>);
 
 struct Shared {
-    control: Arc<Control>,
+    parts: Parts,
     defaults: CommandDefaults,
 }
 
@@ -41,7 +42,7 @@ impl JoinListener {
     /// Listens in the folder of an overlay whose lock is held.
     pub(in crate::sandbox) fn open(
         folder: &Path,
-        control: Arc<Control>,
+        parts: Parts,
         defaults: CommandDefaults,
     ) -> io::Result<JoinListener> {
         let path = folder.join(SOCKET_NAME);
@@ -51,7 +52,7 @@ impl JoinListener {
             rustix::net::bind(socket, address).and_then(|()| rustix::net::listen(socket, BACKLOG))
         })?);
         let shared = Arc::clone(&listener);
-        let sandbox = Arc::new(Shared { control, defaults });
+        let sandbox = Arc::new(Shared { parts, defaults });
         let acceptor = threads::spawn("join listener", move || accept_all(&shared, &sandbox))?;
         Ok(JoinListener { path, listener, acceptor: Some(acceptor) })
     }
@@ -117,9 +118,13 @@ fn serve_client(caller: &OwnedFd, sandbox: &Arc<Shared>) -> io::Result<Client> {
 }
 
 /// Starts one command, and passes its signals in and its events out.
-fn serve(stream: &UnixStream, Shared { control, defaults }: &Shared) -> io::Result<()> {
+fn serve(stream: &UnixStream, Shared { parts, defaults }: &Shared) -> io::Result<()> {
     Channel::<_, ()>::new(stream.try_clone()?).send(&VERSION, &[])?;
     Channel::<_, ()>::new(stream.try_clone()?).send(defaults, &[])?;
+    if let Purpose::Orders = receive(stream)? {
+        return parts.serve(stream);
+    }
+    let control = &parts.control;
     let channel = Channel::<Event, Request>::new(stream.try_clone()?);
     let Some((Request::Spawn(their_id, command), stdio)) = channel.receive()? else {
         return Ok(());

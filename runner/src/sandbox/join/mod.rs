@@ -2,12 +2,13 @@
 //!
 //! That process has a [`JoinListener`] in the overlay's folder. It hands each client a stream,
 //! sends its version and the [`CommandDefaults`] on it, and then relays between the client and the
-//! sentry for one command.
+//! sentry for one command, or carries out its [`Order`]s.
 //!
 //! The listener is a SOCK_SEQPACKET socket, and the gateway dials only streams. So no guest reaches
 //! it, whatever `--show` and `--allow-socket` say.
 
 mod listener;
+mod orders;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -29,6 +30,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::listener::JoinListener;
+pub(super) use self::orders::Parts;
+pub(crate) use self::orders::{Order, Remote, Reply};
 use super::{Command, Control, Process};
 use crate::error::{Context, Error, Result};
 use crate::overlay::Overlay;
@@ -49,6 +52,13 @@ pub(super) struct CommandDefaults {
     pub(super) folder: OsString,
 }
 
+/// What a client has come for.
+#[derive(Serialize, Deserialize)]
+enum Purpose {
+    Command,
+    Orders,
+}
+
 impl Overlay {
     /// Starts `command` in the sandbox that is using this overlay: any run of the command line, or
     /// one that was made [`joinable`](super::Builder::joinable). The command has that sandbox's
@@ -57,6 +67,16 @@ impl Overlay {
     ///
     /// This blocks until the other process has answered, for ten seconds at most.
     pub fn join(&self, command: Command) -> Result<Process> {
+        let (stream, CommandDefaults { variables, folder }) = self.connect(&Purpose::Command)?;
+        let control = Control::of_joined(stream).to("start a thread")?;
+        Process::start(control, command, &variables, Path::new(&folder))
+    }
+
+    pub(crate) fn remote(&self) -> Result<Remote> {
+        Ok(Remote(Channel::new(self.connect(&Purpose::Orders)?.0)))
+    }
+
+    fn connect(&self, purpose: &Purpose) -> Result<(UnixStream, CommandDefaults)> {
         let refuse = |problem: &str| Error::NotJoinable {
             name: self.name().to_owned(),
             problem: problem.to_owned(),
@@ -86,10 +106,13 @@ impl Overlay {
         if version != VERSION {
             return Err(refuse(&format!("usrun {} runs it; join with that one", display(version))));
         }
-        let CommandDefaults { variables, folder } = receive(&stream).map_err(explain)?;
+        let defaults = receive(&stream).map_err(explain)?;
         stream.set_read_timeout(None).map_err(explain)?;
-        let control = Control::of_joined(stream).to("start a thread")?;
-        Process::start(control, command, &variables, Path::new(&folder))
+        stream
+            .try_clone()
+            .and_then(|it| Channel::<_, ()>::new(it).send(purpose, &[]))
+            .map_err(explain)?;
+        Ok((stream, defaults))
     }
 }
 
