@@ -165,6 +165,11 @@ impl Lower {
         Lower { owners: Owners(None), ..self }
     }
 
+    /// Closes the held folder descriptors, for a reader that is idle most of the time.
+    pub fn close_folders(&self) {
+        self.held.take_all();
+    }
+
     pub fn folder_at(&self, path: &[u8]) -> Arc<HostFolder> {
         let LastFolder { folder, mut scopes } = std::mem::take(&mut *self.last_folder.lock());
         let last_path = folder.as_ref().map_or(&[][..], |last| &last.path);

@@ -51,7 +51,7 @@ fn copy_store(snapshot: &Snapshot, contents: &Contents, new_store: &Path) -> Res
 /// edits to those show when the overlay is resumed.
 pub fn compact(store: &Path, view: &vfs::View, launcher: Option<Arc<dyn Launcher>>) -> Result<()> {
     let mut overlay = Overlay::open(store, view)?.with_launcher(launcher);
-    let released = overlay.thaw_repositories()?
+    let released = overlay.thaw_repositories(store)?
         | overlay.freeze_packed_refs()?
         | release_unchanged(&mut overlay)?;
     let (shorter, length) = (overlay.snapshot.to_journal(), overlay.snapshot.length);

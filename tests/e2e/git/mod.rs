@@ -10,6 +10,7 @@ mod merging;
 pub(crate) mod model;
 mod released;
 mod review;
+mod rewind;
 mod scribbles;
 mod undo;
 

@@ -51,7 +51,12 @@ fn open_overlay(host: &Host, [start, guest]: [&str; 2], user: &str, is_resumed: 
         assert_eq!(host.agent("t", "git commit -qm b; git log --format=%s | xargs"), "b a first\n");
     }
     host.usrun(&["checkpoint", "t", "-m", "old"]).exits(0);
-    host.usrun(&["rewind", "t", "--to", "start"]).exits(0);
+    let rewound = host.usrun(&["rewind", "t", "--to", "start"]);
+    if user.is_empty() {
+        rewound.exits(0);
+    } else {
+        rewound.exits(125).says("your repository has changed");
+    }
     host.usrun(&["rewind", "t", "--to", "old"]).exits(0);
     let before = host.describe();
     host.land("t").exits(0);

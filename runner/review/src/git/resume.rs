@@ -1,5 +1,7 @@
 //! Settling, between two runs, which repositories follow the host and which stay the guest's.
 
+use std::path::Path;
+
 use vfs::Time;
 use vfs::bytes_path::{as_bytes, as_path, below, join, names};
 use vfs::store::Context;
@@ -11,7 +13,7 @@ use super::frozen_group;
 use super::inspect::Reader;
 use super::tree::Item;
 use crate::guest_file::Data;
-use crate::{Overlay, Result, files};
+use crate::{Overlay, Result, files, history};
 
 impl Overlay {
     /// When the guest packed the refs of a repository that is not frozen, as the first release let
@@ -53,7 +55,7 @@ impl Overlay {
 
     /// Makes each repository in which the guest has changed nothing follow the host's again, and
     /// returns whether there was one.
-    pub(crate) fn thaw_repositories(&mut self) -> Result<bool> {
+    pub(crate) fn thaw_repositories(&mut self, store: &Path) -> Result<bool> {
         let members = frozen_group().members;
         let frozen = self.snapshot.frozen.groups();
         let mut candidates: Vec<Vec<u8>> = frozen.map(|(folder, _)| folder.to_vec()).collect();
@@ -97,6 +99,7 @@ impl Overlay {
                 && !kept.iter().any(|name| members.contains(name) || **name == *b"objects")
                 && reader.read(found).is_ok_and(is_idle)
                 && let Some(folder) = found.folder.as_ref().filter(|it| it.is_at(&found.git_dir))
+                && history::release_repository(store, &self.view, &found.git_dir)?
             {
                 idle.push((found.git_dir.clone(), folder.node, kept));
             }

@@ -3,6 +3,7 @@
 //! A checkpoint records the paths of the project that changed since the one before. It holds no
 //! data: the store saves a file's [version](vfs::store::versions) when that is about to change.
 
+mod git;
 mod log;
 mod thinning;
 mod tree;
@@ -24,6 +25,7 @@ use vfs::store::versions::{self, Epoch, Version};
 use vfs::store::{Context, StoreError};
 use vfs::{Kind, Restored, Step, Vfs, View, host};
 
+pub(crate) use self::git::release_repository;
 pub use self::log::Checkpoint;
 use self::log::Log;
 use self::tree::{Delta, Difference, Entry, Sources};
@@ -256,6 +258,7 @@ impl History {
             sum_up(&mut checkpoint, &differences, &self.roots);
             self.log.append(checkpoint, delta)?;
         }
+        self.lower.0.close_folders();
         self.thin().map(|()| is_due)
     }
 
@@ -287,6 +290,7 @@ impl History {
             |path: &[u8]| paths.iter().any(|named| named.starts_with(as_path(path)));
         let (mut steps, mut count) = (Vec::new(), 0);
         let differences = sources.compare(&now, &then);
+        self.check_git_base(differences.iter().filter(|it| is_named(&it.path)))?;
         let copied = self.above_linked(&differences);
         for Difference { path, old, new, .. } in differences {
             let is_folder = |file: &Option<Restored>| {
