@@ -138,7 +138,7 @@ impl<'a> Copier<'a> {
             return Err(Errno::ENOENT);
         }
         for name in host::xattr_names(source.as_fd())? {
-            if name.starts_with(b"user.")
+            if (name.starts_with(b"user.") || name.starts_with(b"system.posix_acl_"))
                 && let Ok(value) = host::get_xattr(source.as_fd(), &name)
             {
                 file.xattrs.insert(name.into(), value.into());

@@ -61,7 +61,7 @@ pub struct FrozenFile {
     pub target: Option<Box<[u8]>>,
     /// A regular file's data, unless it could not be read.
     pub content: Option<Number>,
-    /// Its `user.*` attributes.
+    /// Its `user.*` attributes and ACLs.
     pub xattrs: BTreeMap<Box<[u8]>, Box<[u8]>>,
 }
 
