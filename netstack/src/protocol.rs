@@ -104,4 +104,9 @@ pub enum FromGateway {
         /// The guest's port.
         port: u16,
     },
+    /// The same from the runner itself, which is sent one byte first if the port takes it.
+    Connect {
+        /// The guest's port.
+        port: u16,
+    },
 }

@@ -9,6 +9,7 @@
 //! | Apply the user's policy files and profiles | [`Policy`], [`Spec`] |
 //! | Run a command, feed it, read it and signal it | [`Command`], [`Sandbox::spawn`], [`Process`] |
 //! | Read and write files as commands see them | [`files`] |
+//! | Reach a port inside | [`Sandbox::connect`] |
 //! | Run a command in another process's sandbox | [`Overlay::join`] |
 //! | Follow what commands do and are refused | [`Sandbox::events`], [`Builder::ask`] |
 //! | Read the changes, also while it runs | [`Overlay::changes`], [`Changes`] |
@@ -103,7 +104,7 @@ pub use review::{
 };
 pub use sandbox::{
     Builder, Command, Exit, Explanation, Output, Paused, Process, ProcessEvent, Sandbox, Stopped,
-    files,
+    User, files,
 };
 pub use spec::{Setting, Spec};
 pub use state::State;

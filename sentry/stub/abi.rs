@@ -36,11 +36,15 @@ pub const RUN_SCRIPT: u64 = 3;
 pub const READ_FILE: u64 = 1;
 /// Copy descriptor 0 to a regular file.
 pub const WRITE_FILE: u64 = 2;
-/// Copy a folder's entries to descriptor 1.
+/// Describe a folder's entries on descriptor 1.
 pub const LIST_FOLDER: u64 = 3;
 /// Remove a file or an empty folder.
 #[cfg_attr(usrun_stub, allow(dead_code))]
 pub const REMOVE: u64 = 4;
+/// Describe all below a folder on descriptor 1, with the contents.
+pub const PACK_FOLDER: u64 = 5;
+/// Make in a folder what descriptor 0 describes.
+pub const UNPACK_FOLDER: u64 = 6;
 /// Leave a written file's mode as it is.
 pub const SAME_MODE: u64 = u64::MAX;
 

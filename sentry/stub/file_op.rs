@@ -5,31 +5,27 @@
 
 use crate::abi::{self, Launch};
 use crate::sys::{self, *};
+use crate::tree_op;
 
 const O_CREATE_TO_WRITE: u64 = 0o1101;
 /// O_NOCTTY and O_NONBLOCK: a terminal or a FIFO is turned down, not waited for.
-const O_NO_WAITING: u64 = 0o4400;
-const ENOENT: i64 = 2;
+pub const O_NO_WAITING: u64 = 0o4400;
+pub const ENOENT: i64 = 2;
 const EISDIR: i64 = 21;
-const EINVAL: i64 = 22;
-const BUFFER_SIZE: u64 = 64 << 10;
+pub const EINVAL: i64 = 22;
+pub const BUFFER_SIZE: u64 = 64 << 10;
 
 pub unsafe fn run(launch: &Launch) -> ! {
     let (path, buffer) = (launch.path, sys::allocate(BUFFER_SIZE));
     match launch.file_op {
-        abi::READ_FILE => {
-            copy(READ, regular(syscall!(OPEN, path, O_NO_WAITING), buffer), 1, buffer)
-        }
-        abi::LIST_FOLDER => copy(GETDENTS64, check(syscall!(OPEN, path, O_DIRECTORY)), 1, buffer),
+        abi::READ_FILE => copy(regular(syscall!(OPEN, path, O_NO_WAITING), buffer), 1, buffer),
+        abi::LIST_FOLDER => tree_op::describe(path, false, buffer),
+        abi::PACK_FOLDER => tree_op::describe(path, true, buffer),
+        abi::UNPACK_FOLDER => tree_op::unpack(path, buffer),
         abi::WRITE_FILE => {
             let create = || syscall!(OPEN, path, O_CREATE_TO_WRITE | O_NO_WAITING, 0o666);
-            let mut opened = create();
-            if opened == -ENOENT {
-                make_folders_above(path as *mut u8);
-                opened = create();
-            }
-            let file = regular(opened, buffer);
-            copy(READ, 0, file, buffer);
+            let file = regular(with_folders_above(path, create), buffer);
+            copy(0, file, buffer);
             if launch.mode != abi::SAME_MODE {
                 check(syscall!(FCHMOD, file, launch.mode));
             }
@@ -42,7 +38,7 @@ pub unsafe fn run(launch: &Launch) -> ! {
     sys::exit(0)
 }
 
-unsafe fn check(result: i64) -> u64 {
+pub unsafe fn check(result: i64) -> u64 {
     if result < 0 { sys::exit(result.unsigned_abs()) } else { result.cast_unsigned() }
 }
 
@@ -55,22 +51,26 @@ unsafe fn regular(opened: i64, buffer: u64) -> u64 {
     }
 }
 
-/// `read` is the syscall that fills the buffer.
-unsafe fn copy(read: u64, from: u64, to: u64, buffer: u64) {
-    loop {
-        let (mut done, length) = (0, check(syscall!(read, from, buffer, BUFFER_SIZE)));
-        if length == 0 {
-            return;
-        }
-        while done < length {
-            done += check(syscall!(WRITE, to, buffer + done, length - done));
-        }
+unsafe fn copy(from: u64, to: u64, buffer: u64) {
+    while let length @ 1.. = check(syscall!(READ, from, buffer, BUFFER_SIZE)) {
+        write_all(to, buffer, length);
     }
 }
 
-/// A failure shows when the file is opened.
-unsafe fn make_folders_above(path: *mut u8) {
-    let mut end = path.add(1);
+pub unsafe fn write_all(to: u64, buffer: u64, length: u64) {
+    let mut done = 0;
+    while done < length {
+        done += check(syscall!(WRITE, to, buffer + done, length - done));
+    }
+}
+
+/// If `call` misses a folder above `path`, makes those and calls it again.
+pub unsafe fn with_folders_above(path: u64, call: impl Fn() -> i64) -> i64 {
+    let result = call();
+    if result != -ENOENT {
+        return result;
+    }
+    let mut end = (path + 1) as *mut u8;
     while *end != 0 {
         if *end == b'/' {
             *end = 0;
@@ -79,4 +79,5 @@ unsafe fn make_folders_above(path: *mut u8) {
         }
         end = end.add(1);
     }
+    call()
 }

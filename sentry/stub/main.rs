@@ -14,8 +14,10 @@ mod abi;
 #[cfg_attr(target_arch = "x86_64", path = "../src/arch/x86_64/stub.rs")]
 mod arch;
 mod file_op;
+mod file_record;
 mod init;
 mod load;
+mod tree_op;
 
 use core::mem::MaybeUninit;
 

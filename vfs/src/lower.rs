@@ -276,6 +276,10 @@ impl Lower {
             _ if real_folder.is_none() && self.view.must_exist(&scope) => Some(invented(0o755)),
             // Some filesystems count no links, and to the tree a count of zero means removed.
             Appearance::Shown => real.map(|real| Stat { nlink: real.nlink.max(1), ..real }),
+            // Root may start commands as other users, who must reach what is shown too.
+            Appearance::Passage if self.owners.0.is_some() => {
+                real_folder.map(|real| Stat { mode: real.mode | 0o011, ..real })
+            }
             Appearance::Passage | Appearance::Absent => real_folder,
         };
         Ok(seen.map(|stat| self.owners.to_guest(stat)))

@@ -191,7 +191,10 @@ impl Stack {
             FromGateway::Connected { id, site } => (id, Ok(site)),
             FromGateway::Failed { id, errno } => (id, Err(Errno::from_raw(errno))),
             FromGateway::Inbound { port } => {
-                return fd.into_iter().for_each(|fd| self.on_inbound(port, fd));
+                return fd.into_iter().for_each(|fd| self.on_inbound(port, fd, false));
+            }
+            FromGateway::Connect { port } => {
+                return fd.into_iter().for_each(|fd| self.on_inbound(port, fd, true));
             }
         };
         // The kernel drops a descriptor in transit only when this process is at its limit of open

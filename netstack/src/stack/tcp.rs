@@ -158,7 +158,7 @@ impl Stack {
 
     /// Takes in a connection to a published port. Servers for development often listen on the
     /// loopback alone, so each of the guest's addresses is tried.
-    pub(super) fn on_inbound(&mut self, port: u16, fd: OwnedFd) {
+    pub(super) fn on_inbound(&mut self, port: u16, fd: OwnedFd, confirms: bool) {
         let addresses =
             INTERFACES.iter().flat_map(|i| [IpAddr::from(i.v4.addr()), i.v6.addr().into()]);
         let source_port = self.ports.free_port(Transport::Tcp).unwrap_or(u16::MAX);
@@ -170,6 +170,9 @@ impl Stack {
                 && self.write_token(listener)
                 && let Ok(id) = self.make_accepted(listener, client, server)
             {
+                if confirms {
+                    _ = crate::host::send(&fd, &[0]);
+                }
                 if self
                     .establish(
                         [Endpoint::Host(fd, None, None), Endpoint::Guest(id)],

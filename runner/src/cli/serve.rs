@@ -25,13 +25,19 @@ pub(super) struct ServeOptions {
     /// Be the worker of this tenant, for the server that started this process
     #[arg(long, hide = true, exclusive = true)]
     worker: Option<String>,
+
+    /// Serve only the SDK that started this process, until its input closes
+    #[arg(long, hide = true, exclusive = true)]
+    private: bool,
 }
 
 pub(super) fn serve(options: ServeOptions) -> Result<()> {
     match options.config.zip(options.listen) {
         Some((config, address)) => {
-            Server::configure(&config, options.url.as_deref())?.run(&address, |line| say!("{line}"))
+            let server = Server::configure(&config, options.url.as_deref())?;
+            server.run(&address, |line| say!("{line}"), std::future::pending::<()>())
         }
+        None if options.private => server::serve_privately(),
         None => server::run_worker(),
     }
 }

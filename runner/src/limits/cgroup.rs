@@ -137,10 +137,9 @@ impl Cgroup {
         admit(init.to_string()).and(admit(sentry.to_string())).at("move the sandbox into", &self.0)
     }
 
-    pub(crate) fn has_killed(&self) -> bool {
-        read(&self.0, "memory.events")
-            .lines()
-            .any(|line| line.starts_with("oom_kill ") && line != "oom_kill 0")
+    pub(crate) fn kills(&self) -> u64 {
+        let events = read(&self.0, "memory.events");
+        events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
     }
 }
 

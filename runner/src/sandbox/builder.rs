@@ -61,6 +61,7 @@ pub struct Builder {
     is_anonymous: bool,
     is_joinable: bool,
     takes_checkpoints: bool,
+    project_link: Option<String>,
     strace: Option<(Strace, TraceSink)>,
     sentry: Option<PathBuf>,
     asker: Option<ask::Handler>,
@@ -161,6 +162,12 @@ impl Builder {
     /// those set here, a standard `PATH`, and a `HOME` that starts empty and is never committed.
     pub fn anonymous(mut self) -> Self {
         self.is_anonymous = true;
+        self
+    }
+
+    /// Gives commands a symlink to the project at this absolute `path`, unless a file is there.
+    pub fn link_project(mut self, path: impl Into<String>) -> Self {
+        self.project_link = Some(path.into());
         self
     }
 
@@ -322,6 +329,9 @@ impl Builder {
         files.extend(ssh_agent.as_ref().map(SshAgent::hosts_file));
         let config = Config {
             files,
+            links: Vec::from_iter(
+                self.project_link.take().zip(view.project.to_str().map(Into::into)),
+            ),
             notice: notice::text(&view, &shown, &self.spec, questions.is_some()),
             store: overlay.store().into(),
             view,

@@ -12,6 +12,7 @@ use sentry::protocol;
 use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe;
 
+use super::User;
 use crate::error::{Context, Error, Result};
 use crate::text::display;
 
@@ -33,6 +34,7 @@ pub(super) struct Settings {
     umask: u32,
     ignored_signals: u64,
     pub(super) file_op: Option<protocol::FileOp>,
+    user: Option<protocol::UserIds>,
 }
 
 #[derive(Debug, Default)]
@@ -65,6 +67,7 @@ impl Command {
             umask: 0o022,
             ignored_signals: 0,
             file_op: None,
+            user: None,
         };
         Command { settings, stdio: Default::default() }
     }
@@ -85,6 +88,14 @@ impl Command {
     /// working folder.
     pub fn working_folder(mut self, folder: impl Into<PathBuf>) -> Command {
         self.settings.working_folder = Some(folder.into().into());
+        self
+    }
+
+    /// Runs it as `user`, in a sandbox whose commands are otherwise [root](super::Builder::root).
+    /// It sets no variable.
+    pub fn user(mut self, user: &User) -> Command {
+        let User { uid, gid, ref groups, .. } = *user;
+        self.settings.user = Some(protocol::UserIds { uid, gid, groups: groups.clone() });
         self
     }
 
@@ -214,6 +225,7 @@ impl Settings {
             umask: self.umask,
             ignored_signals: self.ignored_signals,
             file_op: self.file_op,
+            user: self.user,
             terminal: (0..).zip(stdio).find(|(_, fd)| fd.is_terminal()).map(|(number, _)| number),
         }
     }

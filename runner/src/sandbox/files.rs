@@ -6,20 +6,21 @@
 //! [`Sandbox::read_file`] and its neighbours hold the content in memory. To stream it, spawn a
 //! [`Command::file_op`].
 
+mod archive;
+mod record;
+
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use sentry::protocol;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 
+pub use self::archive::{packed_to_tar, tar_to_packed};
+use self::record::Record;
 use super::{Command, Exit, Process, Sandbox};
 use crate::error::{Context, Error, Result};
-
-/// The length of a `linux_dirent64` up to its name.
-const DIRENT_HEAD: usize = 19;
-const NAME_MAX: usize = 255;
 
 /// What a [`Command::file_op`] does with its path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +37,12 @@ pub enum FileOp {
     Remove,
     /// Lists a folder on standard output, for [`Process::read_listing`].
     List,
+    /// Writes all that is below a folder to standard output, for [`packed_to_tar`]. ESTALE means
+    /// that a file shrank meanwhile, and ELOOP that folders lie more than 256 deep.
+    Pack,
+    /// Makes in a folder, which is made if need be, the files that [`tar_to_packed`] has put on
+    /// standard input. If one fails, its path is written to standard output.
+    Unpack,
 }
 
 /// The entries of a folder.
@@ -56,6 +63,14 @@ pub struct Entry {
     pub name: OsString,
     /// What it is.
     pub kind: EntryKind,
+    /// Its size in bytes. This and what follows is zero in a folder that cannot be searched.
+    pub size: u64,
+    /// Its permissions.
+    pub mode: u32,
+    /// When its content last changed.
+    pub modified: SystemTime,
+    /// Where it leads, if it is a symlink.
+    pub target: Option<PathBuf>,
 }
 
 /// What an [`Entry`] is.
@@ -72,12 +87,15 @@ impl Command {
     /// A command that does `op` on `path`, with its standard output piped. Its exit status is 0,
     /// or the errno of its failure: EINVAL if the path is no regular file.
     pub fn file_op(op: FileOp, path: impl AsRef<Path>) -> Command {
-        let mut command = Command::new([path.as_ref()]).pipe_stdout();
+        let path = if op == FileOp::Unpack { &path.as_ref().join("") } else { path.as_ref() };
+        let mut command = Command::new([path]).pipe_stdout();
         command.settings.file_op = Some(match op {
             FileOp::Read => protocol::FileOp::Read,
             FileOp::Write { mode } => protocol::FileOp::Write { mode },
             FileOp::Remove => protocol::FileOp::Remove,
             FileOp::List => protocol::FileOp::List,
+            FileOp::Pack => protocol::FileOp::Pack,
+            FileOp::Unpack => protocol::FileOp::Unpack,
         });
         command
     }
@@ -90,13 +108,12 @@ impl Process {
         let mut listing = Listing::default();
         let Some(mut output) = self.stdout.take().map(BufReader::new) else { return Ok(listing) };
         loop {
-            let entry = match read_entry(&mut output).await {
-                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break,
-                entry => entry.to("read from the sandbox")?,
+            let entry = match Record::read_async(&mut output).await {
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => None,
+                record => record.to("read from the sandbox")?.map(Record::into_entry),
             };
-            if entry.name == "." || entry.name == ".." {
-                continue;
-            } else if listing.entries.len() == limit {
+            let Some(entry) = entry else { break };
+            if listing.entries.len() == limit {
                 listing.is_cut = true;
                 break;
             }
@@ -105,24 +122,6 @@ impl Process {
         listing.entries.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(listing)
     }
-}
-
-/// Reads one `linux_dirent64`, which another guest process may have forged.
-async fn read_entry(from: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Entry> {
-    let mut head = [0; DIRENT_HEAD];
-    from.read_exact(&mut head).await?;
-    let [.., low, high, kind] = head;
-    let mut name = vec![0; usize::from(u16::from_ne_bytes([low, high])).saturating_sub(head.len())];
-    from.read_exact(&mut name).await?;
-    name.truncate(memchr::memchr(0, &name).unwrap_or(name.len()).min(NAME_MAX));
-    name.shrink_to_fit();
-    let kind = match kind {
-        libc::DT_REG => EntryKind::File,
-        libc::DT_DIR => EntryKind::Directory,
-        libc::DT_LNK => EntryKind::Symlink,
-        _ => EntryKind::Other,
-    };
-    Ok(Entry { name: OsString::from_vec(name), kind })
 }
 
 impl Sandbox {

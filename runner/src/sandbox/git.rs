@@ -104,6 +104,7 @@ impl GitLauncher {
             net: uplink.config(),
             notice: String::new(),
             files: Vec::new(),
+            links: Vec::new(),
             strace: Strace::Off,
             limits,
         };
@@ -173,6 +174,7 @@ impl review::Sandbox for GitSandbox {
             ignored_signals: 0,
             terminal: None,
             file_op: None,
+            user: None,
         };
         let control = &self.link.control;
         let (id, mut events) = control.add_command().map_err(io::Error::other)?;

@@ -37,6 +37,8 @@ pub(crate) struct Control {
     routes: Mutex<Routes>,
     /// The limits that the sentry has reported.
     pub(super) reached: Mutex<Vec<Limit>>,
+    /// How often each has killed.
+    pub(super) kills: Mutex<Vec<(crate::Limit, u64)>>,
     /// The sentry's process id, unless this stands for a sandbox of another process.
     pub(super) sentry: OnceLock<u32>,
     /// Set before the first command starts.
@@ -65,6 +67,7 @@ impl Control {
             channel,
             routes: Mutex::new(routes),
             reached,
+            kills: Mutex::default(),
             sentry,
             recorder,
             vault,
@@ -191,6 +194,13 @@ impl Control {
                     let mut reached = self.reached.lock();
                     reached.retain(|&known| known != limit);
                     reached.push(limit);
+                }
+                Event::Killed(limit) => {
+                    let mut kills = self.kills.lock();
+                    match kills.iter_mut().find(|(known, _)| *known == limit.into()) {
+                        Some((_, count)) => *count += 1,
+                        None => kills.push((limit.into(), 1)),
+                    }
                 }
                 Event::Open(wanted) => {
                     let parts = self.broker.get().zip(self.sentry.get());

@@ -11,8 +11,10 @@ mod git;
 mod join;
 mod link;
 mod notice;
+mod port;
 mod process;
 mod running;
+mod user;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -29,6 +31,7 @@ use self::link::Link;
 pub use self::process::{Exit, Output, Process, ProcessEvent};
 pub use self::running::Paused;
 pub(crate) use self::running::remove_copies;
+pub use self::user::User;
 use crate::audit::{Events, Log, Recorder};
 use crate::error::{Error, Result};
 use crate::limits::Limit;
@@ -144,7 +147,7 @@ impl Sandbox {
     /// The limits that it has reached so far.
     pub fn limits_reached(&self) -> Vec<Limit> {
         let by_cgroup =
-            self.cgroup.as_ref().is_some_and(Cgroup::has_killed).then_some(Limit::Memory);
+            (self.cgroup.as_ref().map_or(0, Cgroup::kills) > 0).then_some(Limit::Memory);
         self.link
             .control
             .reached
@@ -153,6 +156,14 @@ impl Sandbox {
             .map(|&limit| limit.into())
             .chain(by_cgroup)
             .collect()
+    }
+
+    /// A count that rises whenever `limit` kills processes, before their ends are reported.
+    pub fn kills(&self, limit: Limit) -> u64 {
+        let cgroup = self.cgroup.as_ref().filter(|_| limit == Limit::Memory);
+        let kills = self.link.control.kills.lock();
+        let counted = kills.iter().find(|(known, _)| limit == *known);
+        counted.map_or(0, |(_, count)| *count) + cgroup.map_or(0, Cgroup::kills)
     }
 
     /// Whether its sentry has died.

@@ -12,6 +12,7 @@ use hyper::body::Incoming;
 use hyper::service::Service;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::sync::oneshot;
 use tokio::time::{Sleep, sleep, timeout};
 
 /// How long a handshake, a request's head or the next piece of its body may take to come.
@@ -22,18 +23,20 @@ const LINGER: Duration = Duration::from_secs(2);
 /// The longest head of a request, and the most that is buffered in each direction.
 const BUFFER_SIZE: usize = 64 << 10;
 
-/// Returns when the peer has left, or after the response that is under way when `closing` ends.
+/// Returns when the peer has left, or after the response that is under way when `closing` ends. A
+/// connection that was upgraded lasts until its taker drops it.
 pub(super) async fn serve(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     service: impl Service<Request<Incoming>, Response = Response, Error = Infallible>,
     closing: impl Future,
 ) {
-    let mut stream = WriteTimeout { stream, stall: None };
+    let (back, returned) = oneshot::channel();
     {
+        let stream = TokioIo::new(WriteTimeout { lent: Some((stream, back)), stall: None });
         let mut options = hyper::server::conn::http1::Builder::new();
         options.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
         options.max_buf_size(BUFFER_SIZE);
-        let mut connection = pin!(options.serve_connection(TokioIo::new(&mut stream), service));
+        let mut connection = pin!(options.serve_connection(stream, service).with_upgrades());
         let served = tokio::select! {
             served = &mut connection => served,
             _ = closing => {
@@ -43,6 +46,7 @@ pub(super) async fn serve(
         };
         served.unwrap_or_else(|error| tracing::debug!(%error, "a connection ended"));
     }
+    let Ok(mut stream) = returned.await else { return };
     // Closing with a refused body unread would reset the connection, and lose the refusal.
     let linger = async {
         stream.shutdown().await?;
@@ -53,17 +57,28 @@ pub(super) async fn serve(
 
 /// A stream whose writes fail once they have made no progress for [`WRITE_TIMEOUT`].
 struct WriteTimeout<S> {
-    stream: S,
+    /// The stream, and where it goes when this is dropped.
+    lent: Option<(S, oneshot::Sender<S>)>,
     stall: Option<Pin<Box<Sleep>>>,
 }
 
+impl<S> Drop for WriteTimeout<S> {
+    fn drop(&mut self) {
+        self.lent.take().map(|(stream, back)| back.send(stream));
+    }
+}
+
 impl<S: Unpin> WriteTimeout<S> {
+    fn stream(&mut self) -> Pin<&mut S> {
+        Pin::new(&mut self.lent.as_mut().expect("only dropping takes it").0)
+    }
+
     fn attempt<T>(
         &mut self,
         context: &mut Context,
         write: impl FnOnce(Pin<&mut S>, &mut Context) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        if let Poll::Ready(written) = write(Pin::new(&mut self.stream), context) {
+        if let Poll::Ready(written) = write(self.stream(), context) {
             self.stall = None;
             return Poll::Ready(written);
         }
@@ -79,7 +94,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for WriteTimeout<S> {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
+        self.stream().poll_read(context, buffer)
     }
 }
 
@@ -94,7 +109,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for WriteTimeout<S> {
 
     /// A successful flush does not restart the timeout, since flushing a socket always succeeds.
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        match Pin::new(&mut self.stream).poll_flush(context) {
+        match self.stream().poll_flush(context) {
             Poll::Pending => self.attempt(context, S::poll_flush),
             flushed => flushed,
         }

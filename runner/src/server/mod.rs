@@ -15,6 +15,7 @@ mod api;
 mod config;
 mod connection;
 mod front;
+mod private;
 mod problem;
 mod tenant;
 mod tenant_config;
@@ -22,6 +23,7 @@ mod tenant_config;
 use usrun::{Context, Result};
 
 pub(crate) use self::front::{Address, Server};
+pub(crate) use self::private::serve_privately;
 pub(crate) use self::tenant::run_worker;
 
 /// Runs `work` without waiting afterwards for what it left on other threads.

@@ -20,6 +20,9 @@ pub(super) struct Problem {
     code: &'static str,
     /// The cause and the way out, for a person.
     message: String,
+    /// For a file operation, the name of Linux's error, such as `EISDIR`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    errno: Option<String>,
 }
 
 macro_rules! problems {
@@ -28,7 +31,7 @@ macro_rules! problems {
             $(pub(super) fn $code(message: impl ToString) -> Problem {
                 let status = StatusCode::$status;
                 let code = stringify!($code);
-                Problem { status, code, message: message.to_string() }
+                Problem { status, code, message: message.to_string(), errno: None }
             })*
         }
     };
@@ -49,6 +52,10 @@ problems! {
 }
 
 impl Problem {
+    pub(super) fn with_errno(self, errno: nix::errno::Errno) -> Problem {
+        Problem { errno: Some(format!("{errno:?}")), ..self }
+    }
+
     pub(super) fn draining() -> Problem {
         Problem::unavailable("the server is shutting down; try again once it is back")
     }
@@ -58,7 +65,11 @@ impl From<Error> for Problem {
     fn from(error: Error) -> Problem {
         match error {
             Error::BadOption(_) => Problem::invalid(error),
-            Error::Busy(_) | Error::Review(ReviewError::Conflicts(_)) => Problem::conflict(error),
+            Error::Busy(_)
+            | Error::Review(ReviewError::Conflicts(_))
+            // A running sandbox could not do as it was told, or has ended.
+            | Error::NotJoinable { .. }
+            | Error::Sandbox(_) => Problem::conflict(error),
             _ => {
                 tracing::warn!("{error}");
                 Problem::internal(error)

@@ -45,7 +45,7 @@ pub(super) struct Amounts {
     pub(super) sandboxes: usize,
     /// Running sandboxes.
     pub(super) running: usize,
-    /// Commands and file operations under way.
+    /// Commands, file operations and connections to ports under way.
     pub(super) commands: usize,
     /// Bytes in overlays, projects and audit logs.
     pub(super) storage: u64,

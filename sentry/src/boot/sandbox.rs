@@ -185,6 +185,7 @@ impl Sandbox {
         let files_given = self.config.files.clone().leak();
         devfs::mount(vfs, terminals, network.config(), notice, files_given)
             .map_err(cannot("set up /dev"))?;
+        devfs::mount_links(vfs, self.config.links.clone().leak()).map_err(cannot("make links"))?;
         services.audit.watch_view();
         if limiter.needs_sampling() {
             limiter.measure_disk(files, tasks, self.config.store.clone().into());

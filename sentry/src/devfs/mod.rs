@@ -66,6 +66,14 @@ pub fn mount(
     Ok(())
 }
 
+/// Mounts each symlink whose path is free.
+pub fn mount_links(vfs: &Vfs, links: &'static [(String, String)]) -> Result<()> {
+    let mut free = links.iter().filter(|(path, _)| !vfs.has(path.as_bytes()));
+    free.try_for_each(|(path, text)| {
+        vfs.mount(path.as_bytes(), Synthetic::link(path.as_str(), text).into_node())
+    })
+}
+
 /// A node that looks like the host's device at `path`, if the host has one.
 fn device(path: &str, body: Body) -> Option<Synthetic> {
     Some(Synthetic::new(path, stat_of(&stat(path).ok()?), body))

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use nix::Result;
 use nix::errno::Errno;
@@ -21,7 +21,9 @@ use crate::fd::{self, Files};
 use crate::host::{is_shortage, send_signal};
 use crate::platform::Notification;
 use crate::protocol::{Command, CommandId, Event, Exit, Runner, StartFailure};
-use crate::task::{FsState, PendingCall, Platform, Reply, Role, Task, Worker};
+use crate::task::{
+    Capability, FsState, Identity, PendingCall, Platform, Reply, Role, Task, Worker,
+};
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 const SHELL: &[u8] = b"/bin/sh";
@@ -30,6 +32,8 @@ pub struct Commands {
     files: &'static Files,
     platform: &'static Platform,
     runner: &'static Runner,
+    /// Init's first identity. It takes on that of each command in turn.
+    identity: OnceLock<Arc<Identity>>,
     state: Mutex<State>,
 }
 
@@ -55,7 +59,7 @@ impl Commands {
         platform: &'static Platform,
         runner: &'static Runner,
     ) -> Self {
-        Self { files, platform, runner, state: Mutex::default() }
+        Self { files, platform, runner, identity: OnceLock::new(), state: Mutex::default() }
     }
 
     pub fn start(&self, id: CommandId, command: Command, stdio: Vec<OwnedFd>) {
@@ -117,8 +121,9 @@ impl Commands {
         let Some((init, request)) = state.idle_init.take_if(|_| wanted) else { return };
         let Some((id, command, stdio)) = state.queue.pop_front() else { return };
         drop(state);
-        let call = PendingCall::new(self.platform, &init, &request, Worker::NONE);
-        match prepare_init(self.files, &call, &command, stdio) {
+        let mut call = PendingCall::new(self.platform, &init, &request, Worker::NONE);
+        let usual = self.identity.get_or_init(|| init.identity());
+        match prepare_init(self.files, &mut call, &command, usual, stdio) {
             Ok(()) => {
                 self.state.lock().forking = Some(id);
                 self.platform.listener.answer(request, 0);
@@ -190,10 +195,19 @@ impl Commands {
 /// Gives init all that the command is to inherit.
 fn prepare_init(
     files: &'static Files,
-    init: &PendingCall,
+    init: &mut PendingCall,
     command: &Command,
+    usual: &Identity,
     stdio: Vec<OwnedFd>,
 ) -> std::result::Result<(), StartFailure> {
+    init.task.set_identity(match &command.user {
+        None => usual.clone(),
+        Some(_) if !usual.can(Capability::SetUid) => {
+            return Err(StartFailure::Process(libc::EPERM));
+        }
+        Some(user) => usual.of_user(user.uid, user.gid, &user.groups),
+    });
+    init.identity = init.task.identity();
     let cwd = find(files, init, command.cwd.as_bytes(), Kind::Directory, Errno::ENOTDIR);
     let cwd = cwd.map_err(|errno| StartFailure::WorkingDirectory(errno as i32))?;
     *init.task.fs() = FsState { cwd, umask: command.umask & 0o777 };

@@ -40,6 +40,8 @@ pub fn lay_out(base: u64, path: &[u8], shell: Option<&[u8]>, command: &Command) 
         Some(FileOp::Read) => (abi::READ_FILE, 0),
         Some(FileOp::Write { mode }) => (abi::WRITE_FILE, mode.map_or(abi::SAME_MODE, u64::from)),
         Some(FileOp::List) => (abi::LIST_FOLDER, 0),
+        Some(FileOp::Pack) => (abi::PACK_FOLDER, 0),
+        Some(FileOp::Unpack) => (abi::UNPACK_FOLDER, 0),
         Some(FileOp::Remove) => (abi::REMOVE, 0),
     };
     let launch = Launch { path, args, env, shell, ignored_signals, terminal, file_op, mode };

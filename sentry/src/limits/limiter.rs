@@ -28,6 +28,8 @@ pub struct Limiter {
     reached: Mutex<Vec<Limit>>,
     /// How many of those the runner has been told of.
     reported: Mutex<usize>,
+    /// The limits that have killed since the runner was last told.
+    killers: Mutex<Vec<Limit>>,
     pub(super) sampler: Wakeup,
     /// Held while every process is being killed.
     pub(super) killing: Mutex<()>,
@@ -55,6 +57,7 @@ impl Limiter {
             housekeeping,
             reached,
             reported,
+            killers: Mutex::default(),
             sampler,
             killing,
             disk,
@@ -144,11 +147,23 @@ impl Limiter {
         }
     }
 
-    /// Tells the runner of each limit once.
+    /// Notes that a limit is about to kill.
+    pub(super) fn report_kill(&self, limit: Limit) {
+        self.report(limit);
+        let mut killers = self.killers.lock();
+        if !killers.contains(&limit) {
+            killers.push(limit);
+            self.housekeeping.wake();
+        }
+    }
+
+    /// Tells the runner of each limit once, and of its kills.
     pub fn send_reports(&self) {
         let mut reported = self.reported.lock();
         let reached = self.reached.lock().clone();
         reached[*reported..].iter().for_each(|&limit| self.runner.report(&Event::Limit(limit)));
         *reported = reached.len();
+        let killers = std::mem::take(&mut *self.killers.lock());
+        killers.into_iter().for_each(|limit| self.runner.report(&Event::Killed(limit)));
     }
 }

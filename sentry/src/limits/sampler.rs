@@ -41,10 +41,10 @@ impl Sampler<'_> {
         limiter.sampler.register();
         loop {
             let is_empty = !(self.has_commands)() && !self.has_guests();
-            let report = || limiter.report(Limit::Memory);
+            let report = || limiter.report_kill(Limit::Memory);
             let is_growing = memory.as_mut().is_some_and(|memory| memory.enforce(report));
             if limiter.with_disk(Disk::is_exceeded) {
-                limiter.report(Limit::Disk);
+                limiter.report_kill(Limit::Disk);
                 self.kill_all();
             }
             let mut pause = if is_growing { SHORT_INTERVAL } else { SAMPLE_INTERVAL };

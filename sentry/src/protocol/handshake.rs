@@ -11,7 +11,7 @@ use super::messages::{Event, Request};
 
 /// Raise this whenever the encoding or the meaning of a message changes. Version 1 had no
 /// handshake.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// Its first byte starts no request of version 1, so a sentry of that version exits at once.
 const MAGIC: [u8; 5] = *b"usrun";

@@ -32,6 +32,8 @@ pub struct Config {
     pub notice: String,
     /// Paths at which the guest finds these texts, which it cannot change.
     pub files: Vec<(String, String)>,
+    /// Paths at which the guest finds symlinks to these targets, unless it has a file there.
+    pub links: Vec<(String, String)>,
     /// Commands start as uid 0, with no real privilege.
     pub root: bool,
     /// Which calls are reported as [`Event::Trace`].
@@ -98,6 +100,19 @@ pub struct Command {
     pub terminal: Option<u8>,
     /// What to do to the path in the first argument, rather than run a program.
     pub file_op: Option<FileOp>,
+    /// Whom it runs as, in place of root. Without [`Config::root`] that gives EPERM.
+    pub user: Option<UserIds>,
+}
+
+/// The ids that a command starts with.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UserIds {
+    /// Its user.
+    pub uid: u32,
+    /// Its primary group.
+    pub gid: u32,
+    /// Its supplementary groups.
+    pub groups: Vec<u32>,
 }
 
 /// A file operation that a guest process does with no program. It exits with an errno or 0.
@@ -110,10 +125,14 @@ pub enum FileOp {
         /// The permissions to give it.
         mode: Option<u32>,
     },
-    /// Writes a folder's entries to descriptor 1, as `getdents64` gives them.
+    /// Writes a folder's entries to descriptor 1, as [records](super::file_record).
     List,
     /// Removes a file or an empty folder.
     Remove,
+    /// Writes the records of all below a folder to descriptor 1, with the contents.
+    Pack,
+    /// Makes the files whose records come on descriptor 0, in a folder whose path ends in a slash.
+    Unpack,
 }
 
 /// A file in a task's folder of `/proc` that the guest may write.
@@ -222,6 +241,8 @@ pub enum Event {
     Written(bool),
     /// Answers [`Request::Pause`] and [`Request::Steps`].
     Done(Result<Option<vfs::store::journal::JournalEnd>, StepFailure>),
+    /// A limit has killed processes again. It is sent before any end that it causes.
+    Killed(Limit),
 }
 
 /// A file that the sentry needs and may not open.

@@ -6,6 +6,8 @@
 mod audit;
 mod broker;
 mod channel;
+#[path = "../../stub/file_record.rs"]
+pub mod file_record;
 mod handshake;
 mod messages;
 mod runner;

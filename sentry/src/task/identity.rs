@@ -144,6 +144,13 @@ impl Identity {
         Self { group, files, ..self.clone() }
     }
 
+    /// What `su` makes of root's identity.
+    pub fn of_user(&self, uid: u32, gid: u32, groups: &[u32]) -> Self {
+        let mut new = self.with_group(Ids::all(gid)).with_user(Ids::all(uid));
+        new.files.groups = groups.into();
+        new
+    }
+
     /// `capset`.
     pub fn with_capabilities(
         &self,

@@ -11,9 +11,9 @@ use crate::harness::{Execute, Host, Running, eventually};
 pub const BOX: &str = "/v1/sandboxes/box";
 
 pub struct Client<'a> {
-    host: &'a Host,
+    pub host: &'a Host,
     address: String,
-    token: Option<String>,
+    pub token: Option<String>,
 }
 
 #[derive(Debug)]

@@ -8,6 +8,7 @@ use crate::harness::{Execute, Host, eventually};
 
 scenarios!(
     a_command_gets_its_settings_and_reports_its_end,
+    a_command_runs_as_the_user_that_it_names,
     output_and_input_are_streamed,
     signals_and_timeouts_end_a_command,
     unread_output_waits_or_is_dropped,
@@ -27,9 +28,9 @@ fn a_command_gets_its_settings_and_reports_its_end(host: &Host) {
     let script = "echo $A$B $PWD; cat >&2; exit 3";
     let command =
         json!({ "args": ["sh", "-c", script], "env": { "B": "2" }, "cwd": "/usr", "stdin": "in" });
-    let exit = json!({ "code": 3, "signal": null, "timed_out": false, "error": null });
-    let expected =
-        json!({ "exit": exit, "stdout": "12 /usr\n", "stderr": "in", "truncated": false });
+    let exit =
+        json!({ "code": 3, "signal": null, "timed_out": false, "error": null, "killed_by": null });
+    let expected = json!({ "exit": exit, "stdout": "12 /usr\n", "stderr": "in", "truncated": false, "stdout_cut": 0, "stderr_cut": 0 });
     assert_eq!(ada.run("box", command), expected);
 
     assert_eq!(ada.run("box", json!({ "args": ["no-such-program"] }))["exit"]["code"], 127);
@@ -40,6 +41,36 @@ fn a_command_gets_its_settings_and_reports_its_end(host: &Host) {
     assert_eq!(exact.is(200)["stdout"], "/wA=");
     let flood = ada.run("box", bash("yes | head -c 3M"));
     assert!(flood["truncated"] == true && flood["stdout"].as_str().unwrap().len() == 1 << 20);
+
+    let ends = |query| ada.post(&format!("{BOX}/run?{query}"), bash("seq 1000000; echo ok >&2"));
+    let cut = ends("head=4&tail=15").is(200);
+    assert_eq!(cut["stdout"], "1\n2\n[usrun: 6888877 bytes cut]\n999999\n1000000\n");
+    assert_eq!([&cut["stdout_cut"], &cut["stderr"]], [&json!(6_888_877), &json!("ok\n")]);
+    ends("head=1048576&tail=1").fails(400, "stream the output");
+    assert_eq!(ada.shell("box", "touch /workspace/made; pwd; ls"), "/workspace\nmade\n");
+    assert_eq!(ada.changes("box"), ["added made"]);
+}
+
+fn a_command_runs_as_the_user_that_it_names(host: &Host) {
+    let server = Server::start(host, "");
+    let ada = server.with_sandbox();
+    let accounts = "echo eve:x:4000:4001::/tmp:/bin/sh >> /etc/passwd
+        echo crew:x:4002:eve >> /etc/group; echo text > private; chmod 600 private";
+    ada.shell("box", accounts);
+    let run = |user, script| ada.post(&format!("{BOX}/run"), with(bash(script), "user", user));
+    let eve = run("eve", "id -u; id -G; echo $HOME $USER; ls /workspace/; cat private").is(200);
+    assert_eq!(eve["stdout"], "4000\n4001 4002\n/tmp eve\nprivate\n");
+    assert!(eve["stderr"].as_str().unwrap().contains("Permission denied"), "{eve}");
+    assert_eq!(run("7:8", "id -u; id -G").is(200)["stdout"], "7\n8\n");
+    run("mallory", "").fails(400, "has no 'mallory'");
+    assert_eq!(ada.ask("GET", "file?path=private&user=eve").is(403)["errno"], "EACCES");
+    ada.send("PUT", &format!("{BOX}/file?path=/tmp/hers&user=eve"), b"x").is(204);
+    assert_eq!(ada.shell("box", "id -u; stat -c %U /tmp/hers"), "0\neve\n");
+    drop(server);
+
+    let server = Server::with_policy(host, "run.root = false");
+    let root = with(bash(""), "user", "root");
+    server.client("ada").post(&format!("{BOX}/run"), root).fails(403, "operator's policy");
 }
 
 fn output_and_input_are_streamed(host: &Host) {
@@ -75,6 +106,13 @@ fn signals_and_timeouts_end_a_command(host: &Host) {
 
     let exit = &ada.run("box", with(bash("sleep 600 & wait"), "timeout_seconds", 0.2))["exit"];
     assert!(exit["timed_out"] == true && exit["signal"] == 9, "{exit}");
+    assert_eq!(exit["killed_by"], "timeout");
+    assert!(ada.run("box", bash("kill -9 $$"))["exit"]["killed_by"].is_null());
+    let [signalled, stopped] = [0; 2].map(|_| ada.start(bash("sleep 600")));
+    ada.post(&format!("{signalled}/signal"), json!({ "signal": "KILL" })).is(204);
+    assert_eq!(ada.exit_of(&signalled)["killed_by"], "request");
+    ada.ask("POST", "stop").is(200);
+    assert_eq!(ada.exit_of(&stopped)["killed_by"], "stop");
     let has_sleeper = || ada.run("box", bash("pgrep sleep"))["exit"]["code"] == 0;
     eventually("the whole group is killed", || !has_sleeper());
 

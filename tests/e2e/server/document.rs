@@ -101,10 +101,13 @@ fn requests(ada: &Client) -> Vec<(String, String, &'static Value, String)> {
     let request = |(method, path, operation): (String, &str, &'static Value)| {
         let path = (path.replace("{sandbox}", "box").replace("{project}", "app"))
             .replace("{command}", command.rsplit('/').next().unwrap())
-            .replace("{question}", "1");
+            .replace("{question}", "1")
+            .replace("{port}", "1");
         let body = match operation["operationId"].as_str().unwrap() {
             "runCommand" | "startCommand" => r#"{"args":["rm","file"]}"#,
             "sendSignal" => r#"{"signal":"KILL"}"#,
+            "resizeTerminal" => r#"{"rows":1,"columns":1}"#,
+            "rewindSandbox" => r#"{"to":"start"}"#,
             "answerQuestion" => r#"{"answer":"run"}"#,
             _ if operation["requestBody"].is_object() => "{}",
             _ => "",

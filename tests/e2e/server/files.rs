@@ -34,8 +34,15 @@ fn files_are_those_that_the_guest_sees(host: &Host) {
     assert_eq!((ada.get(&file("a/empty")).status, ada.get(&file("a/empty")).body), (200, vec![]));
 
     let entries = [("b c", "directory"), ("empty", "file"), ("link", "symlink"), ("pipe", "other")];
-    let entries = entries.map(|(name, kind)| json!({ "name": name, "kind": kind }));
-    assert_eq!(ada.ask("GET", "folder?path=a").is(200)["entries"], json!(entries));
+    ada.shell("box", "echo 12345 > a/empty; chmod 640 a/empty; touch -d @86400.25 a/empty");
+    let listed = ada.ask("GET", "folder?path=a").is(200)["entries"].take();
+    let kinds = listed.as_array().unwrap().iter().map(|one| [&one["name"], &one["kind"]]);
+    assert_eq!(json!(Vec::from_iter(kinds)), json!(entries));
+    let details = ["size", "mode", "modified"].map(|field| &listed[1][field]);
+    assert_eq!(json!(details), json!([6, "640", "1970-01-02T00:00:00.250Z"]));
+    assert_eq!(listed[2]["target"], "b c");
+    ada.shell("box", "touch -d @-5 /tmp/tool");
+    ada.ask("GET", "folder?path=/tmp").is(200);
     ada.get(&file("missing")).fails(404, "No such file");
     ada.get(&file("a")).fails(409, "Is a directory");
     for special in ["a/pipe", "/dev/zero"] {

@@ -55,7 +55,7 @@ fn a_project_cannot_be_made_to_lead_elsewhere(host: &Host) {
     let theirs = ada.get(BOX).is(200)["workdir"].take();
     bob.post("/v1/sandboxes", json!({ "name": "box", "project": "own" })).is(201);
     for replace in [format!("ln -s {theirs} $p"), "touch $p".to_owned(), "true".to_owned()] {
-        bob.shell("box", &format!("p=$PWD; cd /; rmdir $p; {replace}"));
+        bob.shell("box", &format!("p=$(pwd -P); cd /; rmdir $p; {replace}"));
         bob.ask("POST", "commit").fails(409, "the project's own folder");
         bob.ask("POST", "discard").is(204);
     }
@@ -212,8 +212,10 @@ fn a_runaway_stops_at_its_quota(host: &Host) {
     create("fourth").fails(429, "3 sandboxes");
     ada.post("/v1/sandboxes/second/run", bash("")).fails(429, "at once");
 
-    for script in ["head -c 500M /dev/zero | tail", "head -c 6M /dev/zero > big; sleep 600"] {
-        assert_ne!(ada.run("third", bash(script))["exit"]["code"], 0);
+    let hog = ("head -c 500M /dev/zero | tail", "memory");
+    for (script, limit) in [hog, hog, ("head -c 6M /dev/zero > big; sleep 600", "disk")] {
+        let exit = &ada.run("third", bash(script))["exit"];
+        assert!(exit["code"] != 0 && exit["killed_by"] == limit, "{exit}");
     }
     ada.run("third", json!({ "args": ["sh", "-c", "for n in $(seq 40); do sleep 600 & done"] }));
     assert_eq!(

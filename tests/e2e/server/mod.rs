@@ -1,12 +1,15 @@
 //! `usrun serve`, through curl. Every response is checked against the OpenAPI document.
 
+mod archives;
 mod client;
 mod commands;
 mod document;
 mod files;
+mod history;
 mod isolation;
 mod lifecycle;
 mod operating;
+mod websockets;
 
 use std::path::PathBuf;
 

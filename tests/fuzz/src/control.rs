@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use netstack::{FromGateway, ToGateway, Transport};
 use sentry::protocol::{
     AuditEvent, Channel, Command, CommandId, Config, Event, Exit, FileOp, FileUse, Limits, Note,
-    Refused, Request, Strace,
+    Refused, Request, Strace, UserIds,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -80,6 +80,7 @@ fn requests() -> Vec<Request> {
         net: Default::default(),
         notice: "notice".into(),
         files: Vec::new(),
+        links: Vec::new(),
         root: false,
         strace: Strace::Served,
         limits: Limits { memory: Some(1 << 30), tasks: 9, processors: Some(0.5), disk: None, time },
@@ -92,6 +93,7 @@ fn requests() -> Vec<Request> {
         ignored_signals: 1,
         terminal: Some(0),
         file_op: Some(FileOp::Write { mode: Some(0o644) }),
+        user: Some(UserIds { uid: 1, gid: 1, groups: vec![2] }),
     };
     vec![
         Request::Configure(config.into()),

@@ -115,13 +115,21 @@ impl Vfs {
         self.budget.is_full.store(is_full, Ordering::Relaxed);
     }
 
-    /// Puts `node` at `path` for this run, over whatever is there. Its folder must exist.
-    pub fn mount(&self, path: &[u8], node: Node) -> Result<()> {
+    fn lookup_as_root(&self, path: &[u8], follow: Follow) -> Result<Node> {
         let credentials = Credentials { uid: 0, gid: 0, groups: Arc::new([]) };
         let caller = Caller { credentials: &credentials, pid: 0, tid: 0, before_slow_work: &|| {} };
+        self.lookup(&caller, &At { start: self.root(), path, resolve: Resolve::empty() }, follow)
+    }
+
+    /// Whether there is anything at `path`.
+    pub fn has(&self, path: &[u8]) -> bool {
+        self.lookup_as_root(path, Follow::No).is_ok()
+    }
+
+    /// Puts `node` at `path` for this run, over whatever is there. Its folder must exist.
+    pub fn mount(&self, path: &[u8], node: Node) -> Result<()> {
         let (path, name) = split(path);
-        let at = At { start: self.root(), path, resolve: Resolve::empty() };
-        let above = self.lookup(&caller, &at, Follow::Yes)?;
+        let above = self.lookup_as_root(path, Follow::Yes)?;
         {
             let mut state = above.write();
             let folder = state.folder_mut()?;

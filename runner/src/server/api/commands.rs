@@ -17,16 +17,18 @@ use serde::{Deserialize, Serialize};
 use usrun::Command;
 
 use super::Shared;
+use super::excerpt::{Bounds, Excerpt};
 use super::extract::{Object, Query, TheCommand, TheSandbox, WholeBody};
 use super::route::NDJSON;
 use super::streams::{Source, respond};
+use super::users::as_user;
 use crate::server::problem::{Outcome, Problem};
-use crate::server::tenant::{Ending, Job, JobOptions, Next, Overflow, Slot, Stream, Tenant};
+use crate::server::tenant::{
+    Ending, Job, JobOptions, Next, Overflow, Slot, Stream, Tenant, TerminalSize, WORKSPACE,
+};
 
 const DEFAULT_TIMEOUT_SECONDS: f64 = 3600.0;
 const MAX_TIMEOUT_SECONDS: f64 = 604_800.0;
-/// How much of each stream `run` returns.
-const MAX_COLLECTED: usize = 1 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -50,6 +52,10 @@ pub(super) struct NewCommand {
     timeout_seconds: Option<f64>,
     #[serde(default)]
     overflow: Overflow,
+    /// `USER[:GROUP]`, by name or number, as the sandbox's own files have them. By default root.
+    user: Option<String>,
+    /// Give it a terminal of this size. Its input then stays open, and all output is `stdout`.
+    terminal: Option<TerminalSize>,
 }
 
 /// How output is written in JSON.
@@ -96,8 +102,11 @@ pub(super) struct Finished {
     exit: Ending,
     stdout: String,
     stderr: String,
-    /// Whether output is missing. Each stream is cut at 1 MiB.
+    /// Whether output is missing.
     truncated: bool,
+    /// How many bytes of standard output are left out after its `head`.
+    stdout_cut: u64,
+    stderr_cut: u64,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -161,13 +170,21 @@ async fn launch(tenant: &Arc<Tenant>, slot: Arc<Slot>, new: NewCommand) -> Outco
     if !(0.001..=MAX_TIMEOUT_SECONDS).contains(&seconds) {
         return Err(Problem::invalid("timeout_seconds must lie between 0.001 and 604800, a week"));
     }
+    let mut command = as_user(tenant, &slot, Command::new(&new.args), new.user.as_deref()).await?;
+    command = match new.cwd {
+        Some(folder) => command.working_folder(folder),
+        // A shell keeps this name if it leads to where the shell is.
+        None => command.env("PWD", WORKSPACE),
+    };
+    if new.terminal.is_some() {
+        command = command.env("TERM", "xterm-256color");
+    }
     let variables = slot.record.request.env.iter().chain(&new.env);
-    let command =
-        variables.fold(Command::new(&new.args), |all, (name, value)| all.env(name, value));
-    let command = new.cwd.into_iter().fold(command, Command::working_folder);
+    let command = variables.fold(command, |all, (name, value)| all.env(name, value));
     let options = JobOptions {
         stdin: new.stdin.into(),
-        keeps_stdin_open: new.open_stdin,
+        keeps_stdin_open: new.open_stdin || new.terminal.is_some(),
+        terminal: new.terminal,
         timeout: Duration::from_secs_f64(seconds),
         overflow: new.overflow,
     };
@@ -192,26 +209,27 @@ pub(super) async fn run(
     State(tenant): Shared,
     TheSandbox(slot): TheSandbox,
     Query(Format { encoding }): Query<Format>,
+    Query(bounds): Query<Bounds>,
     Object(new): Object<NewCommand>,
 ) -> Outcome<Json<Finished>> {
+    let mut collected = [Excerpt::new(bounds)?, Excerpt::new(bounds)?];
+    // It is read as fast as it comes, so nothing need be dropped.
+    let new = NewCommand { overflow: Overflow::Wait, ..new };
     let running = KillOnDrop(Arc::clone(&tenant), launch(&tenant, slot, new).await?);
-    let mut collected = [Vec::new(), Vec::new()];
     let mut position = 0;
     let mut truncated = false;
     let exit = loop {
         match running.1.output.next(&mut position).await {
-            Next::Piece(stream, bytes) => {
-                let kept = &mut collected[stream as usize];
-                let room = MAX_COLLECTED - kept.len();
-                kept.extend(&bytes[..bytes.len().min(room)]);
-                truncated |= bytes.len() > room;
-            }
+            Next::Piece(stream, bytes) => collected[stream as usize].push(&bytes),
             Next::Gap(_) => truncated = true,
             Next::End(exit) => break exit,
         }
     };
-    let [stdout, stderr] = collected.map(|bytes| encoding.encode(&bytes));
-    Ok(Json(Finished { exit, stdout, stderr, truncated }))
+    let [stdout_cut, stderr_cut] = collected.each_ref().map(Excerpt::cut);
+    truncated |= stdout_cut + stderr_cut > 0;
+    let [stdout, stderr] =
+        collected.map(|one| encoding.encode(&one.into_bytes(encoding == Encoding::Text)));
+    Ok(Json(Finished { exit, stdout, stderr, truncated, stdout_cut, stderr_cut }))
 }
 
 pub(super) async fn start(
@@ -249,16 +267,28 @@ pub(super) async fn signal(
     job.signal(known as i32).await.map(|()| StatusCode::NO_CONTENT)
 }
 
+pub(super) async fn resize(
+    TheCommand(job): TheCommand,
+    Object(size): Object<TerminalSize>,
+) -> Outcome<StatusCode> {
+    job.resize(size).map(|()| StatusCode::NO_CONTENT)
+}
+
+impl Position {
+    pub(super) fn in_output_of(self, job: &Job) -> Outcome<u64> {
+        let position = Some(self.from).filter(|&from| from <= job.output.length());
+        position.ok_or_else(|| Problem::invalid("`from` lies past the output so far"))
+    }
+}
+
 pub(super) async fn output(
     TheCommand(job): TheCommand,
     Query(Format { encoding }): Query<Format>,
-    Query(Position { from }): Query<Position>,
+    Query(from): Query<Position>,
 ) -> Outcome<Response> {
-    if from > job.output.length() {
-        return Err(Problem::invalid("`from` lies past the output so far"));
-    }
+    let position = from.in_output_of(&job)?;
     let (unfinished, has_ended) = Default::default();
-    Ok(respond(NDJSON, Follower { job, position: from, encoding, unfinished, has_ended }))
+    Ok(respond(NDJSON, Follower { job, position, encoding, unfinished, has_ended }))
 }
 
 struct Follower {

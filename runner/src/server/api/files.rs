@@ -1,5 +1,6 @@
 //! Files as the guest sees them. A guest process does the work, so no path is walked on the host.
 
+use std::fs::File;
 use std::io::Write;
 use std::sync::Arc;
 
@@ -12,13 +13,15 @@ use nix::errno::Errno;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
+use tokio::sync::OwnedSemaphorePermit;
 use usrun::files::{EntryKind, FileOp};
 use usrun::{Command, Context, Error, Exit};
 
-use super::Shared;
 use super::extract::{Query, TheSandbox, Upload};
 use super::route::BYTES;
 use super::streams::{PIECE_SIZE, Source, respond_when_ready};
+use super::users::as_user;
+use super::{Shared, timestamp};
 use crate::server::problem::{Outcome, Problem};
 use crate::server::tenant::{CountedProcess, Slot, Tenant};
 
@@ -31,6 +34,8 @@ pub(super) struct PathQuery {
     /// A path inside the sandbox. A relative one starts at the project.
     #[schemars(length(min = 1, max = 4095))]
     path: String,
+    /// Who does it, as for a command. By default root.
+    user: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -54,37 +59,118 @@ struct Entry {
     name: String,
     /// `file`, `directory`, `symlink` or `other`.
     kind: &'static str,
+    /// In bytes.
+    size: u64,
+    /// Permissions in octal.
+    mode: String,
+    /// When its content last changed, within the years 1970 to 9999.
+    #[schemars(extend("format" = "date-time"))]
+    modified: String,
+    /// Where a symlink leads.
+    target: Option<String>,
 }
 
 /// A running file operation. As a [`Source`] it yields the operation's output, and then its failure
 /// if it has one.
-struct RunningFileOp {
-    counted: CountedProcess,
+pub(super) struct RunningFileOp {
+    pub(super) counted: CountedProcess,
     path: String,
 }
 
 impl PathQuery {
-    fn file_op(&self, file_op: FileOp) -> Outcome<Command> {
+    pub(super) async fn file_op(
+        &self,
+        tenant: &Arc<Tenant>,
+        slot: &Arc<Slot>,
+        file_op: FileOp,
+    ) -> Outcome<Command> {
         if !(1..=MAX_PATH).contains(&self.path.len()) || self.path.contains('\0') {
             return Err(Problem::invalid(format!("a path has 1 to {MAX_PATH} bytes, and no NUL")));
         }
-        Ok(Command::file_op(file_op, &self.path))
+        as_user(tenant, slot, Command::file_op(file_op, &self.path), self.user.as_deref()).await
     }
 
-    async fn start(
+    pub(super) async fn start(
         self,
         tenant: Arc<Tenant>,
         slot: Arc<Slot>,
         file_op: FileOp,
     ) -> Outcome<RunningFileOp> {
-        let command = self.file_op(file_op)?;
+        let command = self.file_op(&tenant, &slot, file_op).await?;
         let permit = tenant.command_permit()?;
         Ok(RunningFileOp { counted: tenant.spawn(slot, command, permit).await?, path: self.path })
     }
+
+    /// Runs a write as its own task, so that a client that disconnects cannot cut it short.
+    pub(super) async fn run_to_end(
+        self,
+        tenant: Arc<Tenant>,
+        slot: Arc<Slot>,
+        command: Command,
+        permit: OwnedSemaphorePermit,
+    ) -> Outcome<StatusCode> {
+        let written = tokio::spawn(async move {
+            let counted = tenant.spawn(slot, command, permit).await?;
+            let mut running = RunningFileOp { counted, path: self.path };
+            if let Some(failed) = running.next().await? {
+                running.name_file(&usrun::text::escape(&failed[..failed.len().min(MAX_PATH)]));
+            }
+            running.finish().await
+        });
+        written.await?.map(|()| StatusCode::NO_CONTENT)
+    }
+}
+
+/// Up to about `limit` bytes of a file, or nothing if it cannot be read.
+pub(super) async fn read_text(
+    tenant: &Arc<Tenant>,
+    slot: &Arc<Slot>,
+    path: &str,
+    limit: usize,
+) -> Outcome<String> {
+    let command = Command::file_op(FileOp::Read, path);
+    let counted = Arc::clone(tenant).spawn(Arc::clone(slot), command, tenant.command_permit()?);
+    let mut running = RunningFileOp { counted: counted.await?, path: path.to_owned() };
+    let mut text = Vec::new();
+    while text.len() < limit
+        && let Ok(Some(piece)) = running.next().await
+    {
+        text.extend(piece);
+    }
+    Ok(String::from_utf8_lossy(&text).into_owned())
+}
+
+/// The lower of `most` and the sandbox's disk limit.
+pub(super) fn upload_limit(tenant: &Tenant, slot: &Slot, most: u64) -> u64 {
+    tenant.config.limits(&slot.record.request).disk.map_or(most, |disk| disk.min(most))
+}
+
+/// Stores a whole body, so that one that is cut off or too long changes nothing. It counts as a
+/// file operation from the start.
+pub(super) async fn store_upload(
+    tenant: &Tenant,
+    body: Body,
+    limit: u64,
+) -> Outcome<(File, OwnedSemaphorePermit)> {
+    tenant.check_storage().await?;
+    let permit = tenant.command_permit()?;
+    let (mut writer, reader) = tenant.scratch_file()?;
+    let mut upload = Upload::new(body, limit);
+    while let Some(bytes) = upload.next().await? {
+        writer.write_all(&bytes).to("store the upload")?;
+    }
+    Ok((reader, permit))
 }
 
 impl RunningFileOp {
-    async fn finish(&mut self) -> Outcome<()> {
+    /// Has a failure name this file below the operation's folder.
+    pub(super) fn name_file(&mut self, below: &str) {
+        if !below.is_empty() {
+            self.path = format!("{}/{below}", self.path.trim_end_matches('/'));
+        }
+    }
+
+    pub(super) async fn finish(&mut self) -> Outcome<()> {
         let errno = match self.counted.process.wait().await {
             Ok(Exit::Code(0)) => return Ok(()),
             Ok(Exit::Code(errno)) => Errno::from_raw(errno.into()),
@@ -98,13 +184,19 @@ impl RunningFileOp {
             }
             Err(error) => return Err(Problem::conflict(error)),
         };
-        let cause = if errno == Errno::EINVAL { "Not a regular file" } else { errno.desc() };
+        let cause = match errno {
+            Errno::EINVAL => "Not a regular file",
+            Errno::ESTALE => "It shrank while it was read; try again",
+            Errno::ELOOP => "Too many levels of symbolic links or folders",
+            _ => errno.desc(),
+        };
         let message = format!("{:?}: {cause}", self.path);
-        Err(match errno {
+        let problem = match errno {
             Errno::ENOENT => Problem::not_found(message),
             Errno::EACCES | Errno::EPERM | Errno::EROFS => Problem::forbidden(message),
             _ => Problem::conflict(message),
-        })
+        };
+        Err(problem.with_errno(errno))
     }
 }
 
@@ -152,22 +244,10 @@ pub(super) async fn write(
     if parsed.is_none() && !mode.is_empty() {
         return Err(Problem::invalid("mode must be octal, such as 644 or 755"));
     }
-    let command = target.file_op(FileOp::Write { mode: parsed })?;
-    tenant.check_storage().await?;
-    let permit = tenant.command_permit()?;
-    // The whole body is stored first, so that a body that is cut off or too long changes nothing.
-    let (mut writer, reader) = tenant.scratch_file()?;
-    let disk = tenant.config.limits(&slot.record.request).disk;
-    let mut upload = Upload::new(body, disk.map_or(MAX_FILE, |disk| disk.min(MAX_FILE)));
-    while let Some(bytes) = upload.next().await? {
-        writer.write_all(&bytes).to("store the upload")?;
-    }
-    // The write runs as its own task, so a client that disconnects cannot cut it short.
-    let written = tokio::spawn(async move {
-        let counted = tenant.spawn(slot, command.stdin(reader), permit).await?;
-        RunningFileOp { counted, path: target.path }.finish().await
-    });
-    written.await?.map(|()| StatusCode::NO_CONTENT)
+    let command = target.file_op(&tenant, &slot, FileOp::Write { mode: parsed }).await?;
+    let (content, permit) =
+        store_upload(&tenant, body, upload_limit(&tenant, &slot, MAX_FILE)).await?;
+    target.run_to_end(tenant, slot, command.stdin(content), permit).await
 }
 
 pub(super) async fn list(
@@ -176,7 +256,8 @@ pub(super) async fn list(
     Query(target): Query<PathQuery>,
 ) -> Outcome<Json<Listing>> {
     let mut running = target.start(tenant, slot, FileOp::List).await?;
-    let listing = running.counted.process.read_listing(MAX_ENTRIES).await?;
+    let listing = running.counted.process.read_listing(MAX_ENTRIES).await;
+    let listing = listing.map_err(Problem::conflict)?;
     if !listing.is_cut {
         running.finish().await?;
     }
@@ -194,6 +275,13 @@ impl Entry {
             EntryKind::Symlink => "symlink",
             EntryKind::Other => "other",
         };
-        Entry { name: entry.name.to_string_lossy().into_owned(), kind }
+        Entry {
+            name: entry.name.to_string_lossy().into_owned(),
+            kind,
+            size: entry.size,
+            mode: format!("{:03o}", entry.mode),
+            modified: timestamp(entry.modified),
+            target: entry.target.as_ref().map(|target| target.to_string_lossy().into_owned()),
+        }
     }
 }

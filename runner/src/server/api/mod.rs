@@ -1,15 +1,23 @@
 //! The routes. One table makes both the router and the OpenAPI document.
 
+mod archives;
+mod attach;
 mod commands;
+mod excerpt;
 mod extract;
 mod files;
+mod history;
 mod monitoring;
+mod ports;
 mod review;
 mod route;
 mod sandboxes;
 mod streams;
+mod users;
+mod websocket;
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use axum::http::Method;
 use axum::{Json, Router};
@@ -17,13 +25,19 @@ use axum::{Json, Router};
 use self::route::{BYTES, NDJSON, PATCH, Route, TAR, TEXT};
 pub(super) use self::sandboxes::TenantInfo;
 use super::problem::Problem;
-use super::tenant::Tenant;
+use super::tenant::{Tenant, TerminalSize};
 
 type Shared = axum::extract::State<Arc<Tenant>>;
 
+/// As RFC 3339 has it. A guest can give a file a time that lies outside its range.
+fn timestamp(time: SystemTime) -> String {
+    let last = UNIX_EPOCH + Duration::from_secs(253_402_300_799);
+    humantime::format_rfc3339_millis(time.clamp(UNIX_EPOCH, last)).to_string()
+}
+
 #[rustfmt::skip]
 fn routes() -> Vec<Route> {
-    use self::{commands as c, files as f, monitoring as m, review as r, sandboxes as s};
+    use self::{commands as c, files as f, history as h, monitoring as m, review as r, sandboxes as s};
     let [get, post, put, delete] = [Method::GET, Method::POST, Method::PUT, Method::DELETE]
         .map(|method| move |path, id, summary| Route::new(method.clone(), path, id, summary));
     vec![
@@ -51,11 +65,11 @@ fn routes() -> Vec<Route> {
             .by(s::delete),
         post("/v1/sandboxes/{sandbox}/stop", "stopSandbox", "Kill its processes and keep its changes; a command starts it again")
             .by(s::stop).gives::<s::SandboxInfo>(200),
-        post("/v1/sandboxes/{sandbox}/fork", "forkSandbox", "Stop it, and copy it with its changes")
+        post("/v1/sandboxes/{sandbox}/fork", "forkSandbox", "Stop or pause it, and copy it with its changes")
             .by(s::fork).takes::<s::Fork>().gives::<s::SandboxInfo>(201),
 
         post("/v1/sandboxes/{sandbox}/run", "runCommand", "Run a command to its end; leaving early kills it")
-            .by(c::run).takes::<c::NewCommand>().query::<c::Format>().gives::<c::Finished>(200),
+            .by(c::run).takes::<c::NewCommand>().query::<c::Format>().query::<excerpt::Bounds>().gives::<c::Finished>(200),
         get("/v1/sandboxes/{sandbox}/commands", "listCommands", "List its commands that run or have lately ended")
             .by(c::list).gives::<c::CommandList>(200),
         post("/v1/sandboxes/{sandbox}/commands", "startCommand", "Start a command")
@@ -68,6 +82,12 @@ fn routes() -> Vec<Route> {
             .by(c::input).query::<c::Closing>().takes_bytes(),
         post("/v1/sandboxes/{sandbox}/commands/{command}/signal", "sendSignal", "Signal its process group")
             .by(c::signal).takes::<c::Signalling>(),
+        post("/v1/sandboxes/{sandbox}/commands/{command}/resize", "resizeTerminal", "Resize its terminal")
+            .by(c::resize).takes::<TerminalSize>(),
+        get("/v1/sandboxes/{sandbox}/commands/{command}/attach", "attachCommand", "Its input and output as binary messages. In text go `resize` and `eof`, and come `gap`, `exit` and `error`")
+            .by(attach::attach).query::<c::Position>().gives_websocket(),
+        get("/v1/sandboxes/{sandbox}/ports/{port}", "connectPort", "A TCP connection to a port inside, as binary messages. The text `{\"type\":\"eof\"}` ends a direction")
+            .by(ports::connect).gives_websocket(),
 
         get("/v1/sandboxes/{sandbox}/file", "readFile", "Read a regular file")
             .by(f::read).query::<f::PathQuery>().gives_raw(BYTES),
@@ -77,6 +97,17 @@ fn routes() -> Vec<Route> {
             .by(f::remove).query::<f::PathQuery>(),
         get("/v1/sandboxes/{sandbox}/folder", "listFolder", "List a folder")
             .by(f::list).query::<f::PathQuery>().gives::<f::Listing>(200),
+        get("/v1/sandboxes/{sandbox}/archive", "downloadFolder", "All that is below a folder, as a tar archive")
+            .by(archives::download).query::<f::PathQuery>().gives_raw(TAR),
+        put("/v1/sandboxes/{sandbox}/archive", "uploadFolder", "Unpack a tar archive of up to 1 GiB, plain or gzipped, into a folder")
+            .by(archives::upload).query::<f::PathQuery>().takes_bytes(),
+
+        get("/v1/sandboxes/{sandbox}/checkpoints", "listCheckpoints", "List the checkpoints of its project")
+            .by(h::list).gives::<h::CheckpointList>(200),
+        post("/v1/sandboxes/{sandbox}/checkpoints", "createCheckpoint", "Take a checkpoint of its project")
+            .by(h::create).takes::<h::NewCheckpoint>().gives::<h::Checkpoint>(201),
+        post("/v1/sandboxes/{sandbox}/rewind", "rewindSandbox", "Make its project as it was at a checkpoint; its processes live on")
+            .by(h::rewind).takes::<h::Rewind>().gives::<h::Rewound>(200),
 
         get("/v1/sandboxes/{sandbox}/changes", "listChanges", "List its changes to the project")
             .by(r::list).gives::<r::ChangeList>(200),
@@ -84,7 +115,7 @@ fn routes() -> Vec<Route> {
             .by(r::patch).gives_raw(PATCH),
         get("/v1/sandboxes/{sandbox}/changes.tar", "getTar", "Every changed file of the project; `.wh.NAME` marks a removal")
             .by(r::tar).gives_raw(TAR),
-        post("/v1/sandboxes/{sandbox}/commit", "commitChanges", "Stop it, and apply its changes to the project")
+        post("/v1/sandboxes/{sandbox}/commit", "commitChanges", "Stop or pause it, and apply its changes to the project")
             .by(r::commit).takes::<r::Commit>().gives::<r::Committed>(200),
         post("/v1/sandboxes/{sandbox}/discard", "discardChanges", "Stop it, and drop all its changes")
             .by(r::discard),

@@ -55,6 +55,8 @@ pub(super) struct Commit {
     held: bool,
     /// Where another commit has changed the same file, take this sandbox's side.
     force: bool,
+    /// Only pause it meanwhile, so that its processes live on.
+    keep_running: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -120,10 +122,11 @@ pub(super) async fn tar(State(tenant): Shared, TheSandbox(slot): TheSandbox) -> 
 pub(super) async fn commit(
     State(tenant): Shared,
     TheSandbox(slot): TheSandbox,
-    Object(Commit { held, force }): Object<Commit>,
+    Object(Commit { held, force, keep_running }): Object<Commit>,
 ) -> Outcome<Json<Committed>> {
     let project = tenant.project_path(&slot);
-    let Report { committed, remarks, .. } = Arc::clone(&tenant).commit(slot, held, force).await?;
+    let Report { committed, remarks, .. } =
+        Arc::clone(&tenant).commit(slot, held, force, keep_running).await?;
     let top = format!("{}/", project.display());
     let remark = |remark: Remark| {
         let git_dir = remark.git_dir.strip_prefix(&project).ok()?.to_string_lossy().into_owned();

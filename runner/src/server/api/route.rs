@@ -99,6 +99,10 @@ impl Route {
         Route { status: 200, response: Some((media, raw)), ..self }
     }
 
+    pub(super) fn gives_websocket(self) -> Route {
+        Route { status: 101, ..self }
+    }
+
     pub(super) fn add_to(router: Router<Arc<Tenant>>, route: Route) -> Router<Arc<Tenant>> {
         route.handler.into_iter().fold(router, |router, handler| router.route(route.path, handler))
     }
@@ -112,6 +116,11 @@ impl Route {
             for (name, schema) in query["properties"].as_object().into_iter().flatten() {
                 let required =
                     query["required"].as_array().is_some_and(|all| all.contains(&json!(name)));
+                // A query has no null, so an optional parameter is only absent.
+                let mut schema = schema.clone();
+                if let Some([kind, _null]) = schema["type"].as_array().map(Vec::as_slice) {
+                    schema["type"] = kind.clone();
+                }
                 parameters.push(
                     json!({ "name": name, "in": "query", "required": required, "schema": schema }),
                 );
@@ -129,7 +138,7 @@ impl Route {
             "responses": { "4XX": problem, "5XX": problem },
         });
         let success = &mut operation["responses"][self.status.to_string()];
-        success["description"] = json!("Done");
+        success["description"] = json!(if self.status == 101 { "A WebSocket" } else { "Done" });
         if let Some((media, describe)) = self.response {
             success["content"][media]["schema"] = describe(schemas).into();
         }

@@ -10,9 +10,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use usrun::spec::Key;
 
-use super::Shared;
 use super::commands::check_variables;
 use super::extract::{LastParam, Object, TheSandbox};
+use super::{Shared, timestamp};
 use crate::server::problem::Outcome;
 use crate::server::tenant::{Slot, Tenant};
 use crate::server::tenant_config::{Amounts, Limits, SandboxRequest};
@@ -74,6 +74,9 @@ pub(super) struct Fork {
     /// The copy's name; by default a random one.
     #[schemars(pattern(NAME))]
     name: Option<String>,
+    /// Only pause it meanwhile, so that its processes live on. The copy has none.
+    #[serde(default)]
+    keep_running: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -91,7 +94,7 @@ pub(super) struct SandboxInfo {
     url: String,
     state: SandboxState,
     project: Option<String>,
-    /// The project's path inside, where commands and relative paths start.
+    /// The project's path inside, where commands and relative paths start. `/workspace` leads to it.
     workdir: String,
     image: Option<String>,
     limits: Limits,
@@ -111,7 +114,6 @@ pub(super) struct SandboxList {
 fn describe(tenant: &Tenant, slot: &Slot) -> SandboxInfo {
     let config = &tenant.config;
     let request = &slot.record.request;
-    let time = |time| humantime::format_rfc3339_millis(time).to_string();
     let reached = slot.limits_reached();
     SandboxInfo {
         name: slot.name.clone(),
@@ -122,8 +124,8 @@ fn describe(tenant: &Tenant, slot: &Slot) -> SandboxInfo {
         image: request.image.clone(),
         limits: config.limits(request),
         limits_reached: reached.iter().map(|limit| format!("{limit:?}").to_lowercase()).collect(),
-        created: time(slot.record.created),
-        last_used: time(slot.last_used()),
+        created: timestamp(slot.record.created),
+        last_used: timestamp(slot.last_used()),
     }
 }
 
@@ -191,8 +193,8 @@ pub(super) async fn stop(
 pub(super) async fn fork(
     State(tenant): Shared,
     TheSandbox(slot): TheSandbox,
-    Object(Fork { name }): Object<Fork>,
+    Object(Fork { name, keep_running }): Object<Fork>,
 ) -> Outcome<(StatusCode, Json<SandboxInfo>)> {
-    let copy = Arc::clone(&tenant).fork(slot, name).await?;
+    let copy = Arc::clone(&tenant).fork(slot, name, keep_running).await?;
     Ok((StatusCode::CREATED, Json(describe(&tenant, &copy))))
 }

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use tokio::sync::mpsc;
 
-use crate::server::problem::Outcome;
+use crate::server::problem::{Outcome, Problem};
 
 pub(super) const PIECE_SIZE: usize = 64 << 10;
 
@@ -50,8 +50,8 @@ pub(super) struct Written(mpsc::Receiver<Outcome<Bytes>>);
 pub(super) struct ChannelWriter(mpsc::Sender<Outcome<Bytes>>);
 
 impl Written {
-    pub(super) fn by(
-        write: impl FnOnce(&mut BufWriter<ChannelWriter>) -> usrun::Result<()> + Send + 'static,
+    pub(super) fn by<E: Into<Problem>>(
+        write: impl FnOnce(&mut BufWriter<ChannelWriter>) -> Result<(), E> + Send + 'static,
     ) -> Written {
         let (sender, receiver) = mpsc::channel(2);
         tokio::task::spawn_blocking(move || {

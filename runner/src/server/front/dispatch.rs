@@ -5,12 +5,15 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use axum::body::Body;
-use axum::http::{HeaderMap, HeaderValue, Method, Request, header};
+use axum::http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
 use subtle::ConstantTimeEq;
-use tokio::sync::watch;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::metrics::{self, RequestStats};
 use super::worker::Worker;
@@ -118,11 +121,18 @@ impl Dispatcher {
                     return metrics::page(std::slice::from_ref(worker), None).await;
                 }
                 let (mut parts, body) = request.into_parts();
-                keep_only_content_headers(&mut parts.headers);
+                let client = parts.extensions.remove::<OnUpgrade>();
+                keep_only_known_headers(&mut parts.headers);
                 parts.version = axum::http::Version::HTTP_11;
                 let request = Request::from_parts(parts, body);
-                let mut response = worker.send(request, Some(permit)).await?;
-                keep_only_content_headers(response.headers_mut());
+                let permit = Arc::new(permit);
+                let mut response = worker.send(request, Some(Arc::clone(&permit))).await?;
+                keep_only_known_headers(response.headers_mut());
+                if response.status() == StatusCode::SWITCHING_PROTOCOLS
+                    && let Some(client) = client
+                {
+                    tokio::spawn(relay(client, hyper::upgrade::on(&mut response), permit));
+                }
                 Ok(response)
             }
         }
@@ -136,10 +146,38 @@ fn counting_down(body: Incoming, unread: Arc<AtomicU64>) -> Body {
     }))
 }
 
+/// Passes a WebSocket's bytes between the client and the worker, until either leaves.
+async fn relay(client: OnUpgrade, worker: OnUpgrade, _permit: Arc<OwnedSemaphorePermit>) {
+    let Ok((client, worker)) = tokio::try_join!(client, worker) else { return };
+    let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(client));
+    let (mut from_worker, mut to_worker) = tokio::io::split(TokioIo::new(worker));
+    // What the worker has sent must still arrive when it takes no more.
+    let inward = async {
+        _ = tokio::io::copy(&mut from_client, &mut to_worker).await;
+        _ = to_worker.shutdown().await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = inward => {}
+        _ = tokio::io::copy(&mut from_worker, &mut to_client) => {}
+    }
+}
+
 /// Drops all other headers, so that no token reaches a worker and each hop does its own framing.
-fn keep_only_content_headers(headers: &mut HeaderMap) {
+fn keep_only_known_headers(headers: &mut HeaderMap) {
     let all = std::mem::take(headers);
-    for name in [header::CONTENT_TYPE, header::CONTENT_LENGTH, header::ALLOW] {
+    for name in [
+        header::CONTENT_TYPE,
+        header::CONTENT_LENGTH,
+        header::ALLOW,
+        header::UPGRADE,
+        header::SEC_WEBSOCKET_KEY,
+        header::SEC_WEBSOCKET_VERSION,
+        header::SEC_WEBSOCKET_ACCEPT,
+    ] {
         headers.extend(all.get(&name).cloned().map(|value| (name, value)));
+    }
+    if headers.contains_key(header::UPGRADE) {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
     }
 }

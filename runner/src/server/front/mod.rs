@@ -32,6 +32,8 @@ use self::worker::{StateDir, Worker};
 use super::config::Config;
 use super::connection;
 
+/// How the line starts that tells the address.
+pub(super) const LISTENING: &str = "listening on ";
 const MAX_CONNECTIONS: u32 = 4096;
 /// A running sandbox takes about five descriptors, and a command four more.
 const WANTED_DESCRIPTORS: u64 = 1 << 16;
@@ -48,15 +50,15 @@ impl Server {
         Config::read(file, url).map(Server)
     }
 
-    /// Serves until SIGTERM or SIGINT, and then drains. `tell` takes lines for the operator.
-    pub(crate) fn run(self, address: &Address, tell: fn(&str)) -> Result<()> {
+    /// Serves until SIGTERM, SIGINT or `end`, and then drains. `tell` takes lines for the operator.
+    pub(crate) fn run(self, address: &Address, tell: fn(&str), end: impl Future) -> Result<()> {
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).to("read the limits")?;
         _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(WANTED_DESCRIPTORS).max(soft), hard);
-        super::block_on(serve(self.0, address, tell))
+        super::block_on(serve(self.0, address, tell, end))
     }
 }
 
-async fn serve(config: Config, address: &Address, tell: fn(&str)) -> Result<()> {
+async fn serve(config: Config, address: &Address, tell: fn(&str), end: impl Future) -> Result<()> {
     let catch = |kind| signal(kind).to("catch signals");
     let mut signals = [catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?];
     let mut told_to_end =
@@ -75,13 +77,16 @@ async fn serve(config: Config, address: &Address, tell: fn(&str)) -> Result<()> 
     }
     let dispatcher =
         Arc::new(Dispatcher::new(workers, config.metrics_tokens, draining.subscribe()));
-    tell(&format!("listening on {}", listener.name));
+    tell(&format!("{LISTENING}{}", listener.name));
 
     let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
     let closing = watch::Sender::new(false);
     // Connections are still taken during the drain, so that clients can collect their results.
     let drain = async {
-        told_to_end().await;
+        tokio::select! {
+            () = told_to_end() => {}
+            _ = end => {}
+        }
         draining.send_replace(true);
         tell("draining");
         let ended = async {

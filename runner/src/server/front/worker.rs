@@ -199,7 +199,7 @@ impl Worker {
     pub(super) async fn send(
         &self,
         request: Request<Body>,
-        permit: Option<OwnedSemaphorePermit>,
+        permit: Option<Arc<OwnedSemaphorePermit>>,
     ) -> Outcome<Response<Body>> {
         let gone = || Problem::unavailable("the tenant's worker is not running; try again");
         if !self.is_up.load(Relaxed) {
@@ -209,7 +209,7 @@ impl Worker {
         let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
         let (mut sender, connection) = handshake.await.map_err(|_| gone())?;
         tokio::spawn(async move {
-            _ = connection.await;
+            _ = connection.with_upgrades().await;
             drop(permit);
         });
         match sender.send_request(request).await {

@@ -10,20 +10,24 @@ use futures_util::future::join;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::sync::{Mutex, mpsc};
-use usrun::{Command, Error, Exit};
+use usrun::{Command, Context, Error, Exit, Limit};
 
-use super::output::{Ending, Output, Overflow, Stream};
+use super::output::{Ending, Killer, Output, Overflow, Stream};
+use super::terminal::{Terminal, TerminalSize};
 use super::{CountedProcess, Slot, Tenant, new_id};
 use crate::server::problem::{Outcome, Problem};
 
 const PIECE_SIZE: usize = 32 << 10;
 const MAX_WAITING_SIGNALS: usize = 16;
+/// More than a pseudo-terminal holds. It cannot say how much it does.
+const TERMINAL_CAPACITY: u64 = 128 << 10;
 
 pub(in crate::server) struct Options {
     pub(in crate::server) stdin: Vec<u8>,
     pub(in crate::server) keeps_stdin_open: bool,
     pub(in crate::server) timeout: Duration,
     pub(in crate::server) overflow: Overflow,
+    pub(in crate::server) terminal: Option<TerminalSize>,
 }
 
 pub(in crate::server) struct Job {
@@ -33,6 +37,8 @@ pub(in crate::server) struct Job {
     pub(super) slot: Arc<Slot>,
     stdin: Arc<Mutex<Option<Sender>>>,
     signals: mpsc::Sender<i32>,
+    /// None once it has ended, too.
+    terminal: parking_lot::Mutex<Option<Terminal>>,
 }
 
 impl Job {
@@ -45,15 +51,36 @@ impl Job {
     ) -> Outcome<Arc<Job>> {
         tenant.check_not_draining()?;
         tenant.check_storage().await?;
-        let command = command.pipe_stdin().pipe_stdout().pipe_stderr();
         let permit = tenant.command_permit()?;
+        let no_terminal = |error| {
+            let cause = usrun::text::reason(&error);
+            Problem::quota(format!("the server can open no more terminals ({cause}); let one end"))
+        };
+        let (terminal, command) = match options.terminal {
+            Some(size) => Terminal::open(size, command)
+                .map(|(terminal, command)| (Some(terminal), command))
+                .map_err(no_terminal)?,
+            None => (None, command.pipe_stdin().pipe_stdout().pipe_stderr()),
+        };
+        let ends = terminal.as_ref().map(Terminal::ends).transpose().map_err(no_terminal)?;
         let mut counted = Arc::clone(tenant).spawn(Arc::clone(&slot), command, permit).await?;
+        if ends.is_some() {
+            (counted.process.stdin, counted.process.stdout) = ends.unzip();
+        }
         let (signals, received) = mpsc::channel(MAX_WAITING_SIGNALS);
         let stdin = Arc::new(Mutex::new(counted.process.stdin.take()));
         // Taken before anyone can know of the job, so that this input comes first.
         let mut locked_stdin = Arc::clone(&stdin).lock_owned().await;
         let output = Output::new(options.overflow);
-        let job = Arc::new(Job { id: new_id(), args, output, slot, stdin, signals });
+        let job = Arc::new(Job {
+            id: new_id(),
+            args,
+            output,
+            slot,
+            stdin,
+            signals,
+            terminal: terminal.into(),
+        });
         tenant.add_job(Arc::clone(&job));
 
         let feeder = Arc::clone(&job);
@@ -76,6 +103,14 @@ impl Job {
 
     pub(in crate::server) fn kill(&self) {
         _ = self.signals.try_send(libc::SIGKILL);
+    }
+
+    pub(in crate::server) fn resize(&self, size: TerminalSize) -> Outcome<()> {
+        match &*self.terminal.lock() {
+            Some(terminal) => Ok(terminal.resize(size).to("resize the terminal")?),
+            None if self.output.ending().is_some() => Err(Job::over()),
+            None => Err(Problem::conflict("it has no terminal; start it with `terminal`")),
+        }
     }
 
     /// Returns when the pipe has taken all of `bytes`.
@@ -106,19 +141,23 @@ impl Job {
             [(Stream::Out, process.stdout.take()), (Stream::Err, process.stderr.take())];
         let mut deadline = pin!(tokio::time::sleep(timeout));
         let mut timed_out = false;
+        let mut last_signal = None;
         let [stdout, stderr] = &mut pipes;
         let exit = {
             let mut relay = pin!(join(self.relay(stdout), self.relay(stderr)).fuse());
             loop {
                 tokio::select! {
-                    exit = process.wait() => break exit,
-                    _ = &mut relay => {}
-                    Some(signal) = signals.recv() => drop(process.signal_group(signal)),
-                    () = &mut deadline, if !timed_out => {
-                        timed_out = true;
-                        _ = process.signal_group(libc::SIGKILL);
-                    }
+                                    exit = process.wait() => break exit,
+                                    _ = &mut relay => {}
+                                    Some(signal) = signals.recv() => {
+                 last_signal = Some(signal);
+                 _ = process.signal_group(signal);
                 }
+                                    () = &mut deadline, if !timed_out => {
+                                        timed_out = true;
+                                        _ = process.signal_group(libc::SIGKILL);
+                                    }
+                                }
             }
         };
         for (stream, pipe) in pipes {
@@ -127,9 +166,34 @@ impl Job {
             // What it left running must neither block nor get SIGPIPE.
             tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await });
         }
-        drop((counted, signals));
-        self.output.finish(ending(exit, timed_out));
+        let mut ending = ending(exit, timed_out);
+        ending.killed_by = self.killer(&ending, &counted, last_signal);
+        drop((counted, signals, self.terminal.lock().take()));
+        self.output.finish(ending);
         *self.stdin.lock().await = None;
+    }
+
+    fn killer(
+        &self,
+        ending: &Ending,
+        counted: &CountedProcess,
+        sent: Option<i32>,
+    ) -> Option<Killer> {
+        let own = ending.signal.map(i32::from);
+        let signal = own.or(ending.code.map(|code| i32::from(code) - 128));
+        let before = counted.kills;
+        let now = self.slot.kills().filter(|now| now.run == before.run);
+        match (signal, now) {
+            _ if ending.timed_out => Some(Killer::Timeout),
+            _ if own.is_some() && own == sent => Some(Killer::Request),
+            (_, None) => ending.code.is_none().then_some(Killer::Stop),
+            (Some(libc::SIGKILL), Some(now)) if now.disk > before.disk => Some(Killer::Disk),
+            (Some(libc::SIGKILL), Some(now)) if now.memory > before.memory => Some(Killer::Memory),
+            (Some(libc::SIGXFSZ), _) => {
+                counted.process.has_reached(Limit::Disk).then_some(Killer::Disk)
+            }
+            _ => None,
+        }
     }
 
     /// It is safe to cancel.
@@ -147,10 +211,16 @@ impl Job {
 
     /// Takes what is in the pipe now. Its end may never come, since a child can hold it open.
     fn take_rest(&self, stream: Stream, pipe: &Receiver) -> io::Result<()> {
-        let waiting = usize::try_from(rustix::io::ioctl_fionread(pipe)?).unwrap_or_default();
-        let mut rest = vec![0; waiting];
-        let length = rustix::io::read(pipe, &mut rest[..])?;
-        rest[..length].chunks(PIECE_SIZE).for_each(|piece| self.output.push(stream, piece));
+        let has_terminal = self.terminal.lock().is_some();
+        let mut left =
+            if has_terminal { TERMINAL_CAPACITY } else { rustix::io::ioctl_fionread(pipe)? };
+        let mut piece = vec![0; PIECE_SIZE];
+        while left > 0
+            && let length @ 1.. = rustix::io::read(pipe, &mut piece[..])?
+        {
+            self.output.push(stream, &piece[..length]);
+            left = left.saturating_sub(length as u64);
+        }
         Ok(())
     }
 }

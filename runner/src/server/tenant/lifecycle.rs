@@ -7,18 +7,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Instant, SystemTime};
 
+use tokio::net::UnixStream;
 use tokio::sync::OwnedSemaphorePermit;
 use usrun::spec::Key;
 use usrun::{Changes, Command, CommitOptions, Error, Overlay, Report};
 
 use super::record::Record;
-use super::slot::{CountedProcess, Running, Slot, SlotGuard};
-use super::{Tenant, blocking, new_id, projects};
+use super::slot::{Activity, CountedProcess, Running, Slot, SlotGuard};
+use super::{Tenant, WORKSPACE, blocking, new_id, projects};
 use crate::server::config::NAME_RULE;
 use crate::server::problem::{Outcome, Problem};
 use crate::server::tenant_config::SandboxRequest;
 
-async fn uncancellable<T: Send + 'static>(
+pub(super) async fn uncancellable<T: Send + 'static>(
     step: impl Future<Output = Outcome<T>> + Send + 'static,
 ) -> Outcome<T> {
     tokio::spawn(step).await?
@@ -36,7 +37,7 @@ impl Tenant {
     }
 
     /// None until it first starts, and after a discard.
-    fn overlay(&self, slot: &Slot) -> Outcome<Option<Overlay>> {
+    pub(super) fn overlay(&self, slot: &Slot) -> Outcome<Option<Overlay>> {
         match self.state.overlay(&slot.name) {
             Err(Error::NoSuchOverlay(_)) => Ok(None),
             overlay => Ok(Some(overlay?)),
@@ -130,7 +131,8 @@ impl Tenant {
         if !project.symlink_metadata().is_ok_and(|found| found.is_dir()) {
             return Err(Problem::conflict("its project is no longer a folder; delete the project"));
         }
-        builder = builder.working_folder(project);
+        // Checkpoints and pauses reach it as a joining process would.
+        builder = builder.working_folder(project).link_project(WORKSPACE).joinable();
         if request.ask && self.config.policy.is_on(Key::Ask) {
             let questions = Arc::clone(&slot.questions);
             builder = builder.ask(move |question| questions.add(question));
@@ -139,6 +141,7 @@ impl Tenant {
         let runtime = tokio::runtime::Handle::current();
         let sandbox = blocking(move || match runtime.block_on(builder.start()) {
             Err(error @ Error::BadOption(_)) => Err(Problem::conflict(error)),
+            Err(error @ Error::Sandbox(_)) => Err(Problem::internal(error)),
             started => Ok(started?),
         });
         slot.set_running(Running { sandbox: sandbox.await?, since: Instant::now(), permit });
@@ -161,9 +164,25 @@ impl Tenant {
                 self.start(&slot, &guard, self.running_permit()?).await?;
             }
             self.is_storage_stale.store(true, Relaxed);
-            slot.spawn(command, permit)
+            let spawn = |running: &Running| Ok((running.kills(), running.sandbox.spawn(command)?));
+            let ((kills, process), _activity) = slot.begin(permit, spawn)?;
+            Ok(CountedProcess { process, kills, _activity })
         })
         .await
+    }
+
+    /// Connects to a TCP port inside.
+    pub(in crate::server) async fn connect(
+        &self,
+        slot: &Arc<Slot>,
+        port: u16,
+    ) -> Outcome<(UnixStream, Activity)> {
+        let (connecting, activity) =
+            slot.begin(self.command_permit()?, |running| Ok(running.sandbox.connect(port)))?;
+        let stream = connecting.await.map_err(|error| {
+            Problem::conflict(format!("{error}; start a command that listens on port {port}"))
+        })?;
+        Ok((stream, activity))
     }
 
     /// Kills its processes and keeps its overlay.
@@ -190,10 +209,30 @@ impl Tenant {
     async fn lock_and_stop<'a>(&self, slot: &'a Slot) -> Outcome<SlotGuard<'a>> {
         let guard = slot.lock().await?;
         if slot.has_commands() {
-            return Err(Problem::conflict("commands are running; wait for them, or stop it first"));
+            return Err(Problem::conflict(
+                "commands are running; wait for them, or stop it first. A commit or a fork can \
+                 also set keep_running",
+            ));
         }
         slot.touch();
         self.stop_locked(slot, &guard).await;
+        Ok(guard)
+    }
+
+    /// Locks a sandbox for work on its overlay, and stops it unless it `keeps_running`.
+    pub(super) async fn lock_overlay<'a>(
+        &self,
+        slot: &'a Slot,
+        keeps_running: bool,
+    ) -> Outcome<SlotGuard<'a>> {
+        if !keeps_running {
+            return self.lock_and_stop(slot).await;
+        }
+        let guard = slot.lock().await?;
+        slot.touch();
+        if slot.has_failed() {
+            self.stop_locked(slot, &guard).await;
+        }
         Ok(guard)
     }
 
@@ -212,21 +251,32 @@ impl Tenant {
         slot: Arc<Slot>,
         held: bool,
         force: bool,
+        keeps_running: bool,
     ) -> Outcome<Report> {
         uncancellable(async move {
-            let _guard = self.lock_and_stop(&slot).await?;
+            let _guard = self.lock_overlay(&slot, keeps_running).await?;
             let Some(overlay) = self.overlay(&slot)? else { return Ok(Report::default()) };
+            let is_running = slot.uptime().is_some();
+            if is_running {
+                // It commits a copy of the overlay.
+                self.check_storage().await?;
+            }
             // No other commit may change the project between the check and this one.
             let _projects = self.projects.mutex.lock().await;
             let state = self.state.clone();
             let committed = blocking(move || {
-                let overlay = overlay.lock()?;
-                let mut options = CommitOptions::default();
-                let changes = overlay.changes()?;
-                projects::check_committable(overlay.project(), changes.all())?;
-                (options.all, options.force) = (held && changes.touch_project(), force);
-                options.paths.extend(options.all.then(|| overlay.project().to_owned()));
-                let committed = overlay.commit_with_report(&options, |_| {})?;
+                let options = || {
+                    let mut options = CommitOptions::default();
+                    let changes = overlay.changes()?;
+                    projects::check_committable(overlay.project(), changes.all())?;
+                    (options.all, options.force) = (held && changes.touch_project(), force);
+                    options.paths.extend(options.all.then(|| overlay.project().to_owned()));
+                    Outcome::Ok(options)
+                };
+                let committed = match is_running {
+                    true => overlay.pause()?.commit(&options()?, |_| {})?,
+                    false => overlay.lock()?.commit_with_report(&options()?, |_| {})?,
+                };
                 // No route undoes a commit, and the replaced files would count as storage.
                 _ = state.forget_commits_before(SystemTime::now());
                 Ok(committed)
@@ -240,6 +290,7 @@ impl Tenant {
         self: Arc<Self>,
         slot: Arc<Slot>,
         name: Option<String>,
+        keeps_running: bool,
     ) -> Outcome<Arc<Slot>> {
         let record = Record::new(slot.record.project.clone(), slot.record.request.clone());
         let copy = Slot::new(valid(name.unwrap_or_else(new_id))?, record);
@@ -251,11 +302,15 @@ impl Tenant {
             let mut copy_guard = copy.lock().await?;
             self.register(&copy)?;
             let made = async {
-                let _guard = self.lock_and_stop(&slot).await?;
+                let _guard = self.lock_overlay(&slot, keeps_running).await?;
                 self.records.write(&copy.name, &copy.record)?;
                 let overlay = self.overlay(&slot)?;
                 let name = copy.name.clone();
-                let fork = move |overlay: Overlay| overlay.lock()?.fork(&name);
+                let is_running = slot.uptime().is_some();
+                let fork = move |overlay: Overlay| match is_running {
+                    true => overlay.pause()?.fork(&name),
+                    false => overlay.lock()?.fork(&name),
+                };
                 blocking(move || Ok(overlay.map(fork).transpose().map(drop)?)).await
             };
             let made = made.await;

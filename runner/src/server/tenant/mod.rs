@@ -9,6 +9,7 @@
 //!
 //! Lock order: a sandbox's lock, then the projects' lock. The other locks are leaves.
 
+mod history;
 mod job;
 mod lifecycle;
 mod maintenance;
@@ -17,6 +18,7 @@ mod process;
 mod projects;
 mod record;
 mod slot;
+mod terminal;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
@@ -34,11 +36,14 @@ pub(crate) use self::process::run_worker;
 use self::projects::Projects;
 use self::record::Records;
 pub(super) use self::slot::{CountedProcess, Slot};
+pub(super) use self::terminal::TerminalSize;
 use super::problem::{Outcome, Problem};
 use super::tenant_config::{Amounts, TenantConfig};
 use crate::folders::make_private_folder;
 use crate::lock::Lock;
 
+/// Where every sandbox has its project, by a symlink.
+pub(super) const WORKSPACE: &str = "/workspace";
 /// How many commands that have ended can still be looked up.
 const MAX_ENDED_JOBS: usize = 128;
 
@@ -150,7 +155,7 @@ impl Tenant {
         if self.is_draining.load(Relaxed) { Err(Problem::draining()) } else { Ok(()) }
     }
 
-    /// The right to one more command or file operation.
+    /// The right to one more command, file operation or connection.
     pub(super) fn command_permit(&self) -> Outcome<OwnedSemaphorePermit> {
         Arc::clone(&self.commands).try_acquire_owned().map_err(|_| {
             let most = self.config.quota.commands;

@@ -40,6 +40,24 @@ pub(in crate::server) struct Ending {
     pub(super) timed_out: bool,
     /// Why it never started, or why the sandbox ended under it.
     pub(super) error: Option<String>,
+    /// What killed it, unless that was a process inside. With status 137 or 153, which a shell
+    /// gives when its child is killed, it is the limit that did so.
+    pub(super) killed_by: Option<Killer>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Killer {
+    /// Its `timeout_seconds`.
+    Timeout,
+    /// The sandbox's limit on memory.
+    Memory,
+    /// The sandbox's limit on disk.
+    Disk,
+    /// A signal that you sent.
+    Request,
+    /// The sandbox was stopped: by you, by the policy's timeout or by the server's shutdown.
+    Stop,
 }
 
 /// What a reader finds at its position.

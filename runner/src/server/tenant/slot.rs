@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use tokio::sync::{MutexGuard, OwnedSemaphorePermit};
-use usrun::{Command, Limit, Process, Question, Sandbox};
+use usrun::{Limit, Process, Question, Sandbox};
 
 use super::record::Record;
 use super::{new_id, projects};
@@ -19,6 +19,7 @@ pub(in crate::server) struct Slot {
     /// has been removed.
     pub(super) mutex: tokio::sync::Mutex<bool>,
     status: Mutex<Status>,
+    stops: tokio::sync::Notify,
     /// Shared with the gateway's handler.
     pub(in crate::server) questions: Arc<Questions>,
 }
@@ -27,7 +28,7 @@ pub(super) type SlotGuard<'a> = MutexGuard<'a, bool>;
 
 struct Status {
     running: Option<Running>,
-    /// The commands and file operations under way.
+    /// How many of [`Activity`] it has.
     active_commands: usize,
     last_used: SystemTime,
     /// The limits that its last run reached.
@@ -40,21 +41,48 @@ pub(super) struct Running {
     pub(super) permit: OwnedSemaphorePermit,
 }
 
-/// A process that keeps its sandbox from being idle, and counts against the quota of commands.
-/// Dropping this kills it, so none runs uncounted after its client has left.
-pub(in crate::server) struct CountedProcess {
-    pub(in crate::server) process: Process,
+/// A command, file operation or connection. It keeps its sandbox from being idle, and counts
+/// against the quota of commands.
+pub(in crate::server) struct Activity {
     slot: Arc<Slot>,
     _permit: OwnedSemaphorePermit,
+}
+
+impl Drop for Activity {
+    fn drop(&mut self) {
+        let mut status = self.slot.status.lock();
+        (status.active_commands, status.last_used) =
+            (status.active_commands - 1, SystemTime::now());
+    }
+}
+
+/// Dropping this kills the process, so none runs uncounted after its client has left.
+pub(in crate::server) struct CountedProcess {
+    pub(in crate::server) process: Process,
+    /// As of its start.
+    pub(super) kills: Kills,
+    pub(super) _activity: Activity,
 }
 
 impl Drop for CountedProcess {
     fn drop(&mut self) {
         // The sentry ignores this for a command that has ended.
         _ = self.process.signal_group(libc::SIGKILL);
-        let mut status = self.slot.status.lock();
-        (status.active_commands, status.last_used) =
-            (status.active_commands - 1, SystemTime::now());
+    }
+}
+
+/// How often the limits have killed in one run of a sandbox.
+#[derive(Clone, Copy)]
+pub(super) struct Kills {
+    pub(super) run: Instant,
+    pub(super) memory: u64,
+    pub(super) disk: u64,
+}
+
+impl Running {
+    pub(super) fn kills(&self) -> Kills {
+        let [memory, disk] = [Limit::Memory, Limit::Disk].map(|limit| self.sandbox.kills(limit));
+        Kills { run: self.since, memory, disk }
     }
 }
 
@@ -63,8 +91,8 @@ impl Slot {
         let last_used = record.last_used;
         let status =
             Status { running: None, active_commands: 0, last_used, limits_reached: Vec::new() };
-        let (mutex, questions) = Default::default();
-        Arc::new(Slot { name, record, mutex, status: Mutex::new(status), questions })
+        let (mutex, stops, questions) = Default::default();
+        Arc::new(Slot { name, record, mutex, status: Mutex::new(status), stops, questions })
     }
 
     pub(super) fn missing(name: &str) -> Problem {
@@ -120,19 +148,33 @@ impl Slot {
         let mut status = self.status.lock();
         let running = status.running.take()?;
         status.limits_reached = running.sandbox.limits_reached();
+        self.stops.notify_waiters();
         Some(running)
     }
 
-    pub(super) fn spawn(
+    /// Waits until it does not run.
+    pub(in crate::server) async fn stopped(&self) {
+        let stop = self.stops.notified();
+        if self.uptime().is_some() {
+            stop.await;
+        }
+    }
+
+    pub(super) fn kills(&self) -> Option<Kills> {
+        self.status.lock().running.as_ref().map(Running::kills)
+    }
+
+    /// Begins an activity with `start`, which must not block.
+    pub(super) fn begin<T>(
         self: &Arc<Self>,
-        command: Command,
         permit: OwnedSemaphorePermit,
-    ) -> Outcome<CountedProcess> {
+        start: impl FnOnce(&Running) -> Outcome<T>,
+    ) -> Outcome<(T, Activity)> {
         let mut status = self.status.lock();
         let running = status.running.as_ref().ok_or_else(|| Problem::conflict("it has stopped"))?;
-        let process = running.sandbox.spawn(command)?;
+        let started = start(running)?;
         status.active_commands += 1;
-        Ok(CountedProcess { process, slot: Arc::clone(self), _permit: permit })
+        Ok((started, Activity { slot: Arc::clone(self), _permit: permit }))
     }
 }
 

@@ -18,22 +18,33 @@ pub const GETPID: u64 = 39;
 pub const FORK: u64 = 57;
 pub const EXECVE: u64 = 59;
 pub const WAIT4: u64 = 61;
+pub const CHDIR: u64 = 80;
 pub const MKDIR: u64 = 83;
 pub const RMDIR: u64 = 84;
+pub const LINK: u64 = 86;
 pub const UNLINK: u64 = 87;
+pub const SYMLINK: u64 = 88;
 pub const FCHMOD: u64 = 91;
 pub const SETPGID: u64 = 109;
 pub const SETSID: u64 = 112;
 pub const PRCTL: u64 = 157;
 pub const GETDENTS64: u64 = 217;
 pub const EXIT_GROUP: u64 = 231;
+pub const OPENAT: u64 = 257;
+pub const NEWFSTATAT: u64 = 262;
+pub const READLINKAT: u64 = 267;
+pub const UTIMENSAT: u64 = 280;
 pub const EXECVEAT: u64 = 322;
 pub const CLOSE_RANGE: u64 = 436;
 
 pub const PAGE: u64 = 4096;
 pub const O_DIRECTORY: u64 = 0o200_000;
-/// Of `st_mode` in a `struct stat`.
+pub const O_NOFOLLOW: u64 = 0o400_000;
+/// Offsets in a `struct stat`.
 pub const MODE_OFFSET: u64 = 24;
+pub const UID_OFFSET: u64 = 28;
+pub const SIZE_OFFSET: u64 = 48;
+pub const MTIME_OFFSET: u64 = 88;
 
 // The tracer borrows the instruction before the entry point for calls that it injects.
 core::arch::global_asm!(
