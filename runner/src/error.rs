@@ -79,6 +79,9 @@ pub enum Error {
     #[error("{}", escape(.0.to_string().as_bytes()))]
     Review(#[from] review::Error),
 
+    #[error("{}", escape(.0.to_string().as_bytes()))]
+    Image(#[from] image::Error),
+
     #[error("{}: {}", display(program), not_started(source))]
     NotStarted { program: OsString, source: io::Error },
 }

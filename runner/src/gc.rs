@@ -19,6 +19,8 @@ pub struct Collected {
     pub forgotten_commits: usize,
     /// How many audit logs were removed.
     pub removed_logs: usize,
+    /// How many images were removed because they had neither a name nor an overlay.
+    pub removed_images: usize,
 }
 
 /// The bytes that a state folder takes on disk.
@@ -33,6 +35,8 @@ pub struct Usage {
     pub logs: u64,
     /// Kept downloads.
     pub caches: u64,
+    /// Container images.
+    pub images: u64,
 }
 
 impl State {
@@ -44,6 +48,7 @@ impl State {
             undo: size(commits::folder(self)),
             logs: size(self.logs_folder()),
             caches: size(crate::caches::folder(self)),
+            images: self.images().size(),
         }
     }
 
@@ -77,6 +82,7 @@ impl State {
             }
         }
         collected.removed_logs = self.forget_logs_before(limit)?;
+        collected.removed_images = self.images().prune()?;
         self.forget_removed_projects(limit)?;
         crate::caches::forget_before(self, limit)?;
         self.remove_scratch_before(limit)?;

@@ -6,6 +6,7 @@
 //! | To | Use |
 //! |---|---|
 //! | Choose what commands see, reach and may use | [`Builder`], [`Network`], [`Limits`] |
+//! | Run on a container image | [`Builder::image`], [`mod@image`] |
 //! | Apply the user's policy files and profiles | [`Policy`], [`Spec`] |
 //! | Run a command, feed it, read it and signal it | [`Command`], [`Sandbox::spawn`], [`Process`] |
 //! | Read and write files as commands see them | [`files`] |
@@ -23,7 +24,7 @@
 //! others block, so run those that go through an overlay's files in `spawn_blocking`.
 //!
 //! The default features `cli` and `server` build the command. A program that only uses the library
-//! can turn them off.
+//! can turn them off, and add `pull` if it fetches images.
 //!
 //! The crate's `examples` folder has two whole programs.
 //!
@@ -62,6 +63,7 @@ mod folders;
 mod gc;
 mod history;
 pub mod host;
+pub mod image;
 mod limits;
 mod lock;
 mod mirror;

@@ -7,6 +7,7 @@
 //! overlays/NAME/spec.json      the settings that it was made with
 //! overlays/NAME/store/         the changes, in vfs's format
 //! commits/                     what `undo` needs
+//! images/                      the store of usrun-image
 //! repositories/HASH            what git last said of a repository's `.env` files
 //! touched-v1/                  the folders that commits have reached
 //! scratch/                     folders for a moment's use

@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, urlsplit
 
 Json = dict[str, Any]
 COMMAND, LISTING = sys.argv[1:3]
-SHELLS = {"bash", "shell", "run_shell_command", "developer__shell"}
+SHELLS = {"bash", "shell", "run_shell_command", "developer__shell", "mcp__usrun__run"}
 
 
 def shell_call(tools: list[Json]) -> tuple[str, Json] | None:

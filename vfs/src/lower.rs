@@ -22,8 +22,8 @@ use crate::ring::Ring;
 use crate::store::contents::Contents;
 use crate::store::frozen::{Frozen, FrozenFile};
 use crate::store::record::Number;
-use crate::view::Image;
 use crate::view::compiled::{Appearance, CompiledView, Scope};
+use crate::view::{Image, Overrides};
 use crate::{DirEntry, Kind, Result, Stat, Time, View, ViewError};
 
 /// How long an answer from the host is trusted, in milliseconds. An answer can come through a
@@ -65,23 +65,44 @@ impl Origin {
     }
 }
 
-/// Translates owners for `--root`, where the real user appears as root.
-#[derive(Clone, Copy)]
-pub struct Owners(Option<(u32, u32)>);
+/// Translates owners where the real user appears as root, or as an image's user.
+#[derive(Clone, Copy, Default)]
+pub struct Owners {
+    real: (u32, u32),
+    seen: (u32, u32),
+    /// Whether the two trade places. A stored image may have a user with the real one's id, who
+    /// must stay apart.
+    are_swapped: bool,
+    is_as_root: bool,
+}
 
 impl Owners {
+    fn new(view: &View, overrides: Option<&Overrides>, store: &Stat) -> Owners {
+        let are_swapped = overrides.is_some();
+        match (view.root_owner, overrides) {
+            (Some(real), _) => Owners { real, seen: (0, 0), are_swapped, is_as_root: true },
+            (None, Some(&Overrides { user: seen @ (1.., _), .. })) => {
+                Owners { real: (store.uid, store.gid), seen, are_swapped, is_as_root: false }
+            }
+            _ => Owners::default(),
+        }
+    }
+
     pub fn to_guest(self, stat: Stat) -> Stat {
-        self.0.map_or(stat, |real| Self::replace(stat, real, (0, 0)))
+        self.replace(stat, self.real, self.seen)
     }
 
     pub fn to_host(self, stat: Stat) -> Stat {
-        self.0.map_or(stat, |real| Self::replace(stat, (0, 0), real))
+        self.replace(stat, self.seen, self.real)
     }
 
-    fn replace(stat: Stat, from: (u32, u32), to: (u32, u32)) -> Stat {
-        let uid = if stat.uid == from.0 { to.0 } else { stat.uid };
-        let gid = if stat.gid == from.1 { to.1 } else { stat.gid };
-        Stat { uid, gid, ..stat }
+    fn replace(self, stat: Stat, from: (u32, u32), to: (u32, u32)) -> Stat {
+        let replace = |id, from, to| match id {
+            _ if id == from => to,
+            _ if id == to && self.are_swapped => from,
+            _ => id,
+        };
+        Stat { uid: replace(stat.uid, from.0, to.0), gid: replace(stat.gid, from.1, to.1), ..stat }
     }
 }
 
@@ -98,6 +119,8 @@ pub struct Lower {
     pub view: CompiledView,
     pub owners: Owners,
     image: Option<Image>,
+    /// Those of a stored image, and what makes real owners of theirs.
+    overrides: Option<(Overrides, Owners)>,
     held: Ring<Arc<OwnedFd>>,
     last_folder: Mutex<LastFolder>,
     /// What an invented folder's status starts from.
@@ -113,9 +136,13 @@ impl Lower {
     /// Invented folders take their device and owner from `store`.
     pub fn new(view: &View, store: &Stat) -> std::result::Result<Lower, ViewError> {
         let born = store.btime.unwrap_or_else(Time::now);
+        // A run checks them first. The project's changes can be read without them.
+        let overrides = view.image().and_then(|image| Overrides::read(image).ok()?);
+        let owners = Owners::new(view, overrides.as_ref(), store);
         Ok(Lower {
             view: CompiledView::new(view)?,
-            owners: Owners(view.root_owner),
+            owners,
+            overrides: overrides.map(|overrides| (overrides, owners)),
             image: view.image.clone(),
             held: Ring::new(HELD_FOLDERS),
             last_folder: Mutex::default(),
@@ -162,7 +189,7 @@ impl Lower {
 
     /// The same layer, reporting real owners even if the run was under `--root`.
     pub fn with_real_owners(self) -> Lower {
-        Lower { owners: Owners(None), ..self }
+        Lower { owners: Owners::default(), ..self }
     }
 
     /// Closes the held folder descriptors, for a reader that is idle most of the time.
@@ -247,6 +274,21 @@ impl Lower {
         (scope.is_shown() && scope.is_in_image() == inside.is_some()).then_some(path)
     }
 
+    /// The status of a file that has `stat` on the host, as a stored image has it.
+    pub fn overridden(&self, folder: &HostFolder, name: &[u8], stat: Stat) -> Stat {
+        let Some((overrides, owners)) = &self.overrides else { return stat };
+        let scope = self.scope(folder, name);
+        if !scope.is_in_image() {
+            return stat;
+        }
+        let mut stat = overrides.apply(&join(&folder.path, name), stat);
+        // The project may lie below a folder, such as /root, that the image's user cannot enter.
+        if self.view.must_exist(&scope) && stat.kind() == Kind::Directory && !owners.is_as_root {
+            stat.mode |= 0o111;
+        }
+        owners.to_host(stat)
+    }
+
     /// The status of `name` as the guest sees it, if it exists for the guest.
     pub fn stat(&self, folder: &HostFolder, name: &[u8]) -> Result<Option<Stat>> {
         let scope = self.scope(folder, name);
@@ -267,7 +309,7 @@ impl Lower {
             // The guest's permissions were checked, so it is a virtual root or has changed the
             // mode. A folder that the real user cannot enter is then empty.
             Err(Errno::EACCES) => None,
-            other => if_present(other)?,
+            other => if_present(other)?.map(|real| self.overridden(folder, name, real)),
         };
         let real_folder = real.filter(|real| real.kind() == Kind::Directory);
         let invented = |mode| self.invent(&join(&folder.path, name), &scope, real_folder, mode);
@@ -277,7 +319,7 @@ impl Lower {
             // Some filesystems count no links, and to the tree a count of zero means removed.
             Appearance::Shown => real.map(|real| Stat { nlink: real.nlink.max(1), ..real }),
             // Root may start commands as other users, who must reach what is shown too.
-            Appearance::Passage if self.owners.0.is_some() => {
+            Appearance::Passage if self.owners.is_as_root => {
                 real_folder.map(|real| Stat { mode: real.mode | 0o011, ..real })
             }
             Appearance::Passage | Appearance::Absent => real_folder,
@@ -311,7 +353,7 @@ impl Lower {
             return if is_whole { Ok((copy.into(), stat)) } else { Err(Errno::EIO) };
         }
         let file = self.open_on_host(&self.locate_origin(origin), flags | OFlag::O_NOCTTY)?;
-        let stat = host::stat(&file)?;
+        let stat = self.overridden(&origin.folder, &origin.name, host::stat(&file)?);
         if stat.kind() == Kind::File && self.may_redact(origin) {
             return Ok((redacted::copy_of(file.into(), &stat, flags)?, stat));
         }

@@ -7,9 +7,9 @@ use vfs::bytes_path::{as_bytes, as_path, below, join, names, split};
 use vfs::view::{Absence, Reasons};
 use vfs::{Kind, Stat};
 
-use crate::Overlay;
 use crate::compare::{Comparison, Difference};
 use crate::guest_file::{Data, GuestFile};
+use crate::{Change, Overlay};
 
 /// Folders that only a package manager fills.
 const PACKAGE_FOLDERS: &[&str] =
@@ -20,6 +20,13 @@ const MIXED_FOLDERS: &[&str] = &["vendor", "deps", "Pods"];
 const LISTED: usize = 20;
 
 impl Overlay {
+    /// Whether a side of `change` is a host file that the guest cannot read whole.
+    pub fn reads_hidden(&self, change: &Change) -> bool {
+        [&change.old_data, &change.new_data].into_iter().any(|data| {
+            matches!(data, Some(Data::Host(path)) if self.lower.hides(path) || self.lower.redacts(path))
+        })
+    }
+
     /// Whether a difference would replace or remove a file that the guest read without its
     /// credentials, or give that a name under which it reads whole. A config is no such file while its
     /// settings cross one by one, or when it goes with its repository.

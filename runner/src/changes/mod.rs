@@ -100,6 +100,12 @@ impl Changes {
         &self.set.changes
     }
 
+    /// Whether the patch of `change` may hold what the sandbox cannot read, such as a credential that
+    /// was redacted. Such a patch is for the user alone.
+    pub fn reveals_hidden(&self, change: &Change) -> bool {
+        change.git_dir.is_some() || self.store.as_ref().is_some_and(|it| it.reads_hidden(change))
+    }
+
     /// Whether any change lies in the project.
     pub fn touch_project(&self) -> bool {
         self.set.changes.iter().any(|change| change.in_project)

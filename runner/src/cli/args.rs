@@ -34,6 +34,9 @@ pub(super) enum Action {
     /// Run one more command in a sandbox that is running
     Exec(super::exec::ExecOptions),
 
+    /// Give an MCP client tools that work in one sandbox, on standard input and output
+    Mcp(Box<super::mcp::McpOptions>),
+
     /// Run an overlay's last command again, with the settings that it was made with
     Resume {
         /// The overlay (default: this project's newest)
@@ -130,6 +133,10 @@ pub(super) enum Action {
 
     /// Remove old overlays, old logs and what undoes old commits
     Gc(GcOptions),
+
+    /// Pull, list and remove container images
+    #[command(subcommand)]
+    Image(super::image::ImageAction),
 
     /// Show, check, learn and trust policies
     #[command(subcommand)]
@@ -309,7 +316,11 @@ pub(super) struct LayerOptions {
 
 #[derive(Args)]
 pub(super) struct ViewOptions {
-    /// Use this unpacked image in place of the host's files; the project is mounted in it
+    /// Use this container image in place of the host's files; the project is mounted in it
+    #[arg(long, value_name = "REF", conflicts_with = "rootfs")]
+    pub(super) image: Option<String>,
+
+    /// The same with an image that you have unpacked
     #[arg(long, value_name = "DIR")]
     pub(super) rootfs: Option<PathBuf>,
 

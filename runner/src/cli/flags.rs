@@ -112,6 +112,7 @@ impl Flags {
 
     fn add_view(&mut self, options: ViewOptions) -> Result<()> {
         let ViewOptions {
+            image,
             rootfs,
             isolate,
             keep_caches,
@@ -123,6 +124,7 @@ impl Flags {
             allow_clipboard,
             root,
         } = options;
+        self.parse(image, Key::Image)?;
         self.add(rootfs, Setting::Rootfs);
         self.switch(isolate, Setting::Isolate);
         self.switch(keep_caches, Setting::KeepCaches);

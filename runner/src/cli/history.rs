@@ -131,11 +131,15 @@ pub(super) fn checkpoint(state: &State, options: &CheckpointOptions) -> Result<(
     Ok(())
 }
 
+/// How `--to` names the checkpoint `id`.
+pub(super) fn point(id: u64) -> String {
+    if id == 0 { "start".to_owned() } else { id.to_string() }
+}
+
 pub(super) fn rewind(state: &State, options: &RewindOptions) -> Result<()> {
     let overlay = selection::running_or_only(state, options.name.as_deref())?;
     let paths = selection::absolute(&options.paths, overlay.project())?;
     let rewound = overlay.rewind(&options.to, &paths)?;
-    let point = |id: u64| if id == 0 { "start".to_owned() } else { id.to_string() };
     let within = match describe::some_of(options.paths.iter().map(display)) {
         named if named.is_empty() => named,
         named => format!(" in {named}"),

@@ -13,8 +13,10 @@ mod exec;
 mod flags;
 mod history;
 mod host;
+mod image;
 mod interrupt;
 mod log;
+mod mcp;
 mod output;
 mod overlays;
 mod policy;
@@ -82,6 +84,7 @@ fn dispatch(arguments: Arguments) -> Result<u8> {
     match arguments.action.unwrap_or(Action::Run(Box::new(arguments.run))) {
         Action::Run(options) => run::run(state()?, *options),
         Action::Exec(options) => exec::exec(&state()?, &options),
+        Action::Mcp(options) => mcp::mcp(state()?, *options),
         Action::Resume { name } => run::resume(state()?, name.as_deref()),
         Action::Stop { name } => running::stop(&state()?, name.as_deref()).map(done),
         Action::Allow { words } => running::allow(&state()?, &words).map(done),
@@ -89,6 +92,7 @@ fn dispatch(arguments: Arguments) -> Result<u8> {
         Action::History(options) => history::history(&state()?, &options).map(done),
         Action::Checkpoint(options) => history::checkpoint(&state()?, &options).map(done),
         Action::Rewind(options) => history::rewind(&state()?, &options).map(done),
+        Action::Image(action) => image::image(&state()?, action).map(done),
         Action::Policy(action) => policy::policy(&state()?, action),
         Action::List { json } => overlays::list(&state()?, json).map(done),
         Action::Status(options) => status::status(&state()?, &options).map(done),

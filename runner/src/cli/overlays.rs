@@ -49,6 +49,7 @@ fn tell_usage(state: &State) {
         (usage.undo, "what undoes commits"),
         (usage.logs, "logs"),
         (usage.caches, "kept downloads"),
+        (usage.images, "images"),
     ];
     let parts: Vec<String> = parts
         .iter()
@@ -135,11 +136,14 @@ pub(super) fn gc(state: &State, options: &GcOptions) -> Result<()> {
     if collected.removed_logs > 0 {
         say!("removed {}", count(collected.removed_logs, "audit log"));
     }
+    if collected.removed_images > 0 {
+        say!("removed {} without a name", count(collected.removed_images, "image"));
+    }
     if collected.forgotten_commits > 0 {
         say!("{} can no longer be undone", count(collected.forgotten_commits, "old commit"));
     } else if collected.removed.is_empty()
         && collected.spared.is_empty()
-        && collected.removed_logs == 0
+        && collected.removed_logs + collected.removed_images == 0
     {
         say!("nothing is older than {}; --older-than sets the age", text::age(options.older_than));
     }

@@ -4,12 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::path::Path;
 
+use tokio::runtime::Runtime;
 use usrun::record::Event;
 use usrun::spec::{Afterwards, Key, Traced};
 use usrun::text::{display, shell_quote};
 use usrun::{
-    Command, Context, Error, Exit, Limit, Policy, Result, Sandbox, Setting, Spec, State, Stopped,
-    policy,
+    Builder, Command, Context, Error, Exit, Limit, Policy, Result, Sandbox, Setting, Spec, State,
+    Stopped, policy,
 };
 
 use super::args::RunOptions;
@@ -35,9 +36,7 @@ pub(super) struct Finished {
 pub(super) fn run(state: State, options: RunOptions) -> Result<u8> {
     let (policy, mut command) = flags::load(&state, options)?;
     command.splice(1..1, policy.arguments.iter().cloned());
-    if !policy.spec.is_on(Key::Quiet) {
-        policy.notices.iter().for_each(|notice| say!("{notice}"));
-    }
+    tell_notices(&policy);
     if let Some(name) = policy.spec.name()
         && policy.spec.afterwards() == Some(&Afterwards::Discard)
         && state.overlay(name).is_ok()
@@ -65,25 +64,39 @@ pub(super) fn resume(state: State, name: Option<&str>) -> Result<u8> {
     let mut policy =
         Policy::load(&state, &policy::Place::at(folder)?, &[], Spec::default(), Some(program))?;
     policy.spec = overlay.spec()?;
-    policy.spec.retain(|setting| {
-        !matches!(setting, Setting::Afterwards(Afterwards::Commit | Afterwards::Discard))
-    });
+    keep_overlay(&mut policy);
     for unset in policy.spec.set_variables().filter(|assignment| assignment.value.is_none()) {
         say!("{} is not set, since an overlay keeps no variable's value", display(&unset.name));
     }
     run_with(state, &policy, &command)
 }
 
+pub(super) fn tell_notices(policy: &Policy) {
+    if !policy.spec.is_on(Key::Quiet) {
+        policy.notices.iter().for_each(|notice| say!("{notice}"));
+    }
+}
+
+/// Drops the settings that would commit or discard the overlay.
+pub(super) fn keep_overlay(policy: &mut Policy) {
+    policy.spec.retain(|setting| {
+        !matches!(setting, Setting::Afterwards(Afterwards::Commit | Afterwards::Discard))
+    });
+}
+
 fn run_with(state: State, policy: &Policy, command: &[OsString]) -> Result<u8> {
+    let (finished, status) = event_loop(policy)?.block_on(run_in(policy, command, state))?;
+    Ok(if after_run::finish(finished, policy)? { status } else { EXIT_FAILED })
+}
+
+/// Prepares this process for the policy's limits, and makes the runtime for its sandbox.
+pub(super) fn event_loop(policy: &Policy) -> Result<Runtime> {
     let limits = policy.spec.limits();
     if limits.memory.is_some() || limits.cpus.is_some() || limits.require_cgroups {
         usrun::host::enter_user_scope();
     }
     limits.timeout.into_iter().for_each(deadline::set);
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.to("start the event loop")?;
-    let (finished, status) = runtime.block_on(run_in(policy, command, state))?;
-    Ok(if after_run::finish(finished, policy)? { status } else { EXIT_FAILED })
+    tokio::runtime::Builder::new_current_thread().enable_all().build().to("start the event loop")
 }
 
 /// Offers to remember refused hosts, where a package manager's profile may have missed them.
@@ -128,20 +141,19 @@ fn refused_programs(stopped: &Stopped) -> Result<BTreeSet<String>> {
     Ok(refused.iter().filter_map(|pid| names.remove(pid)).flatten().collect())
 }
 
-/// Starts the sandbox, runs the command to its end, and stops the sandbox.
-async fn run_in(policy: &Policy, command: &[OsString], state: State) -> Result<(Finished, u8)> {
-    let inherited = Inherited::read()?;
-    let mut builder =
-        Sandbox::builder().state(state.clone()).policy(policy).checkpoints().intended_for(command);
+pub(super) fn builder(state: State, policy: &Policy) -> Builder {
+    let mut builder = Sandbox::builder().state(state).policy(policy).checkpoints();
     if let Some(&traced) = policy.spec.strace() {
         builder = builder.strace(traced == Traced::All, diagnostics::line);
     }
-    let mut questions = None;
-    if policy.spec.is_on(Key::Ask) {
-        let (sender, receiver) = std::sync::mpsc::channel();
-        builder = builder.ask(move |question| _ = sender.send(question));
-        questions = Some(receiver);
+    if !policy.spec.is_on(Key::Quiet) {
+        builder = builder.pull_progress(super::image::show_progress());
     }
+    builder
+}
+
+/// Starts the sandbox, and says what the user should know of it.
+pub(super) async fn start(builder: Builder, policy: &Policy) -> Result<Sandbox> {
     let sandbox = builder.start().await?;
     if !sandbox.has_landlock() {
         say!("this kernel has no Landlock, so the syscall filter is the only layer");
@@ -149,11 +161,38 @@ async fn run_in(policy: &Policy, command: &[OsString], state: State) -> Result<(
     for warning in sandbox.warnings() {
         say!("warning: {warning}");
     }
+    if let Some(folder) = sandbox.image().and_then(|image| image.working_folder.as_ref())
+        && !policy.spec.is_on(Key::Quiet)
+    {
+        let project = display(sandbox.overlay().project());
+        say!(
+            "commands start in {}, the image's WORKDIR; the project is at {project}",
+            display(folder)
+        );
+    }
     for preset in &policy.presets {
         preset.apply(&sandbox).await.unwrap_or_else(|error| tracing::warn!("{error}"));
     }
+    Ok(sandbox)
+}
+
+pub(super) fn withheld(sandbox: &Sandbox) -> Vec<String> {
+    sandbox.withheld_variables().iter().map(display).collect()
+}
+
+/// Starts the sandbox, runs the command to its end, and stops the sandbox.
+async fn run_in(policy: &Policy, command: &[OsString], state: State) -> Result<(Finished, u8)> {
+    let inherited = Inherited::read()?;
+    let mut builder = builder(state.clone(), policy).intended_for(command);
+    let mut questions = None;
+    if policy.spec.is_on(Key::Ask) {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        builder = builder.ask(move |question| _ = sender.send(question));
+        questions = Some(receiver);
+    }
+    let sandbox = start(builder, policy).await?;
     let is_resumed = sandbox.is_resumed();
-    let withheld = sandbox.withheld_variables().iter().map(display).collect();
+    let withheld = withheld(&sandbox);
 
     let command = inherited.apply(Command::new(command));
     let place = policy.place.clone();
@@ -169,20 +208,25 @@ async fn run_in(policy: &Policy, command: &[OsString], state: State) -> Result<(
     let (outcome, mut stopped) =
         attach(sandbox, command, inherited, policy.spec.is_on(Key::AllowClipboard), on_terminal)
             .await;
+    let status = status(policy, outcome, &mut stopped);
+    let succeeded = status == 0;
+    Ok((Finished { stopped, is_resumed, succeeded, withheld }, status))
+}
+
+/// Tells of any failure and of the limits that were reached, and returns usrun's exit status.
+pub(super) fn status(policy: &Policy, outcome: Result<Exit>, stopped: &mut Stopped) -> u8 {
     let outcome = stopped.failure.take().map_or(outcome, Err);
     for &limit in &stopped.limits {
         say!("{}", policy.spec.limits().describe(limit));
     }
-    let status = match outcome {
+    match outcome {
         _ if stopped.was_stopped => EXIT_STOPPED,
         Ok(_) if stopped.limits.contains(&Limit::Timeout) => EXIT_TIMED_OUT,
         // The command succeeded, but the disk limit may have cut its files short.
         Ok(exit) if exit.is_success() && stopped.limits.contains(&Limit::Disk) => EXIT_FAILED,
         Ok(exit) => exit.shell_status(),
         Err(error) => report(&error),
-    };
-    let succeeded = status == 0;
-    Ok((Finished { stopped, is_resumed, succeeded, withheld }, status))
+    }
 }
 
 /// Runs `command` on usrun's own streams and signals, and gives them back whatever happens.

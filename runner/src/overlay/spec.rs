@@ -29,7 +29,9 @@ impl Overlay {
         };
         let origin = format!("overlay {}", self.name);
         // A fork's record has the name of its source, and a policy may name another image.
-        spec.retain(|setting| !matches!(setting, Setting::Name(_) | Setting::Rootfs(_)));
+        spec.retain(|setting| {
+            !matches!(setting, Setting::Name(_) | Setting::Rootfs(_) | Setting::Image(_))
+        });
         spec.add(Setting::Name(self.name.clone()), &origin);
         if let Some(image) = self.rootfs() {
             spec.add(Setting::Rootfs(image.into()), origin);

@@ -1,6 +1,7 @@
 //! A sandbox's settings, and how they become a view and an overlay.
 
 mod explain;
+mod image;
 mod isolation;
 mod tracked;
 mod view;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use nix::unistd::{getegid, geteuid};
-use sentry::protocol::{Config, NOTICE_PATH, Strace};
+use sentry::protocol::{Config, NOTICE_PATH, Strace, UserIds};
 use vfs::view::resolve;
 
 pub use self::explain::Explanation;
@@ -27,6 +28,7 @@ use crate::ask::{self, Question, Questions};
 use crate::audit::record::{self, Routes, Start};
 use crate::audit::{Inspector, Recorder};
 use crate::error::{Error, Result};
+use crate::image::{Image, User};
 use crate::limits::Limits;
 use crate::network::{Asking, Network, Uplink};
 use crate::overlay::{Bytes, LockedOverlay, Metadata, Overlay, Run};
@@ -66,6 +68,9 @@ pub struct Builder {
     sentry: Option<PathBuf>,
     asker: Option<ask::Handler>,
     asks_only_public: bool,
+    pull_progress: Option<image::ProgressSink>,
+    /// The stored image whose files are the tree, once that is known.
+    image: Option<Image>,
 }
 
 impl Builder {
@@ -263,6 +268,7 @@ impl Builder {
             self.spec.narrow(&resumed.restrictions()?);
         }
         self.check_named_paths(&state, &place)?;
+        self.fetch_image(&state, &place).await?;
         // The agent's socket is this run's alone, so it is left out of the settings that are kept.
         let mut lasting = None;
         let ssh_agent = self.spec.is_on(Key::SshAgent).then(|| SshAgent::start(&self.spec, &place));
@@ -281,7 +287,7 @@ impl Builder {
         let mut link = Link::launch(program, Observers { trace, uplink: Arc::clone(&uplink) })?;
 
         policy::note_in_use(&state, &self.policy_files)?;
-        self.settle_rootfs(resumed.as_ref(), &place)?;
+        self.settle_image(&state, resumed.as_ref(), &place)?;
         let mut environment = self.environment();
         if let Some(vault) = &uplink.vault {
             vault.disguise(&mut environment.variables);
@@ -289,7 +295,10 @@ impl Builder {
             link.control.vault.get_or_init(|| Arc::clone(vault));
             environment.withheld.retain(|name| !environment.variables.contains_key(name));
         }
-        let root = self.spec.root().copied().unwrap_or_else(|| geteuid().is_root());
+        let user = self.image_user().cloned();
+        let is_root_by_default = self.image.is_some() || geteuid().is_root();
+        // An image's user is one that root starts commands as.
+        let root = user.is_some() || self.spec.root().copied().unwrap_or(is_root_by_default);
         let persisted = self.persisted(&place);
         let Built { mut view, users_rules, needed, mut warnings } =
             self.view(&state, &place, &environment, &persisted)?;
@@ -303,7 +312,9 @@ impl Builder {
         if let Some((path, _)) = copy.as_ref().filter(|(path, _)| path.is_file()) {
             view.hide(path);
         }
-        if root {
+        if let Some(User { uid, gid, groups, .. }) = user {
+            link.control.user.get_or_init(|| UserIds { uid, gid, groups });
+        } else if root {
             view.appear_as_root(geteuid().as_raw(), getegid().as_raw());
         }
         let (overlay, is_resumed) = self.overlay(&state, &view, &persisted, &place.folder)?;
@@ -369,7 +380,7 @@ impl Builder {
                     // overlay's project.
                     overlay.sync_records();
                 }
-                let folder = place.folder;
+                let folder = self.image_folder().unwrap_or(place.folder);
                 let (mut join_listener, mut unasked) = (None, None);
                 if self.is_joinable {
                     let checkpoints =
@@ -398,6 +409,7 @@ impl Builder {
                     has_landlock,
                     cgroup,
                     warnings,
+                    image: self.image,
                     _ssh_agent: ssh_agent,
                 })
             }

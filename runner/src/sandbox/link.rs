@@ -45,6 +45,8 @@ pub(crate) struct Control {
     pub(super) recorder: OnceLock<Arc<Recorder>>,
     /// Set before the first command starts, if there are secrets.
     pub(super) vault: OnceLock<Arc<Vault>>,
+    /// Whom commands run as unless they say, if that is not the sandbox's own user.
+    pub(super) user: OnceLock<sentry::protocol::UserIds>,
     broker: OnceLock<Broker>,
     was_asked_to_end: AtomicBool,
 }
@@ -71,6 +73,7 @@ impl Control {
             sentry,
             recorder,
             vault,
+            user: OnceLock::new(),
             broker,
             was_asked_to_end: false.into(),
         })
@@ -107,6 +110,7 @@ impl Control {
         if let Some(vault) = self.vault.get() {
             command.args.iter_mut().chain(&mut command.env).for_each(|text| vault.conceal(text));
         }
+        command.user = command.user.or_else(|| self.user.get().cloned());
         self.send(&Request::Spawn(id, command), stdio)
     }
 

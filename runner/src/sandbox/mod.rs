@@ -34,6 +34,7 @@ pub(crate) use self::running::remove_copies;
 pub use self::user::User;
 use crate::audit::{Events, Log, Recorder};
 use crate::error::{Error, Result};
+use crate::image::Image;
 use crate::limits::Limit;
 use crate::limits::cgroup::Cgroup;
 use crate::network::Uplink;
@@ -56,6 +57,7 @@ pub struct Sandbox {
     has_landlock: bool,
     cgroup: Option<Cgroup>,
     warnings: Vec<String>,
+    image: Option<Image>,
     /// It serves until it is dropped.
     _ssh_agent: Option<SshAgent>,
 }
@@ -112,6 +114,11 @@ impl Sandbox {
     /// The overlay that takes its changes.
     pub fn overlay(&self) -> &Overlay {
         &self.overlay
+    }
+
+    /// The stored image that it runs on.
+    pub fn image(&self) -> Option<&Image> {
+        self.image.as_ref()
     }
 
     /// Its audit log, which can be read while it grows.

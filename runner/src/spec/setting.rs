@@ -12,6 +12,7 @@ use super::{
     Syntax, Traced, Value,
 };
 use crate::error::{Error, Result};
+use crate::image::Source;
 use crate::text::display;
 
 /// How a key is written, and how layers combine.
@@ -146,6 +147,8 @@ settings! {
 
     /// An unpacked image that takes the place of the host's files.
     Rootfs(PathBuf) as rootfs: Single, "files" "rootfs", Some("rootfs");
+    /// A container image that does. Of this and `Rootfs`, the later one counts.
+    Image(Source) as image: Single, "files" "image", Some("image");
     /// Whether commands get a copy of the project as it is at the overlay's start.
     Isolate(bool) as isolate: Single, "files" "isolate", Some("isolate");
     /// Keep the verified downloads of committed runs for the project's later ones.
@@ -250,6 +253,9 @@ impl Setting {
             (Setting::PassEnv(name), Setting::SetEnv(earlier))
             | (Setting::SetEnv(Assignment { name, .. }), Setting::SetEnv(earlier)) => {
                 *name == earlier.name
+            }
+            (Setting::Image(_), Setting::Rootfs(_)) | (Setting::Rootfs(_), Setting::Image(_)) => {
+                true
             }
             _ => self.key() == earlier.key() && self.key().row().shape == Shape::Single,
         }

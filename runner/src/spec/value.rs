@@ -9,6 +9,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::{Binding, HttpRule};
+use crate::image::Source;
 use crate::text::{parse_duration, parse_size};
 
 const DNS_PORT: u16 = 53;
@@ -202,6 +203,26 @@ impl Value for PathBuf {
 
     fn start_at(&mut self, folder: &Path) {
         *self = below(folder, self);
+    }
+}
+
+impl Value for Source {
+    fn read(text: &OsStr) -> Result<Self, String> {
+        utf8(text)?.parse().map_err(|error: image::Error| error.to_string())
+    }
+
+    fn text(&self) -> OsString {
+        self.to_string().into()
+    }
+
+    fn as_path(&self) -> Option<&Path> {
+        if let Source::Local { path, .. } = self { Some(path) } else { None }
+    }
+
+    fn start_at(&mut self, folder: &Path) {
+        if let Source::Local { path, .. } = self {
+            path.start_at(folder);
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "a toolbox; each subject uses a part of it")]
 
+pub mod image;
 mod output;
 mod pty;
 mod server;

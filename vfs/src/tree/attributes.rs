@@ -39,7 +39,10 @@ impl Vfs {
         let is_redacted = real.nlink == 0 && real.dev != attributes.stat.dev;
         let is_copy = is_redacted || state.frozen_copy.as_deref() == Some(&real.id());
         if node.kind() == Kind::File && real.kind() == Kind::File && !is_copy {
-            attributes.follow_origin(&self.lower.owners.to_guest(*real), state.recorded);
+            let origin = state.origin.as_ref();
+            let real =
+                origin.map_or(*real, |at| self.lower.overridden(&at.folder, &at.name, *real));
+            attributes.follow_origin(&self.lower.owners.to_guest(real), state.recorded);
         }
         attributes.stat
     }

@@ -22,6 +22,7 @@ use crate::store::journal::Journal;
 use crate::store::record::{Number, Own, ROOT, Record};
 use crate::store::snapshot::{SavedNode, Snapshot};
 use crate::store::{Context, StoreError};
+use crate::view::Overrides;
 use crate::view::compiled::Appearance;
 use crate::{Kind, View, host};
 
@@ -35,6 +36,9 @@ impl Vfs {
         let snapshot = Snapshot::read(store, &contents)?;
         if snapshot.view.as_ref().is_some_and(|earlier| earlier.image() != view.image()) {
             return Err(StoreError::OtherImage { path: store.to_owned() });
+        }
+        if let Some(image) = view.image() {
+            Overrides::read(image).context("use the image in", image)?;
         }
         snapshot.sweep(&contents);
         contents.number_from(snapshot.last_number + 1);

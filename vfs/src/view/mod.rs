@@ -17,6 +17,7 @@ pub mod compiled;
 pub mod credentials;
 mod image;
 mod narrow;
+mod overrides;
 mod private_files;
 mod reasons;
 
@@ -29,6 +30,7 @@ use serde::{Deserialize, Serialize};
 
 use self::compiled::{Appearance, CompiledView};
 pub(crate) use self::image::Image;
+pub use self::overrides::{Override, Overrides};
 pub use self::private_files::{LOGIN_FILES, SETTINGS_FILES, has_env_name, has_settings_name};
 pub use self::reasons::{Absence, Reasons};
 use crate::bytes_path::as_path;

@@ -32,7 +32,7 @@ impl Builder {
         let place = self.place()?;
         self.merge_overrides(&place)?;
         let state = self.state.take().map_or_else(State::from_env, Ok)?;
-        self.settle_rootfs(None, &place)?;
+        self.settle_image(&state, None, &place)?;
         let environment = self.environment();
         let built = self.view(&state, &place, &environment, &self.persisted(&place))?;
         let reasons = Reasons::new(&built.view).map_err(|it| Error::BadOption(it.to_string()))?;

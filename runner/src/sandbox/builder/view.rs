@@ -65,17 +65,28 @@ impl Builder {
         let inherited = std::env::vars_os();
         let named = &self.variables();
         let home = self.guest_home();
-        match (self.is_anonymous, self.spec.rootfs()) {
+        let mut environment = match (self.is_anonymous, self.spec.rootfs()) {
             (true, _) => Environment::fresh(&home, &[], inherited, named),
             (false, Some(_)) => Environment::fresh(&home, &PORTABLE_VARIABLES, inherited, named),
             (false, None) => Environment::new(inherited, named),
-        }
+        };
+        // They are no secrets of the host's, so none is withheld.
+        let is_unnamed = |(name, _): &_| named.iter().all(|(wanted, _)| wanted != name);
+        environment.variables.extend(self.image_variables().filter(is_unnamed));
+        environment
     }
 
-    /// The guest's home folder. Unless the sandbox is anonymous it is the user's, also in an image,
-    /// so that shown and persisted settings are found.
+    /// The guest's home folder. Unless the sandbox is anonymous it is the user's. A stored image
+    /// has its own, but that gives way so that shown and persisted settings are found.
     fn guest_home(&self) -> PathBuf {
         let own = (!self.is_anonymous).then(state::home).flatten();
+        let mut shown = self.spec.shown().chain(self.spec.persisted());
+        let is_in_own = |path: &PathBuf| {
+            path.starts_with("~") || own.as_ref().is_some_and(|own| path.starts_with(own))
+        };
+        if let Some(home) = self.image_home().filter(|_| !shown.any(is_in_own)) {
+            return home.to_owned();
+        }
         own.map_or(ANONYMOUS_HOME.into(), |home| resolve(&home))
     }
 
@@ -200,6 +211,9 @@ impl Builder {
         let variables = &std::env::vars_os().collect();
         let inputs = ViewInputs { variables, ..inputs };
         let mut view = defaults::image_view(&inputs, image, &self.guest_home());
+        if let Some(folder) = self.image_folder() {
+            view.show_empty(folder);
+        }
         if !self.is_anonymous {
             defaults::show_git_folder(&mut view, state);
         }
