@@ -18,22 +18,27 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
-TENANTS = [f"tenant{number}" for number in range(10)]
-SANDBOXES_EACH = 20
-COMMANDS_EACH = 25
+TENANTS = [f"tenant{number}" for number in range(20)]
+SANDBOXES_EACH = 50
+COMMANDS_EACH = 5
 MAX_COMMANDS = 24
 CLIENTS = 20
+# The last sandboxes are started one at a time, to time a start on a full server.
+ALONE = 20
 POLICY = "[limits]\nmemory = '128M'\npids = 32\ncpus = 0.25\ndisk = '32M'\n"
 CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,"
     "response_schema_conformance,ignored_auth"
 )
+# Fields whose values differ from one run to the next.
+VARYING = {"id", "created", "last_used", "storage"}
 
 T = TypeVar("T")
 Box = tuple[str, str]
@@ -90,6 +95,12 @@ class Server:
             for path, methods in document["paths"].items()
             for method, operation in methods.items()
         }
+
+    def stop(self) -> None:
+        self.process.terminate()
+        status = self.process.wait()
+        print((self.folder / "log").read_text(), end="")
+        expect(status, 0)
 
     def send(
         self, who: str | None, method: str, path: str, body: bytes | None
@@ -174,8 +185,17 @@ def check_command(server: Server, box: Box, number: int) -> None:
 
 
 def check_load(server: Server) -> None:
+    starts = []
+
+    def create(box: Box) -> None:
+        asked = time.monotonic()
+        server.call(box[0], "createSandbox", {"name": box[1]})
+        starts.append((time.monotonic() - asked) * 1000)
+
     began = time.monotonic()
-    for_each(BOXES, lambda box: server.call(box[0], "createSandbox", {"name": box[1]}))
+    for_each(BOXES[:-ALONE], create)
+    for box in BOXES[-ALONE:]:
+        create(box)
     created = time.monotonic()
     for number in range(COMMANDS_EACH):
         for_each([(box, number) for box in BOXES], lambda job: check_command(server, *job))
@@ -186,8 +206,9 @@ def check_load(server: Server) -> None:
     rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in server.descendants()]
     memory = sum(int(size) for text in rollups for size in re.findall(r"\nPss: +(\d+)", text))
     print(
-        f"{len(BOXES)} sandboxes of {len(TENANTS)} tenants started in {created - began:.1f} s and "
-        f"take {memory >> 10} MiB; {len(BOXES) * COMMANDS_EACH} commands gave the right output "
+        f"{len(BOXES)} sandboxes of {len(TENANTS)} tenants started in {created - began:.1f} s, "
+        f"the last ones in {statistics.median(starts[-ALONE:]):.0f} ms each, and take "
+        f"{memory >> 10} MiB; {len(BOXES) * COMMANDS_EACH} commands gave the right output "
         f"in {ended - created:.1f} s"
     )
 
@@ -198,7 +219,7 @@ def check_tokens(server: Server) -> None:
     server.call(owner, "createSandbox", {"name": "private", "project": "private"})
     command = server.call(owner, "startCommand", {"args": ["sleep", "600"]}, sandbox="private")
     values = {"sandbox": "private", "project": "private", "command": command["id"]}
-    values |= {"question": "1", "path": "."}
+    values |= {"question": "1", "path": ".", "port": "1", "image": "private"}
     for operation, (_, path, description) in server.operations.items():
         body: Any = {} if "requestBody" in description else None
         is_open = description.get("security") == []
@@ -215,7 +236,7 @@ def check_tokens(server: Server) -> None:
 
 
 def check_runaway(server: Server) -> None:
-    hog, bystanders = TENANTS[0], [box for box in BOXES if box[0] != TENANTS[0]]
+    hog, bystanders = TENANTS[0], [box for box in BOXES[:200] if box[0] != TENANTS[0]]
 
     def median_time() -> float:
         times = []
@@ -296,9 +317,82 @@ def check_kill(server: Server) -> None:
     )
 
 
+def use_every_route(server: Server, name: str) -> dict[str, Any]:
+    """The reply to each operation of the first release, called in an order in which it succeeds."""
+    replies: dict[str, Any] = {}
+    values = {"sandbox": name, "project": name, "path": "file"}
+
+    def call(operation: str, body: Any = None, **own: str) -> Any:
+        replies[operation] = server.call(TENANTS[0], operation, body, **values | own)
+        return replies[operation]
+
+    call("createSandbox", {"name": name, "project": name, "env": {"A": "1"}})
+    call("writeFile", b"text", mode="600")
+    call("runCommand", {"args": ["sh", "-c", "echo $A; touch .envrc; seq 999999 >&2; exit 3"]})
+    values["command"] = call("startCommand", {"args": ["cat"], "open_stdin": True})["id"]
+    call("sendInput", b"")
+    call("sendSignal", {"signal": "TERM"})
+    call("listFolder", path=".")
+    for operation in [
+        *("streamOutput", "getCommand", "listCommands", "readFile", "listChanges", "getPatch"),
+        *("getTar", "listQuestions", "getSandbox", "listSandboxes", "listProjects", "getTenant"),
+        *("getHealth", "getMetrics", "getOpenApi", "streamAudit", "commitChanges", "removeFile"),
+    ]:
+        call(operation)
+    call("forkSandbox", {"name": f"{name}-copy"})
+    call("deleteSandbox", sandbox=f"{name}-copy")
+    for operation in ("stopSandbox", "discardChanges", "deleteSandbox", "deleteProject"):
+        call(operation)
+    refusal = server.attempt(TENANTS[0], "answerQuestion", {"answer": "no"}, question="1", **values)
+    return replies | {"answerQuestion": json.loads(refusal[1])}
+
+
+def check_covers(new: Any, old: Any, where: str) -> None:
+    """`new` has all that `old` has, and may have more fields."""
+    if isinstance(old, dict):
+        for name in old.keys() - VARYING:
+            check_covers(new[name], old[name], f"{where}.{name}")
+    elif isinstance(old, list):
+        expect((where, len(new)), (where, len(old)))
+        for pair in zip(new, old, strict=True):
+            check_covers(*pair, where)
+    else:
+        expect((where, new), (where, old))
+
+
+def check_upgrade(server: Server, usrun: Path) -> None:
+    """`server` is the first release. Then `usrun` takes over its settings and its state."""
+    box = (TENANTS[1], "kept")
+    request = {"name": "kept", "project": "app", "env": {"A": "1"}, "limits": {"pids": 20}}
+    server.call(box[0], "createSandbox", request)
+    server.shell(box, "echo committed > old; echo also > gone")
+    server.call(box[0], "commitChanges", {}, sandbox="kept")
+    server.shell(box, "rm gone; echo changed > new; mkdir /workspace; echo own > /workspace/file")
+    stored = server.call(box[0], "stopSandbox", sandbox="kept")
+    patch = server.call(box[0], "getPatch", sandbox="kept")
+    before = use_every_route(server, "tour")
+    expect(before.keys(), server.operations.keys())
+    server.stop()
+
+    server.usrun = usrun
+    server.start()
+    check_covers(server.call(box[0], "getSandbox", sandbox="kept"), stored, "the record")
+    expect(server.call(box[0], "getPatch", sandbox="kept"), patch)
+    found = server.shell(box, "echo $A; cat * /workspace/file")["stdout"]
+    expect(found, "1\nchanged\ncommitted\nown\n")
+    server.call(box[0], "createCheckpoint", {}, sandbox="kept")
+    committed = server.call(box[0], "commitChanges", {"keep_running": True}, sandbox="kept")
+    expect([change["path"] for change in committed["applied"]], ["gone", "new"])
+    after = use_every_route(server, "tour")
+    for operation in before.keys() - {"getMetrics", "getOpenApi", "streamAudit", "getTar"}:
+        check_covers(after[operation], before[operation], operation)
+    print(f"the release's {len(before)} routes answer as they did, and its records are taken over")
+
+
 def check_fuzzing(server: Server, schemathesis: Path, examples: int) -> None:
     """Once with the names that it makes up, and once aimed at a sandbox and a command that exist."""
     who, name = BOXES[1]
+    server.call(who, "createSandbox", {"name": name})
     sleeper = {
         "args": ["sh", "-c", "echo text; exec cat"],
         "open_stdin": True,
@@ -327,25 +421,37 @@ def check_fuzzing(server: Server, schemathesis: Path, examples: int) -> None:
     print("schemathesis found no fault, and the server counted no 5xx and no restart")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--usrun", type=Path, required=True)
-    parser.add_argument("--schemathesis", type=Path, required=True)
-    parser.add_argument("--examples", type=int, default=100, help="for each operation")
-    options = parser.parse_args()
+@contextmanager
+def serving(usrun: Path) -> Iterator[Server]:
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         # Under root, each tenant's uid must be able to reach its own folder in it.
         Path(folder).chmod(0o711)
-        server = Server(options.usrun.absolute(), Path(folder))
+        server = Server(usrun.absolute(), Path(folder))
         try:
+            yield server
+        finally:
+            server.stop()
+
+
+def main() -> None:
+    steps = ["upgrade", "load", "fuzz"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--usrun", type=Path, required=True)
+    parser.add_argument("--released", type=Path, required=True, help="the first release's usrun")
+    parser.add_argument("--schemathesis", type=Path, required=True)
+    parser.add_argument("--examples", type=int, default=100, help="for each operation")
+    parser.add_argument("--only", nargs="+", choices=steps, default=steps)
+    options = parser.parse_args()
+    if "upgrade" in options.only:
+        with serving(options.released) as server:
+            check_upgrade(server, options.usrun.absolute())
+    if "load" in options.only:
+        with serving(options.usrun) as server:
             for check in (check_load, check_tokens, check_runaway, check_kill):
                 check(server)
+    if "fuzz" in options.only:
+        with serving(options.usrun) as server:
             check_fuzzing(server, options.schemathesis.absolute(), options.examples)
-        finally:
-            server.process.terminate()
-            status = server.process.wait()
-            print((server.folder / "log").read_text(), end="")
-        expect(status, 0)
 
 
 if __name__ == "__main__":
