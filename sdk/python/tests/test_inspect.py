@@ -8,7 +8,7 @@ from inspect_ai.util._sandbox.self_check import *
 
 from usrun.inspect_ai import UsrunSandboxEnvironment
 
-AS_ROOT = "commands are root, whom no permission stops, as in Inspect's own Docker sandbox"
+AS_ROOT = "commands are root, whom no permission stops"
 EXPECTED_FAILURES = {
     "test_read_file_not_allowed": AS_ROOT,
     "test_write_text_file_without_permissions": AS_ROOT,

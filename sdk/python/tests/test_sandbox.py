@@ -83,6 +83,14 @@ def test_folders_go_up_and_down(sandbox: Sandbox, tmp_path: Path) -> None:
     sandbox.download("app", tmp_path / "down")
     found = (tmp_path / "down/link").stat()
     assert (found.st_size, found.st_mode & 0o7777, found.st_uid) == (4, 0o755, os.getuid())
+    with pytest.raises(UsrunError, match="over 100 bytes"):
+        sandbox.download("app", tmp_path / "down", limit=100)
+    # A later download must not follow the symlinks of an earlier one.
+    sandbox.run(f"ln -s {tmp_path}/up app/out")
+    sandbox.download("app", tmp_path / "down")
+    sandbox.run("rm app/out; mkdir app/out; touch app/out/new")
+    sandbox.download("app", tmp_path / "down")
+    assert (tmp_path / "down/out/new").exists() and not (tmp_path / "up/new").exists()
     with pytest.raises(UsrunError) as caught:
         sandbox.read_text("app")
     assert (caught.value.code, caught.value.errno) == ("conflict", "EISDIR")

@@ -20,6 +20,15 @@ function command(args: types.Args, { env, cwd, user, timeoutSeconds }: types.Com
   return { args: list, env, cwd, user, timeout_seconds: timeoutSeconds };
 }
 
+async function* bounded(pieces: AsyncIterable<Buffer>, path: string, limit: number) {
+  let size = 0;
+  for await (const piece of pieces) {
+    size += piece.length;
+    if (size > limit) throw new UsrunError(`${path} is over ${limit} bytes`, "too_large");
+    yield piece;
+  }
+}
+
 /** A sandbox. A relative path starts at its project, `/workspace`. */
 export class Sandbox implements AsyncDisposable {
   readonly name: string;
@@ -118,14 +127,7 @@ export class Sandbox implements AsyncDisposable {
   /** A regular file's content. One of more than `limit` bytes fails as `too_large`. */
   async readBytes(path: string, options: { user?: string; limit?: number } = {}): Promise<Buffer> {
     const { user, limit = 256 << 20 } = options;
-    const content: Buffer[] = [];
-    let size = 0;
-    for await (const piece of await this.#fetch("/file", { path, user })) {
-      size += piece.length;
-      if (size > limit) throw new UsrunError(`${path} is over ${limit} bytes`, "too_large");
-      content.push(piece);
-    }
-    return Buffer.concat(content);
+    return buffer(bounded(await this.#fetch("/file", { path, user }), path, limit));
   }
 
   async readText(path: string, options: { user?: string } = {}): Promise<string> {
@@ -163,11 +165,11 @@ export class Sandbox implements AsyncDisposable {
   }
 
   /**
-   * Copies all that is in the folder `path` into a folder of this machine. A guest made it, so
-   * nothing gets an owner or a setuid bit, and a symlink that leads outside is left out.
+   * Copies all that is in the folder `path`, up to `limit` bytes, into one on this machine. A guest
+   * made it, so nothing gets an owner or a setuid bit, and no symlink leads outside.
    */
-  async download(path: string, local: string): Promise<void> {
-    const archive = await this.#fetch("/archive", { path });
+  async download(path: string, local: string, { limit = 4 * 2 ** 30 } = {}): Promise<void> {
+    const archive = bounded(await this.#fetch("/archive", { path }), path, limit);
     await mkdir(local, { recursive: true });
     const failures: string[] = [];
     const unpack = extract({

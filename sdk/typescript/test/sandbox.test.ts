@@ -76,6 +76,7 @@ scenario("folders go up and down", async (sandbox) => {
   const { size, mode, uid } = await fs.stat(`${local}/down/link`);
   assert.deepEqual([size, mode & 0o7777, uid], [4, 0o700, process.getuid?.()]);
   await assert.rejects(sandbox.readText("app"), { code: "conflict", errno: "EISDIR" });
+  await assert.rejects(sandbox.download("app", `${local}/down`, { limit: 100 }), /over 100 bytes/);
   await assert.rejects(sandbox.upload(`${local}/missing`), { code: "ENOENT" });
   await fs.rm(local, { recursive: true });
 });

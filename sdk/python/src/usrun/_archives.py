@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+import shutil
 import tarfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import IO
 
+from ._errors import UsrunError
 from ._http import PIECE_SIZE
 
 LocalPath = str | os.PathLike[str]
@@ -28,16 +30,26 @@ async def read_pieces(file: IO[bytes]) -> AsyncIterator[bytes]:
 
 
 def unpack(file: IO[bytes], folder: LocalPath) -> None:
-    """A guest made the archive, so it gets to write nothing outside `folder`, and no owner."""
+    """A guest made the archive, so nothing gets outside `folder`, an owner or a setuid bit.
 
-    def confine(member: tarfile.TarInfo, top: str) -> tarfile.TarInfo | None:
-        if not (member.isreg() or member.isdir() or member.issym()):
-            return None
-        # This refuses a path that leads out, and drops setuid bits.
-        member = tarfile.tar_filter(member, top)
-        return member.replace(uid=os.getuid(), gid=os.getgid(), uname="", gname="")
-
+    The filters of `extractall` would do, but Debian 12's Python lacks them.
+    """
+    top = Path(folder).resolve()
+    top.mkdir(parents=True, exist_ok=True)
     file.seek(0)
-    Path(folder).mkdir(parents=True, exist_ok=True)
     with tarfile.open(fileobj=file, mode="r:") as archive:
-        archive.extractall(folder, filter=confine)
+        for member in archive:
+            path = top / member.name
+            if path.name == ".." or not path.parent.resolve().is_relative_to(top):
+                raise UsrunError(f"{member.name!r} leads out of {top}", "conflict")
+            if path.is_symlink() or not path.is_dir():
+                path.unlink(missing_ok=True)
+            if member.isdir():
+                path.mkdir(member.mode & 0o755 | 0o700, exist_ok=True)
+            elif member.issym():
+                path.symlink_to(member.linkname)
+            elif member.isreg() and (content := archive.extractfile(member)):
+                with path.open("xb") as copy:
+                    shutil.copyfileobj(content, copy)
+                path.chmod(member.mode & 0o755)
+                os.utime(path, (member.mtime, member.mtime))

@@ -1,9 +1,10 @@
 """A sandbox, for asyncio. The blocking classes wrap this one."""
 
 import asyncio
+import io
 import tempfile
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import IO, Any, Unpack
 from urllib.parse import quote
 
 from . import _archives
@@ -166,14 +167,16 @@ class AsyncSandbox(Closing):
         self, path: str, *, user: str | None = None, limit: int = 256 << 20
     ) -> bytes:
         """A regular file's content. One of more than `limit` bytes fails as `too_large`."""
-        content = bytearray()
-        query = {"path": path, "user": user}
-        async with self._client.stream("GET", f"{self._url}/file", query) as reply:
+        content = io.BytesIO()
+        await self._fetch("file", content, limit, path=path, user=user)
+        return content.getvalue()
+
+    async def _fetch(self, route: str, file: IO[bytes], limit: int, **query: str | None) -> None:
+        async with self._client.stream("GET", f"{self._url}/{route}", query) as reply:
             async for piece in reply.aiter_bytes():
-                content += piece
-                if len(content) > limit:
-                    raise UsrunError(f"{path!r} is over the limit of {limit} bytes", "too_large")
-        return bytes(content)
+                if file.tell() + len(piece) > limit:
+                    raise UsrunError(f"{query['path']!r} is over {limit} bytes", "too_large")
+                file.write(piece)
 
     async def read_text(self, path: str, *, user: str | None = None) -> str:
         return (await self.read_bytes(path, user=user)).decode()
@@ -203,12 +206,10 @@ class AsyncSandbox(Closing):
             query = {"path": path, "user": user}
             await self._client.call("PUT", f"{self._url}/archive", query, content=content)
 
-    async def download(self, path: str, local: LocalPath) -> None:
-        """Copies all that is in the folder `path` into a folder of this machine."""
+    async def download(self, path: str, local: LocalPath, *, limit: int = 4 << 30) -> None:
+        """Copies all that is in the folder `path`, up to `limit` bytes, into one on this machine."""
         with tempfile.TemporaryFile() as file:
-            async with self._client.stream("GET", f"{self._url}/archive", {"path": path}) as reply:
-                async for piece in reply.aiter_bytes():
-                    file.write(piece)
+            await self._fetch("archive", file, limit, path=path)
             await asyncio.to_thread(_archives.unpack, file, local)
 
     async def changes(self) -> list[Change]:

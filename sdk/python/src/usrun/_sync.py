@@ -14,6 +14,7 @@ from ._types import Chunk, SandboxInfo, SandboxOptions
 
 A = TypeVar("A")
 C = TypeVar("C", bound=Closing)
+Twin_co = TypeVar("Twin_co", covariant=True)
 P = ParamSpec("P")
 R = TypeVar("R")
 W = TypeVar("W")
@@ -36,8 +37,8 @@ def _wait(work: Coroutine[Any, Any, R]) -> R:
         future.cancel()
 
 
-class Blocking(Generic[A]):
-    def __init__(self, twin: A) -> None:
+class Blocking(Generic[Twin_co]):
+    def __init__(self, twin: Twin_co) -> None:
         self._twin = twin
 
 
