@@ -17,7 +17,8 @@ fn main() {
         "opt-level=s",
         "lto=fat",
         "panic=abort",
-        "strip=symbols",
+        // The sentry finds the shortcut's parts by their symbols.
+        "strip=debuginfo",
         "relocation-model=pie",
         "target-feature=+crt-static",
         "relro-level=off",

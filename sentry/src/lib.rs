@@ -11,6 +11,7 @@
 //! | `syscalls` | The handlers |
 //! | `procfs`, `devfs`, `exec`, `ipc`, `limits`, `audit` | Each owns its state, and knows none of the others |
 //! | `fd` | What a descriptor is, when it ends, locks, copy-up |
+//! | `answers` | The table that guests answer their own calls from, and the patching of their sites |
 //! | `task` | Threads, processes, credentials, memory, the state of a call |
 //! | `platform` | The seccomp listener and the ptrace tracer |
 //! | `arch`, `protocol` | What differs between processors; the control socket |
@@ -19,6 +20,7 @@
 //! `docs/architecture.md` in the repository lists the threads and the lock order.
 
 mod abi;
+mod answers;
 mod arch;
 mod audit;
 mod boot;

@@ -78,6 +78,14 @@ pub struct Object {
     pub segments: [Segment; MAX_SEGMENTS],
 }
 
+impl Object {
+    /// A file at its own addresses is out of a jump's reach from the stub, so it gets the page
+    /// below it for its trampolines.
+    pub fn low_page(&self, page_size: u64) -> Option<u64> {
+        self.start.checked_sub(page_size).filter(|&page| page > 0 && self.alignment == 0)
+    }
+}
+
 /// The answer to [`LOAD`]. Text follows it: the path that was executed, or a script's words.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]

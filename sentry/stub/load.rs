@@ -1,8 +1,11 @@
 //! Does what the kernel's ELF loader would, from a plan that the sentry has checked.
 
+use core::sync::atomic::Ordering::Relaxed;
+
 use crate::abi::{Object, Plan, Segment};
 use crate::sys::{self, *};
 
+const PROT_READ: u64 = 1;
 const PROT_WRITE: u64 = 2;
 const PROT_EXEC: u64 = 4;
 const PROT_GROWSDOWN: u64 = 0x0100_0000;
@@ -17,6 +20,7 @@ const AT_ENTRY: u64 = 9;
 const AT_UID: u64 = 11;
 const AT_EGID: u64 = 14;
 const AT_EXECFN: u64 = 31;
+const AT_SYSINFO_EHDR: u64 = 33;
 
 /// `stack` is as the kernel left it: the argument count, arguments, environment, auxiliary vector.
 pub unsafe fn program(plan: &Plan, path: *const u8, stack: *mut u64) -> ! {
@@ -48,6 +52,10 @@ pub unsafe fn program(plan: &Plan, path: *const u8, stack: *mut u64) -> ! {
                     move_heap(&plan.program, stack, *pair.add(1));
                 }
                 path as u64
+            }
+            AT_SYSINFO_EHDR => {
+                crate::answers::VDSO.store(*pair.add(1), Relaxed);
+                *pair.add(1)
             }
             _ => *pair.add(1),
         };
@@ -130,6 +138,10 @@ unsafe fn reserve(object: &Object) -> u64 {
     let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     if object.alignment == 0 {
         let flags = flags | MAP_FIXED_NOREPLACE;
+        // If this fails, the program is only slower.
+        if let Some(page) = object.low_page(PAGE) {
+            syscall!(MMAP, page, PAGE, PROT_READ | PROT_EXEC, flags, NO_FILE);
+        }
         return must(syscall!(MMAP, object.start, object.span, 0, flags, NO_FILE));
     }
     let slack = object.alignment - PAGE;

@@ -2,7 +2,8 @@
 //! loader of a program, or the sandbox's init.
 //!
 //! It runs inside the sandbox and is not trusted. Nothing relocates it, so no static may hold an
-//! address. It stays mapped, and the tracer borrows the syscall instruction before its entry.
+//! address. It stays mapped: the tracer borrows the syscall instruction before its entry, and the
+//! program's patched sites jump to its shortcut.
 
 #![no_std]
 #![no_main]
@@ -11,6 +12,7 @@
 #[macro_use]
 mod sys;
 mod abi;
+mod answers;
 #[cfg_attr(target_arch = "x86_64", path = "../src/arch/x86_64/stub.rs")]
 mod arch;
 mod file_op;

@@ -19,6 +19,7 @@ const SENTRY_LAYERS: &[&[&str]] = &[
     &["syscalls"],
     &["procfs", "devfs", "exec", "ipc", "limits", "audit"],
     &["fd"],
+    &["answers"],
     &["task"],
     &["platform"],
     &["arch", "protocol"],

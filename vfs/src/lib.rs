@@ -25,8 +25,8 @@ pub mod view;
 pub use store::StoreError;
 pub use store::frozen::{Group, Names};
 pub use tree::{
-    At, Dentry, Foreign, Listing, Node, Opened, Restored, Step, Vfs, Watcher, WeakNode, Withheld,
-    WriteDenial, Written, acl,
+    At, Backing, Dentry, Fact, Foreign, Listing, Node, Opened, Publisher, Restored, Serial, Step,
+    Subject, Subscriber, Vfs, Watcher, WeakNode, Withheld, WriteDenial, Written, acl,
 };
 pub use types::*;
 pub use view::{View, ViewError};

@@ -81,3 +81,7 @@ impl AtFlags {
         if allowed.contains(self) { Ok(self) } else { Err(Errno::EINVAL) }
     }
 }
+
+/// The commands of `fcntl` that libc's crate lacks.
+pub const F_SETSIG: i32 = 10;
+pub const F_GETSIG: i32 = 11;

@@ -1,10 +1,11 @@
 //! Plain values of the Linux system call interface: guest addresses, numbers and results.
 
 mod arguments;
+pub mod dirents;
 mod exit;
 pub mod numbers;
 mod syscall;
 
-pub use arguments::{Address, AtFlags, Fd, GuestPath, Mode, Pointer};
+pub use arguments::{Address, AtFlags, F_GETSIG, F_SETSIG, Fd, GuestPath, Mode, Pointer};
 pub use exit::Exit;
 pub use syscall::*;

@@ -13,6 +13,7 @@ use vfs::Vfs;
 
 use super::error::{BootError, cannot};
 use super::housekeeping;
+use crate::answers::{Answers, Patcher};
 use crate::audit::Audit;
 use crate::devfs::Terminals;
 use crate::dispatch::{Abort, Dispatcher, Placement, Reporter, TracerHooks, socket_errors};
@@ -21,7 +22,7 @@ use crate::fd::{FileParts, Files, Locks, RemovedDirectory};
 use crate::host::{Features, Wakeup};
 use crate::limits::{Limiter, Sampler};
 use crate::platform::Tracer;
-use crate::protocol::{Broker, Config, Event, Runner, Wanted};
+use crate::protocol::{Broker, Config, Event, Runner, Strace, Wanted};
 use crate::syscalls::Services;
 use crate::task::{FsState, Identity, Platform, Process, Role, Task, Tasks};
 use crate::{control, devfs, procfs};
@@ -63,7 +64,10 @@ impl Sandbox {
         let (vfs, platform) = (leak(Arc::new(vfs)), leak(platform));
         let tasks = leak(Tasks::default());
         let terminals = leak(Terminals::default());
+        let table = stub.table.filter(|_| config.strace != Strace::All);
+        let answers = leak(Answers::new(table, tasks, vfs.root()));
         let files = leak(Files::new(FileParts {
+            answers,
             vfs,
             tasks,
             terminals,
@@ -86,6 +90,8 @@ impl Sandbox {
             network,
             tasks,
             files,
+            answers,
+            patcher: leak(Patcher::new(answers, platform, stub.symbols)),
             locks: leak(Locks::new(files)),
             terminals,
             commands: leak(Commands::new(files, platform, runner)),

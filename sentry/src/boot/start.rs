@@ -69,7 +69,7 @@ impl EarlyInit {
         host::own_descriptor_folder().map_err(cannot("open /proc, which must be mounted"))?;
         Ok(Self {
             tracer: TracerHandle::for_this_thread().map_err(cannot("set up signals"))?,
-            stub: Stub::new().map_err(BootError::Stub)?,
+            stub: Stub::new(features.answers).map_err(BootError::Stub)?,
             guest_filter: table::filter::compile(table::rows())?,
             own_filters: confine::filter::programs()?,
             features,

@@ -103,6 +103,8 @@ impl Dispatcher {
         if let Some(line) = line {
             self.runner.report(&Event::Trace(line.finish(&reply)));
         }
+        let is_missing = matches!(reply, Err(Errno::ENOENT));
+        self.services.patcher.note_trip(task, notification.syscall, notification.site, is_missing);
 
         match reply {
             Err(errno) => listener.answer(notification, encode(Err(errno))),

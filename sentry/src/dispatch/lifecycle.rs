@@ -7,6 +7,7 @@ use nix::unistd::Pid;
 use super::reporter::TracerEvent;
 use super::{restarts, socket_errors};
 use crate::abi::{Exit, Syscall};
+use crate::arch::{Registers, Rollback};
 use crate::exec::PendingExec;
 use crate::fd::copy_up;
 use crate::host::{Wakeup, read_host_file};
@@ -30,10 +31,14 @@ impl TracerHooks {
 
 impl Lifecycle<Task> for TracerHooks {
     fn cloned(&self, parent: &Task, child: Option<(Pid, i32)>) -> Option<Arc<Task>> {
-        let Services { tasks, commands, audit, .. } = self.services;
+        let Services { tasks, commands, audit, answers, patcher, .. } = self.services;
         let child = child.map(|(tid, flags)| {
             let child = parent.child(tid, flags, commands.role_of_child(parent.process.role));
             copy_up::inherit(&parent.process, &child);
+            answers.born(&child);
+            if child.is_leader() {
+                patcher.inherit(&parent.process, &child.process);
+            }
             audit.born(&parent.process, &child);
             tasks.insert(child.clone());
             commands.born(&child);
@@ -67,6 +72,7 @@ impl Lifecycle<Task> for TracerHooks {
         let old_leader = tasks.get(leader.tid);
         tasks.insert(leader.clone());
         old_leader.inspect(|old| old.mark_dead());
+        self.services.answers.born(&leader);
         self.services.commands.born(&leader);
         leader
     }
@@ -79,6 +85,8 @@ impl Lifecycle<Task> for TracerHooks {
             return false;
         };
         pending.started(task, call_site, stack);
+        self.services.patcher.executed(&task.process);
+        self.services.answers.admit(task);
         true
     }
 
@@ -127,6 +135,10 @@ impl CallHooks<Task> for TracerHooks {
 
     fn must_not_sleep(&self, task: &Task, call: Syscall) -> bool {
         socket_errors::concerns(task, self.services.network, call)
+    }
+
+    fn roll_back(&self, task: &Task, registers: Registers) -> Option<Rollback> {
+        self.services.stub.symbols.roll_back(task, registers)
     }
 
     fn delivering(&self, task: &Task, signal: i32) {

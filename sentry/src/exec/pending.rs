@@ -14,6 +14,7 @@ use super::program::Program;
 use super::stub::Stub;
 use crate::abi::numbers::register;
 use crate::abi::{Address, Fd};
+use crate::arch::PAGE_SIZE;
 use crate::fd::copy_up;
 use crate::task::{Image, NextStep, PendingCall, Reply, Task};
 
@@ -54,7 +55,9 @@ impl PendingExec {
     /// The stub has started in `task`.
     pub fn started(self, task: &Task, call_site: u64, stack: u64) {
         let program = self.program.as_ref().map(|program| program.file.clone());
-        task.process.set_image(Arc::new(Image { program, call_site: Some(call_site), stack }));
+        let low_page = self.program.as_ref().and_then(|it| it.plan.program.low_page(PAGE_SIZE as u64));
+        let image = Image { program, call_site: Some(call_site), stack, low_page };
+        task.process.set_image(Arc::new(image));
         task.set_identity(task.identity().after_exec());
         copy_up::update_stale(task);
         Self { stub: None, ..self }.attach_to(task);

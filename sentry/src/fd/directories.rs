@@ -2,12 +2,16 @@
 //!
 //! Each is a real open file of one empty directory that the sentry made and removed, so the kernel
 //! itself gives EISDIR, keeps the flags and the position, and knows the last close. A [`Tag`] tells
-//! them apart.
+//! them apart. The guest's shortcut cannot read tags, so up to 64 also have a *label*: a number of
+//! their own as the signal that `F_SETSIG` sets.
+//!
+//! Lock order: a directory's `listing`, the state, a directory's `label`.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
 
 use nix::Result;
 use nix::errno::Errno;
@@ -16,10 +20,12 @@ use nix::sys::stat::Mode;
 use nix::unistd::{Pid, Whence, lseek};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use vfs::{Listing, Node, Stat};
+use vfs::{Listing, Node, Serial, Stat};
 
 use super::tags::{self, Tag};
 use crate::abi::Fd;
+use crate::answers::Answers;
+use crate::answers::layout::LISTING_END;
 use crate::host::{self, open_host_file, stat_file};
 use crate::task::Task;
 
@@ -32,6 +38,8 @@ const MIN_SWEEP_THRESHOLD: usize = 256;
 const LISTED_BETWEEN_SWEEPS: usize = 8 << 20;
 /// Each open directory makes a sweep dearer, and puts it off by so many bytes.
 const LISTED_PER_SURVIVOR: usize = 16 << 10;
+/// The highest signal.
+pub const LAST_LABEL: u8 = 64;
 /// The flags that `F_GETFL` shows.
 const STATUS_FLAGS: OFlag =
     OFlag::O_DIRECTORY.union(OFlag::O_NONBLOCK).union(OFlag::O_NOFOLLOW).union(OFlag::O_NOATIME);
@@ -60,7 +68,8 @@ impl RemovedDirectory {
         let file = file?;
         let removed = Self { real: stat_file(&file)?, file };
         let (trial, tag) = removed.open(OFlag::empty())?;
-        let works = lseek(&trial, 1 << 20, Whence::SeekSet)? == 1 << 20
+        let far = LISTING_END.cast_signed() * 4;
+        let works = lseek(&trial, far, Whence::SeekSet)? == far
             && nix::unistd::read(&trial, &mut [0]) == Err(Errno::EISDIR)
             && tags::is_open(&removed.file, tag);
         works.then_some(removed).ok_or(Errno::EOPNOTSUPP)
@@ -86,6 +95,10 @@ pub struct Directory {
     pub listing: Mutex<Option<Arc<Listing>>>,
     /// While the sentry has this, the kernel cannot say that the guest has closed it.
     copy: Mutex<Option<Arc<OwnedFd>>>,
+    /// With the serial of its listing.
+    label: Mutex<Option<(u8, Option<Serial>)>>,
+    /// What the guest has set by `F_SETSIG`.
+    pub signal: AtomicU8,
 }
 
 impl Directory {
@@ -105,6 +118,7 @@ impl Directory {
 
 pub struct Directories {
     removed: RemovedDirectory,
+    answers: &'static Answers,
     state: Mutex<State>,
 }
 
@@ -117,11 +131,27 @@ struct State {
     survivors: usize,
     /// Bytes listed since then.
     listed: usize,
+    /// A bit for each label that a directory has, and for each signal that another file may have.
+    labels: u64,
+    retired: u64,
+}
+
+fn bit_of(label: u8) -> u64 {
+    1 << (label - 1)
+}
+
+impl State {
+    fn take_label(&mut self, file: &OwnedFd) -> Option<u8> {
+        let label = (1..=LAST_LABEL).find(|&it| (self.labels | self.retired) & bit_of(it) == 0)?;
+        host::set_io_signal(file.as_fd(), label).ok()?;
+        self.labels |= bit_of(label);
+        Some(label)
+    }
 }
 
 impl Directories {
-    pub(super) fn new(removed: RemovedDirectory) -> Self {
-        Self { removed, state: Mutex::default() }
+    pub(super) fn new(removed: RemovedDirectory, answers: &'static Answers) -> Self {
+        Self { removed, answers, state: Mutex::default() }
     }
 
     /// The kernel's view of any of them.
@@ -139,11 +169,36 @@ impl Directories {
         let (file, tag) = self.removed.open(flags)?;
         let file = Arc::new(file);
         let copy = Mutex::new(Some(file.clone()));
-        let directory = Arc::new(Directory { node, tag, listing: Mutex::default(), copy });
+        let (listing, signal) = Default::default();
         let mut state = self.state.lock();
+        let label = self.answers.publisher().and_then(|_| state.take_label(&file));
+        let label = Mutex::new(label.map(|label| (label, None)));
+        let directory = Arc::new(Directory { node, tag, listing, copy, label, signal });
         state.open.insert(tag, directory.clone());
         state.recent.push_back(directory.clone());
         Ok((directory, file))
+    }
+
+    /// Lets the shortcut know the directory by its label.
+    pub(super) fn publish(&self, directory: &Directory) {
+        if let Some(to) = self.answers.publisher()
+            && let Some((label, listing)) = *directory.label.lock()
+        {
+            to.directory(label, &directory.node, listing);
+        }
+    }
+
+    /// A file that is no directory is getting this signal, which thus labels none from now on.
+    pub fn retire_label(&self, signal: u8) {
+        let mut state = self.state.lock();
+        let bit = if signal == 0 { 0 } else { bit_of(signal) };
+        if state.retired & bit != bit {
+            state.retired |= bit;
+            for directory in state.open.values() {
+                let mut label = directory.label.lock();
+                label.take_if(|it| it.0 == signal).inspect(|_| self.answers.withdraw_directory(signal));
+            }
+        }
     }
 
     fn make_room(&self) -> Result<()> {
@@ -162,14 +217,25 @@ impl Directories {
         drop(copy);
         let is_open = tags::is_open(&self.removed, directory.tag);
         if !is_open {
-            let closed = self.state.lock().open.remove(&directory.tag);
+            let mut state = self.state.lock();
+            if let Some((label, _)) = directory.label.lock().take() {
+                self.answers.withdraw_directory(label);
+                state.labels &= !bit_of(label);
+            }
+            let closed = state.open.remove(&directory.tag);
+            drop(state);
             drop(closed);
         }
         is_open
     }
 
     /// A directory has taken a listing. Closed ones must not keep theirs long.
-    pub fn note_listed(&self, listing: &Listing) {
+    pub(super) fn note_listed(&self, directory: &Directory, listing: &Listing) {
+        if let Some((label, serial)) = &mut *directory.label.lock()
+            && serial.replace(listing.serial) != Some(listing.serial)
+        {
+            self.answers.withdraw_directory(*label);
+        }
         let bytes = listing.bytes();
         let mut state = self.state.lock();
         state.listed += bytes;
@@ -202,7 +268,9 @@ mod tests {
     fn a_directory_ends_with_its_last_descriptor() {
         let scratch = tempfile::tempdir().unwrap();
         let parents = [&*scratch.path().join("missing"), scratch.path()];
-        let directories = Directories::new(RemovedDirectory::new(&parents).unwrap());
+        let root = Synthetic::link("/", "").into_node();
+        let answers = Box::leak(Box::new(Answers::new(None, Box::leak(Box::default()), root)));
+        let directories = Directories::new(RemovedDirectory::new(&parents).unwrap(), answers);
         assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
 
         let open = || directories.open(Synthetic::link("/x", "").into_node(), OFlag::empty());

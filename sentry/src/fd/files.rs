@@ -21,6 +21,7 @@ use super::synthetic::{Body, Synthetic};
 use super::table::{Reservation, Sweep, Table};
 use super::tags;
 use crate::abi::Fd;
+use crate::answers::Answers;
 use crate::host::{self, Features, Wakeup, id_of, stat_file};
 use crate::task::{Locals, PendingCall, Platform, Reply, Task, Tasks};
 
@@ -36,6 +37,7 @@ pub trait Terminals: Sync {
 
 pub struct Files {
     pub(super) vfs: &'static Vfs,
+    pub(super) answers: &'static Answers,
     pub(super) tasks: &'static Tasks,
     pub(super) terminals: &'static dyn Terminals,
     /// The thread that sweeps, and makes files ahead.
@@ -67,6 +69,7 @@ pub(super) fn last_directory(task: &Task, fd: Fd) -> MappedMutexGuard<'_, Weak<D
 /// What [`Files`] is made with.
 pub struct FileParts<'a> {
     pub vfs: &'static Vfs,
+    pub answers: &'static Answers,
     pub tasks: &'static Tasks,
     pub terminals: &'static dyn Terminals,
     pub platform: &'static Platform,
@@ -79,17 +82,17 @@ pub struct FileParts<'a> {
 
 impl Files {
     pub fn new(parts: FileParts) -> Self {
-        let FileParts { vfs, tasks, terminals, platform, housekeeping, features, stub, removed } =
-            parts;
+        let FileParts { vfs, answers, tasks, terminals, platform, housekeeping, features, .. } = parts;
         Self {
             vfs,
+            answers,
             tasks,
             terminals,
             housekeeping,
             table: Table::default(),
-            external: ExternalFiles::new(stub),
+            external: ExternalFiles::new(parts.stub),
             sweeping: Mutex::new(()),
-            directories: Directories::new(removed),
+            directories: Directories::new(parts.removed, answers),
             scanner: Scanner::new(tasks, platform),
             orphans: Orphans::default(),
             locals: Locals::default(),
@@ -113,6 +116,7 @@ impl Files {
         // Without one, another thread has just closed it.
         let directory = tag.and_then(|tag| self.directories.get(tag)).ok_or(Errno::EBADF)?;
         *last_directory(task, fd) = Arc::downgrade(&directory);
+        self.directories.publish(&directory);
         Ok(Descriptor { fd, real, file: Some(OpenFile::Directory(directory)) })
     }
 
@@ -121,6 +125,7 @@ impl Files {
         let sentry = self.kcmp?;
         let directory = last_directory(task, fd).upgrade()?;
         let real = directory.is_held_as(sentry, task, fd).then(|| self.directories.real())?;
+        self.directories.publish(&directory);
         Some(Descriptor { fd, real, file: Some(OpenFile::Directory(directory)) })
     }
 
@@ -175,6 +180,12 @@ impl Files {
 
     /// Notes what the real file `id` stands for. Hold the result until the guest has its descriptor.
     pub(super) fn register(&self, id: FileId, file: OpenFile) -> Reservation {
+        if let OpenFile::File(node) = &file {
+            if node.is_stored() {
+                node.note_content_used();
+            }
+            self.answers.publisher().inspect(|to| self.vfs.publish_file(to, id, node));
+        }
         let (reservation, sweep) = self.table.insert(id, file);
         match sweep {
             Sweep::NotYet => {}

@@ -76,6 +76,7 @@ fn file(
 
 fn directory(files: &Files, call: &PendingCall, node: Node, flags: OFlag) -> Result<Fd> {
     let (directory, file) = files.directories.open(node, flags)?;
+    files.publish_directory(call, &directory);
     let fd = call.add_descriptor(file, flags.contains(OFlag::O_CLOEXEC))?;
     *last_directory(call.task, fd) = Arc::downgrade(&directory);
     Ok(fd)

@@ -45,6 +45,13 @@ pub fn memfd(name: &CStr, flags: u32) -> Result<OwnedFd> {
     unsafe { own(libc::syscall(libc::SYS_memfd_create, name.as_ptr(), flags | libc::MFD_CLOEXEC)) }
 }
 
+/// `F_SETSIG`.
+pub fn set_io_signal(file: BorrowedFd<'_>, signal: u8) -> Result<()> {
+    // SAFETY: this command takes an integer.
+    Errno::result(unsafe { libc::fcntl(file.as_raw_fd(), crate::abi::F_SETSIG, i32::from(signal)) })
+        .map(drop)
+}
+
 /// `pidfd_open`.
 pub fn pidfd_open(pid: Pid, flags: u32) -> Result<OwnedFd> {
     // SAFETY: the call takes no pointer and makes a new descriptor.

@@ -5,6 +5,7 @@
 
 /// Which optional features the sentry may try. One that the host refuses is done without as well.
 pub struct Features {
+    pub answers: bool,
     pub landlock: bool,
     pub sync_wake_up: bool,
     pub pidfd_getfd: bool,
@@ -19,6 +20,7 @@ impl Features {
         let without = std::env::var("USRUN_WITHOUT").unwrap_or_default();
         let wanted = |name| !without.split(',').any(|unwanted| unwanted.trim() == name);
         Self {
+            answers: wanted("answers"),
             landlock: wanted("landlock"),
             sync_wake_up: wanted("sync_wake_up"),
             pidfd_getfd: wanted("pidfd_getfd"),

@@ -75,9 +75,17 @@ pub fn queue_signal(
     value: u64,
 ) -> Result<()> {
     let head = [signal, 0, code, 0, sender.0.as_raw(), sender.1.cast_signed()];
-    let mut info = [0_u64; size_of::<libc::siginfo_t>() / 8];
+    let mut info = SignalInfo::default();
     info[..3].copy_from_slice(&zerocopy::transmute!(head) as &[u64; 3]);
     info[3] = value;
+    queue_signal_info(pid, signal, &info)
+}
+
+/// The words of a `siginfo_t`.
+pub type SignalInfo = [u64; size_of::<libc::siginfo_t>() / 8];
+
+/// `rt_sigqueueinfo`.
+pub fn queue_signal_info(pid: Pid, signal: i32, info: &SignalInfo) -> Result<()> {
     // SAFETY: the kernel reads one `siginfo_t`.
     done(unsafe { libc::syscall(libc::SYS_rt_sigqueueinfo, pid.as_raw(), signal, info.as_ptr()) })
 }

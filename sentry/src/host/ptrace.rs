@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 
 use crate::abi::Exit;
+use crate::abi::numbers::to_usize;
 
 /// What a task has to report.
 pub enum Report {
@@ -104,6 +105,34 @@ impl Stopped {
     pub fn set_blocked_signals(&self, signals: u64) {
         // SAFETY: this request reads a kernel signal set, whose size goes in the address.
         unsafe { self.set(libc::PTRACE_SETSIGMASK, &signals) }
+    }
+
+    /// At a [`Stop::Signal`]: whether the task's own instruction raised it.
+    pub fn is_fault(&self) -> bool {
+        // SAFETY: this request fills a `siginfo_t`.
+        let info = unsafe { self.get::<libc::siginfo_t>(libc::PTRACE_GETSIGINFO) };
+        info.is_ok_and(|it| [libc::SIGSEGV, libc::SIGBUS].contains(&it.si_signo) && it.si_code > 0)
+    }
+
+    /// Writes to a private mapping, also to one that the task itself cannot write.
+    pub fn write_code(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        const WORD: usize = size_of::<usize>();
+        let (mut at, mut rest) = (to_usize(address), bytes);
+        while !rest.is_empty() {
+            let (start, skipped) = (at - at % WORD, at % WORD);
+            let count = rest.len().min(WORD - skipped);
+            let mut word = [0; WORD];
+            if count < WORD {
+                let data = word.as_mut_ptr().expose_provenance();
+                // SAFETY: this request fills one word.
+                unsafe { ptrace(libc::PTRACE_PEEKTEXT, self.0, start, data) }?;
+            }
+            word[skipped..][..count].copy_from_slice(&rest[..count]);
+            // SAFETY: this request takes the word itself.
+            unsafe { ptrace(libc::PTRACE_POKETEXT, self.0, start, usize::from_ne_bytes(word)) }?;
+            (at, rest) = (at + count, &rest[count..]);
+        }
+        Ok(())
     }
 
     /// Keeps this stop from being reported again while the task is left in it.

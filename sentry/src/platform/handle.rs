@@ -13,6 +13,10 @@ use super::hooks::Thread;
 use super::injection::{InjectedCall, Injection};
 use super::listener::Notification;
 use crate::host;
+use crate::host::ptrace::Stopped;
+
+/// Runs on the tracer's thread, with one of the stopped tasks.
+pub type StoppedAction<T> = Box<dyn FnOnce(&T, &Stopped) + Send>;
 
 pub(super) enum Request<T> {
     Inject(Arc<T>, Notification, Injection<T>),
@@ -22,6 +26,7 @@ pub(super) enum Request<T> {
     Pause(Vec<Pid>, Instant),
     Hold(Vec<Pid>),
     Release(Vec<Pid>),
+    WhileStopped(Pid, u64, StoppedAction<T>),
     ShutDown,
 }
 
@@ -90,6 +95,11 @@ impl<T: Thread> TracerHandle<T> {
 
     pub fn release(&self, tids: Vec<Pid>) {
         self.send(Request::Release(tids));
+    }
+
+    /// Has every thread of the task's `address_space` stop, and runs `action` if all soon have.
+    pub fn while_stopped(&self, task: &T, address_space: u64, action: StoppedAction<T>) {
+        self.send(Request::WhileStopped(task.tid(), address_space, action));
     }
 
     /// Has the tracer kill every task and return.

@@ -9,10 +9,13 @@ use nix::unistd::Pid;
 
 use super::injection::InjectedCall;
 use crate::abi::{Exit, Syscall};
+use crate::arch::{Registers, Rollback};
 
 /// A guest thread, and the state of its call that the tracer shares with the workers.
 pub trait Thread: Sized + Send + Sync + 'static {
     fn tid(&self) -> Pid;
+    /// Equal for threads that share their memory.
+    fn address_space(&self) -> u64;
     /// It starts or stops running calls of the sentry's choosing.
     fn set_injected(&self, is_injected: bool);
     /// Its own call, of this number, goes on to where a signal may end it.
@@ -64,6 +67,8 @@ pub trait CallHooks<T> {
     fn is_watched(&self, task: &T) -> bool;
     /// Whether a watched task's `call` is to return at once, since a repair has its result.
     fn must_not_sleep(&self, task: &T, call: Syscall) -> bool;
+    /// The task has stopped for a signal. If that is inside the shortcut, what takes it out.
+    fn roll_back(&self, task: &T, registers: Registers) -> Option<Rollback>;
     /// The task is about to take `signal`.
     fn delivering(&self, task: &T, signal: i32);
 }

@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 
 use crate::abi::Syscall;
+use crate::arch::SYSCALL_INSTRUCTION_LENGTH;
 use crate::host::seccomp;
 
 const SYNC_WAKE_UP: u64 = 1;
@@ -21,6 +22,8 @@ pub struct Notification {
     id: u64,
     pub tid: Pid,
     pub syscall: Syscall,
+    /// The address of the instruction that made it.
+    pub site: u64,
 }
 
 pub struct Listener {
@@ -55,7 +58,8 @@ impl Listener {
             }
         };
         let syscall = Syscall { number: raw.data.nr, args: raw.data.args };
-        Ok(Some(Notification { id: raw.id, tid: Pid::from_raw(raw.pid.cast_signed()), syscall }))
+        let site = raw.data.instruction_pointer.wrapping_sub(SYSCALL_INSTRUCTION_LENGTH);
+        Ok(Some(Notification { id: raw.id, tid: Pid::from_raw(raw.pid.cast_signed()), syscall, site }))
     }
 
     /// Ends the call with this value in its result register.

@@ -7,6 +7,7 @@ mod handle;
 mod hooks;
 mod injection;
 mod listener;
+mod rendezvous;
 mod tracee;
 mod tracer;
 

@@ -15,7 +15,7 @@ use syscalls::Sysno;
 use super::hooks::{CallHooks, Repair, Thread};
 use super::injection::{InjectedCall, Injection, Outcome};
 use crate::abi::{ERESTARTNOINTR, ERESTARTSYS, Syscall, asks_for_restart, decode, encode};
-use crate::arch::Registers;
+use crate::arch::{Registers, VectorRegisters};
 use crate::host::ptrace::{self, Stopped};
 
 /// The served call by which a task that is due a refresh reaches a worker.
@@ -25,6 +25,9 @@ pub const REFRESH_CALL: Sysno = Sysno::getuid;
 pub trait StoppedTask {
     fn registers(&self) -> Result<Registers>;
     fn set_registers(&self, registers: &Registers);
+    fn set_vectors(&self, vectors: &VectorRegisters);
+    /// Whether the signal that it has stopped for is a fault of its own.
+    fn is_fault(&self) -> bool;
     fn blocked_signals(&self) -> Result<u64>;
     fn set_blocked_signals(&self, signals: u64);
     /// Makes it stop again before it runs in user mode.
@@ -48,6 +51,14 @@ impl StoppedTask for Stopped {
 
     fn set_registers(&self, registers: &Registers) {
         registers.write(self);
+    }
+
+    fn set_vectors(&self, vectors: &VectorRegisters) {
+        vectors.write(self);
+    }
+
+    fn is_fault(&self) -> bool {
+        Stopped::is_fault(self)
     }
 
     fn blocked_signals(&self) -> Result<u64> {
@@ -169,13 +180,26 @@ impl<'a, T: Thread> Tracee<'a, T> {
             State::Parked(saved) => self.restore(&stopped, &saved, None),
             // The call restarts by itself, and asks again.
             State::Requested(_) => {}
-            State::Own if self.repair(&stopped, Some(signal)) => signal = 0,
-            State::Own => {}
+            State::Own => {
+                if self.leave_shortcut(&stopped) || self.repair(&stopped, Some(signal)) {
+                    signal = 0;
+                }
+            }
         }
         if signal != 0 {
             self.hooks.delivering(&self.task, signal);
         }
         self.resume(stopped, signal);
+    }
+
+    /// Returns whether the signal is a fault of the shortcut's, for which the real call has an errno.
+    fn leave_shortcut(&self, stopped: &impl StoppedTask) -> bool {
+        let inside = stopped.registers().ok().and_then(|now| self.hooks.roll_back(&self.task, now));
+        inside.is_some_and(|rollback| {
+            stopped.set_registers(&rollback.registers);
+            rollback.vectors.inspect(|vectors| stopped.set_vectors(vectors));
+            rollback.hides_fault && stopped.is_fault()
+        })
     }
 
     pub fn at_syscall(&mut self, stopped: impl StoppedTask) {

@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::handle::{self, Request, TracerHandle};
+use super::handle::{self, Request, StoppedAction, TracerHandle};
 use super::hooks::{CallHooks, Lifecycle, Thread};
 use super::injection::Injection;
 use super::listener::{Listener, Notification};
+use super::rendezvous::Rendezvous;
 use super::tracee::Tracee;
 use crate::abi::{ERESTARTNOINTR, Exit, encode};
 use crate::arch::{self, Registers};
@@ -23,12 +24,15 @@ use crate::host::{self, send_signal};
 
 /// How often a new task that no parent has reported is looked at.
 const ORPHAN_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// How long threads wait for one of their process that does not stop, as in `vfork`.
+const RENDEZVOUS_TIMEOUT: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Unpark,
     EndPause,
     CheckOrphan,
+    EndRendezvous,
 }
 
 pub struct Tracer<'a, T> {
@@ -40,6 +44,7 @@ pub struct Tracer<'a, T> {
     /// Stops that are handled later: a new task's first, until its parent's event says what it
     /// inherits, and a paused task's.
     held: FxHashMap<Pid, (Stopped, Stop)>,
+    rendezvous: Vec<Rendezvous<T>>,
     timers: BTreeSet<(Instant, Pid, Timer)>,
 }
 
@@ -52,8 +57,8 @@ impl<'a, T: Thread> Tracer<'a, T> {
         hooks: &'a dyn CallHooks<T>,
         first: Arc<T>,
     ) -> Self {
-        let (tracees, held, timers) = Default::default();
-        let mut tracer = Self { listener, handle, lifecycle, hooks, tracees, held, timers };
+        let (tracees, held, rendezvous, timers) = Default::default();
+        let mut tracer = Self { listener, handle, lifecycle, hooks, tracees, held, rendezvous, timers };
         tracer.adopt(first);
         tracer
     }
@@ -80,6 +85,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
                     Request::Release(tids) => {
                         tids.into_iter().for_each(|tid| self.set_held(tid, false));
                     }
+                    Request::WhileStopped(tid, memory, action) => self.gather(tid, memory, action),
                     Request::ShutDown => return self.kill_all(),
                 }
             }
@@ -148,6 +154,42 @@ impl<'a, T: Thread> Tracer<'a, T> {
         }
     }
 
+    fn gather(&mut self, leader: Pid, address_space: u64, action: StoppedAction<T>) {
+        let sharing = self.tracees.iter().filter(|(_, it)| it.task.address_space() == address_space);
+        let members: FxHashSet<_> = sharing.map(|(&tid, _)| tid).collect();
+        let is_taken = |&tid: &Pid| self.held.contains_key(&tid) || self.rendezvous_of(tid).is_some();
+        if members.contains(&leader) && !members.iter().any(is_taken) {
+            members.iter().copied().for_each(ptrace::interrupt);
+            self.rendezvous.push(Rendezvous::new(leader, members, action));
+            self.timers.insert((Instant::now() + RENDEZVOUS_TIMEOUT, leader, Timer::EndRendezvous));
+        }
+    }
+
+    fn rendezvous_of(&self, tid: Pid) -> Option<usize> {
+        self.rendezvous.iter().position(|rendezvous| rendezvous.members.contains(&tid))
+    }
+
+    /// Leaves the task stopped. If it is the last of a rendezvous, that has its turn.
+    fn hold(&mut self, stopped: Stopped, why: Stop) {
+        let tid = stopped.tid();
+        self.held.insert(tid, (stopped, why));
+        if let Some(index) = self.rendezvous_of(tid)
+            && self.rendezvous[index].arrive(tid)
+        {
+            let Rendezvous { members, action, .. } = self.rendezvous.swap_remove(index);
+            action(&self.tracees[&tid].task, &self.held[&tid].0);
+            members.into_iter().for_each(|member| self.release(member));
+        }
+    }
+
+    /// Gives up the task's rendezvous, if it has one. The others run on.
+    fn disperse(&mut self, tid: Pid) {
+        if let Some(index) = self.rendezvous_of(tid) {
+            let members = self.rendezvous.swap_remove(index).members;
+            members.into_iter().for_each(|member| self.release(member));
+        }
+    }
+
     /// Runs those that are due, and returns when the next one is.
     fn run_timers(&mut self) -> Option<Instant> {
         while let Some(&(at, tid, timer)) = self.timers.first() {
@@ -163,6 +205,9 @@ impl<'a, T: Thread> Tracer<'a, T> {
                 (Timer::EndPause, Some(tracee)) => {
                     tracee.paused_until = None;
                     self.release(tid);
+                }
+                (Timer::EndRendezvous, _) if self.rendezvous.iter().any(|it| it.leader == tid) => {
+                    self.disperse(tid);
                 }
                 (Timer::CheckOrphan, None) if self.held.contains_key(&tid) => {
                     if self.lifecycle.is_orphan(tid) {
@@ -188,6 +233,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
 
     fn stopped(&mut self, stopped: Stopped, why: Stop) {
         let tid = stopped.tid();
+        let is_awaited = self.rendezvous_of(tid).is_some();
         let Some(tracee) = self.tracees.get_mut(&tid) else {
             stopped.acknowledge();
             self.held.insert(tid, (stopped, why));
@@ -199,10 +245,12 @@ impl<'a, T: Thread> Tracer<'a, T> {
         match why {
             Stop::Clone => self.cloned(stopped),
             Stop::Exec => self.executed(stopped),
-            _ if tracee.is_held || tracee.paused_until.is_some() => match stopped.acknowledge() {
-                Some(Stop::Exec) => self.executed(stopped),
-                _ => _ = self.held.insert(tid, (stopped, why)),
-            },
+            _ if tracee.is_held || tracee.paused_until.is_some() || is_awaited => {
+                match stopped.acknowledge() {
+                    Some(Stop::Exec) => self.executed(stopped),
+                    _ => self.hold(stopped, why),
+                }
+            }
             Stop::Syscall => tracee.at_syscall(stopped),
             Stop::Interrupt => tracee.at_interrupt(stopped),
             Stop::Signal(signal) => tracee.at_signal(stopped, signal),
@@ -221,6 +269,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
 
     fn cloned(&mut self, stopped: Stopped) {
         let parent = stopped.tid();
+        self.disperse(parent);
         let call = Registers::read(&stopped).ok().and_then(|registers| registers.syscall());
         // One that was killed at once has been reaped, and its id is no longer ours.
         let exists = |tid: &Pid| self.held.contains_key(tid) || ptrace::peek(Some(*tid)).is_ok();
@@ -239,6 +288,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
         stopped.acknowledge();
         // Any stop that is held under that id was the old leader's.
         self.held.remove(&pid);
+        self.disperse(pid);
         let (Ok(former), Ok(registers)) = (stopped.event_task(), Registers::read(&stopped)) else {
             return;
         };
@@ -267,6 +317,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
     /// Drops a task from the tables, and waits until no call is on its way to its id.
     fn forget(&mut self, tid: Pid) -> Option<Arc<T>> {
         self.held.remove(&tid);
+        self.disperse(tid);
         let Tracee { task, parked_until, paused_until, .. } = self.tracees.remove(&tid)?;
         parked_until.inspect(|&at| _ = self.timers.remove(&(at, tid, Timer::Unpark)));
         paused_until.inspect(|&at| _ = self.timers.remove(&(at, tid, Timer::EndPause)));

@@ -12,13 +12,14 @@ use nix::fcntl::OFlag;
 use vfs::{Caller, CreateMode, Node, Opened, Resolve, Vfs};
 
 use crate::abi::{AtFlags, Fd, GuestPath};
+use crate::answers::{Answers, Patcher, Publisher};
 use crate::audit::Audit;
 use crate::devfs::Terminals;
 use crate::exec::{Commands, Stub};
 use crate::fd::{self, Descriptor, Files, GuestLocation, Locks};
 use crate::ipc::Ipc;
 use crate::limits::Limiter;
-use crate::task::{PendingCall, Reply, Tasks};
+use crate::task::{Identity, PendingCall, Reply, Tasks};
 
 /// The modules that handlers call on. None of them is given this in turn.
 pub struct Services {
@@ -26,6 +27,8 @@ pub struct Services {
     pub network: &'static Network,
     pub tasks: &'static Tasks,
     pub files: &'static Files,
+    pub answers: &'static Answers,
+    pub patcher: &'static Patcher,
     pub locks: &'static Locks,
     pub terminals: &'static Terminals,
     pub commands: &'static Commands,
@@ -62,6 +65,16 @@ impl Call<'_> {
 
     pub fn audit(&self) -> &'static Audit {
         self.services.audit
+    }
+
+    /// Leave to publish answers, if the caller would look for them.
+    pub fn publisher(&self) -> Option<Publisher> {
+        self.services.patcher.publisher_for(self.task)
+    }
+
+    pub fn set_identity(&self, identity: Identity) {
+        self.task.set_identity(identity);
+        self.services.answers.admit(self.task);
     }
 
     /// What the caller's descriptor is at this moment. Another thread can swap it the next.

@@ -1,5 +1,7 @@
 //! `ioctl` and `fcntl`: which requests pass, and what becomes of the others.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
@@ -9,9 +11,9 @@ use vfs::Opened;
 use super::call::Call;
 use super::{inotify, locks, signals};
 use crate::abi::numbers::{low_i32, low_u32, register};
-use crate::abi::{Address, Fd};
+use crate::abi::{Address, F_GETSIG, F_SETSIG, Fd};
 use crate::devfs;
-use crate::fd::Family;
+use crate::fd::{Family, LAST_LABEL};
 use crate::task::{InjectedCall, Reply};
 
 /// These act on the descriptor alone, or on a terminal, and every terminal that the guest can hold
@@ -27,8 +29,6 @@ pub const PASSED_IOCTLS: &[libc::Ioctl] = {
     ]
 };
 
-const F_SETSIG: i32 = 10;
-const F_GETSIG: i32 = 11;
 const F_SETOWN_EX: i32 = 15;
 const F_GETOWN_EX: i32 = 16;
 
@@ -37,8 +37,8 @@ const F_GETOWN_EX: i32 = 16;
 pub const PASSED_FCNTLS: &[i32] = {
     use libc::*;
     &[
-        F_GETFL, F_SETFD, F_GETFD, F_SETFL, F_DUPFD_CLOEXEC, F_DUPFD, F_GETOWN, F_GETOWN_EX, F_SETSIG,
-        F_GETSIG, F_GETPIPE_SZ, F_SETPIPE_SZ, F_ADD_SEALS, F_GET_SEALS, F_GETLEASE,
+        F_GETFL, F_SETFD, F_GETFD, F_SETFL, F_DUPFD_CLOEXEC, F_DUPFD, F_GETOWN, F_GETOWN_EX,
+        F_GETPIPE_SZ, F_SETPIPE_SZ, F_ADD_SEALS, F_GET_SEALS, F_GETLEASE,
     ]
 };
 
@@ -76,9 +76,27 @@ pub fn fcntl(call: &Call, fd: Fd, command: i32, argument: u64) -> Result<Reply> 
         }
         // Safe on any descriptor: the owner is in a register, and is checked.
         libc::F_SETOWN => signals::continue_on_owner(call, low_i32(argument)),
+        F_GETSIG | F_SETSIG => io_signal(call, fd, (command == F_SETSIG).then(|| low_i32(argument))),
         F_SETOWN_EX => set_owner_from_memory(call, fd, Address(argument)),
         _ => call.descriptor(fd)?.opened().and(Err(Errno::EINVAL)),
     }
+}
+
+/// A directory's real signal is its label, so the sentry keeps the guest's. Safe on any descriptor:
+/// at worst the guest changes a label, and misleads its own shortcut.
+fn io_signal(call: &Call, fd: Fd, new: Option<i32>) -> Result<Reply> {
+    let descriptor = call.descriptor(fd)?.opened()?;
+    let new = new.map(|new| u8::try_from(new).ok().filter(|&it| it <= LAST_LABEL).ok_or(Errno::EINVAL));
+    match (descriptor.directory(), new.transpose()?) {
+        (Some(directory), None) => return Ok(Reply::Value(directory.signal.load(Relaxed).into())),
+        (Some(directory), Some(new)) => {
+            directory.signal.store(new, Relaxed);
+            return Ok(Reply::OK);
+        }
+        (None, Some(new)) => call.files().directories.retire_label(new),
+        (None, None) => {}
+    }
+    Ok(Reply::Continue)
 }
 
 /// Runs as F_SETOWN, which has the owner where the guest cannot change it.

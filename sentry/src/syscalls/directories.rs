@@ -6,83 +6,65 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, Whence, lseek};
 use syscalls::Sysno;
-use vfs::{DirEntry, Kind, Node};
+use vfs::{Kind, Node};
 
 use super::call::Call;
-use crate::abi::numbers::{register, to_usize};
+use crate::abi::dirents::{self, Form};
+use crate::abi::numbers::register;
 use crate::abi::{Address, AtFlags, Fd, GuestPath, Mode};
+use crate::answers::layout::LISTING_END;
+use crate::fd;
 use crate::task::{InjectedCall, Outcome, Reply};
 
 /// The most that one call returns, however large the guest's buffer.
 const MAX_LISTING_BYTES: usize = 1 << 20;
-/// An entry's inode, offset and length, its type, and the NUL behind its name.
-const ENTRY_OVERHEAD: usize = 20;
 
 pub fn getdents64(call: &Call, fd: Fd, buffer: Address, size: u32) -> Result<Reply> {
-    list(call, fd, buffer, size, |rest, name, kind| {
-        rest[0] = kind;
-        rest[1..][..name.len()].copy_from_slice(name);
-    })
+    list(call, fd, buffer, size, Form::New)
 }
 
 pub fn getdents(call: &Call, fd: Fd, buffer: Address, size: u32) -> Result<Reply> {
-    list(call, fd, buffer, size, |rest, name, kind| {
-        rest[..name.len()].copy_from_slice(name);
-        rest[rest.len() - 1] = kind;
-    })
+    list(call, fd, buffer, size, Form::Old)
 }
 
-/// `place` puts an entry's name and type behind its length, which is where the two calls differ.
-fn list(
-    call: &Call,
-    fd: Fd,
-    buffer: Address,
-    size: u32,
-    place: fn(&mut [u8], &[u8], u8),
-) -> Result<Reply> {
+fn list(call: &Call, fd: Fd, buffer: Address, size: u32, form: Form) -> Result<Reply> {
     let descriptor = call.descriptor(fd)?.opened()?;
     let directory = descriptor.directory().ok_or(Errno::ENOTDIR)?;
     let mut listing = directory.listing.lock();
     // The position is the real file's offset.
     let copy = directory.copy().or_else(|| call.files().borrow(call.task, fd).map(Arc::new));
     let start = match &copy {
-        Some(copy) => lseek(copy, 0, Whence::SeekCur)?,
-        None => call.task.descriptor_info(fd)?.number("pos", 10).unwrap_or(0).cast_signed(),
+        Some(copy) => lseek(copy, 0, Whence::SeekCur)?.cast_unsigned(),
+        None => call.task.descriptor_info(fd)?.number("pos", 10).unwrap_or(0),
     };
     let entries = match &mut *listing {
+        _ if start >= LISTING_END => return Ok(Reply::OK),
         Some(entries) if start > 0 => entries,
         other => {
-            let entries = other.insert(call.vfs().list(&call.caller(), &directory.node)?);
-            call.files().directories.note_listed(entries);
-            entries
+            if call.publisher().is_some() {
+                fd::expect_listings(call.task);
+            }
+            other.insert(call.files().list(call, directory)?)
         }
     };
-    let rest = entries.get(to_usize(start.cast_unsigned())..).unwrap_or_default();
     let room = (size as usize).min(MAX_LISTING_BYTES);
-    let (mut bytes, mut next) = (Vec::with_capacity(room.min(rest.len() * 48)), start);
-    for DirEntry { name, ino, kind } in rest {
-        let (at, length) = (bytes.len(), (ENTRY_OVERHEAD + name.len()).next_multiple_of(8));
-        if at + length > room {
-            break;
-        }
-        next += 1;
-        bytes.extend_from_slice(&ino.to_ne_bytes());
-        bytes.extend_from_slice(&next.to_ne_bytes());
-        bytes.extend_from_slice(&length.to_le_bytes()[..2]);
-        bytes.resize(at + length, 0);
-        place(&mut bytes[at + 18..], name, (kind.mode_bits() >> 12).to_le_bytes()[0]);
-    }
+    let (bytes, next) = dirents::encode(entries, start, LISTING_END, room, form);
     if next == start {
-        return if rest.is_empty() { Ok(Reply::OK) } else { Err(Errno::EINVAL) };
+        return if start >= entries.len() as u64 { Ok(Reply::OK) } else { Err(Errno::EINVAL) };
     }
     call.memory().write_bytes(buffer, &bytes)?;
-    if let Some(copy) = copy {
-        return lseek(copy, next, Whence::SeekSet).map(|_| Reply::count(bytes.len()));
-    }
     let count = (bytes.len() as u64).cast_signed();
-    let args = [register(fd.0), next.cast_unsigned(), register(libc::SEEK_SET)];
-    let seek = InjectedCall::new(Sysno::lseek, args);
-    Ok(Reply::Inject(seek.then(move |_, moved| Outcome::Return(moved.and(Ok(count))))))
+    let Some(copy) = copy else {
+        let seek = InjectedCall::new(Sysno::lseek, [register(fd.0), next, register(libc::SEEK_SET)]);
+        return Ok(Reply::Inject(seek.then(move |_, moved| Outcome::Return(moved.and(Ok(count))))));
+    };
+    // By a distance, which shows whether another thread has taken the listing by the shortcut.
+    let distance = (next - start).cast_signed();
+    if lseek(&copy, distance, Whence::SeekCur)?.cast_unsigned() == next {
+        return Ok(Reply::Value(count));
+    }
+    _ = lseek(&copy, -distance, Whence::SeekCur);
+    Ok(call.restart())
 }
 
 pub fn getcwd(call: &Call, buffer: Address, size: usize) -> Result<Reply> {
@@ -110,7 +92,7 @@ fn enter(call: &Call, directory: Node) -> Result<Reply> {
         return Err(Errno::ENOTDIR);
     }
     call.vfs().access(&call.caller(), &directory, AccessFlags::X_OK)?;
-    call.task.fs().cwd = directory;
+    call.services.answers.change_folder(call.task, directory);
     Ok(Reply::OK)
 }
 

@@ -56,7 +56,7 @@ pub fn optional_id(id: u32) -> Option<u32> {
 
 fn change<S: IdKind>(call: &Call, rule: impl FnOnce(Ids, bool) -> Result<Ids>) -> Result<Reply> {
     let ids = rule(S::of(&call.identity), call.identity.can(S::CAPABILITY))?;
-    call.task.set_identity(S::with(&call.identity, ids));
+    call.set_identity(S::with(&call.identity, ids));
     Ok(Reply::OK)
 }
 
@@ -126,7 +126,7 @@ pub fn setgroups(call: &Call, count: u32, groups: Pointer<u32>) -> Result<Reply>
         (call.memory().read_array(groups, count as usize)?, Identity::clone(&call.identity));
     groups.sort_unstable();
     identity.files.groups = groups.into();
-    call.task.set_identity(identity);
+    call.set_identity(identity);
     Ok(Reply::OK)
 }
 
@@ -161,7 +161,7 @@ pub fn capset(call: &Call, header: Pointer<[u32; 2]>, given: Pointer<[u32; 3]>) 
     let halves = call.memory().read_array(given, triples)?;
     let set =
         |index: usize| halves.iter().rev().fold(0, |set, half| set << 32 | u64::from(half[index]));
-    call.task.set_identity(call.identity.with_capabilities(set(0), set(1), set(2))?);
+    call.set_identity(call.identity.with_capabilities(set(0), set(1), set(2))?);
     Ok(Reply::OK)
 }
 
@@ -189,6 +189,6 @@ pub fn prctl(call: &Call, option: i32, first: u64, second: u64) -> Result<Reply>
             if second <= LAST_CAPABILITY => {}
         _ => return Err(Errno::EINVAL),
     }
-    call.task.set_identity(identity);
+    call.set_identity(identity);
     Ok(Reply::OK)
 }

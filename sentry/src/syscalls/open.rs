@@ -3,7 +3,7 @@
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use vfs::Resolve;
+use vfs::{Follow, Resolve};
 
 use super::call::Call;
 use crate::abi::{Address, Fd, GuestPath, Mode};
@@ -70,5 +70,13 @@ fn open_resolving(
         return Err(Errno::EMFILE);
     }
     let mode = call.create_mode(mode);
-    call.install(call.vfs().open(&call.caller(), &location.at(), flags, mode)?, flags)
+    let opened = call.vfs().open(&call.caller(), &location.at(), flags, mode);
+    if matches!(opened, Err(Errno::ENOENT))
+        && let Some(to) = call.publisher()
+    {
+        let follow = if flags.contains(OFlag::O_NOFOLLOW) { Follow::No } else { Follow::Yes };
+        to.working_folder(call.task);
+        call.vfs().publish_again(&to, &call.caller(), &location.at(), follow);
+    }
+    call.install(opened?, flags)
 }

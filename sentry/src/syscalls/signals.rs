@@ -8,11 +8,13 @@ use std::sync::Arc;
 use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::Pid;
+use syscalls::Sysno;
 
 use super::call::Call;
-use crate::abi::Address;
-use crate::host::send_signal;
-use crate::task::{Fields, Reply, Role, Target, Task};
+use crate::abi::numbers::{low_i32, register};
+use crate::abi::{Address, Pointer};
+use crate::host::{SignalInfo, queue_signal_info, send_signal};
+use crate::task::{Fields, InjectedCall, Reply, Role, Target, Task};
 
 const LAST_SIGNAL: i32 = 64;
 
@@ -71,8 +73,23 @@ fn signal_each(call: &Call, targets: Vec<Target>, signal: i32) -> Result<Reply> 
     targets.into_iter().map(send).fold(Err(Errno::ESRCH), Result::or).map(|()| Reply::OK)
 }
 
-pub fn sigqueueinfo(call: &Call, pid: i32, signal: i32) -> Result<Reply> {
-    continue_on(call, call.services.tasks.find(Pid::from_raw(pid))?, signal)
+/// The caller names the sender, so the sentry can send it just as well.
+pub fn sigqueueinfo(call: &Call, pid: i32, signal: i32, info: Pointer<SignalInfo>) -> Result<Reply> {
+    let copy = call.memory().read(info)?;
+    let code = low_i32(copy[1]);
+    if code >= 0 || code == libc::SI_TKILL {
+        // Only a process's first thread may speak for the kernel, and only to itself.
+        let args = [register(pid), register(pid), register(signal), info.0.0];
+        let to_itself = || Reply::Inject(InjectedCall::new(Sysno::rt_tgsigqueueinfo, args));
+        return (pid == call.task.tid.as_raw()).then(to_itself).ok_or(Errno::EPERM);
+    }
+    let target = call.services.tasks.find(Pid::from_raw(pid))?;
+    match (continue_on(call, target.clone(), signal)?, target) {
+        (Reply::Value(_), _) | (_, Target::Zombie(_)) => Ok(Reply::OK),
+        (_, Target::Live(task)) => {
+            task.while_alive(|tid| queue_signal_info(tid, signal, &copy)).map(|()| Reply::OK)
+        }
+    }
 }
 
 pub fn tgkill(call: &Call, pid: i32, tid: i32, signal: i32) -> Result<Reply> {

@@ -3,12 +3,13 @@
 use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::AccessFlags;
-use vfs::{Kind, Node, Stat, Time};
-use zerocopy::{Immutable, IntoBytes};
+use vfs::{Caller, Follow, Kind, Node, Resolve, Stat};
+use zerocopy::IntoBytes;
 
 use super::call::Call;
-use crate::abi::numbers::low_u32;
 use crate::abi::{Address, AtFlags, Fd, GuestPath, Pointer};
+use crate::answers::layout::STATX_SIZE;
+use crate::answers::{self, status_of};
 use crate::arch::RawStat;
 use crate::fd::Synthetic;
 use crate::host;
@@ -17,53 +18,47 @@ use crate::task::Reply;
 const STAT_FLAGS: AtFlags =
     AtFlags::LOOKUP.union(AtFlags::AT_NO_AUTOMOUNT).union(AtFlags::AT_STATX_SYNC_TYPE);
 
-#[repr(C)]
-#[derive(IntoBytes, Immutable)]
-pub struct RawStatx {
-    mask: u32,
-    block_size: u32,
-    attributes: u64,
-    nlink: u32,
-    uid: u32,
-    gid: u32,
-    mode: u32,
-    ino: u64,
-    size: u64,
-    blocks: u64,
-    attributes_mask: u64,
-    times: [[i64; 2]; 4],
-    devices: [[u32; 2]; 2],
-    unused: [u64; 14],
+/// What a call wants to know of the file that it names.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wanted {
+    Name,
+    Rights,
+    Status,
 }
 
-fn raw_time(time: Time) -> [i64; 2] {
-    [time.seconds, time.nanos.into()]
-}
-
-impl From<Stat> for RawStatx {
-    fn from(stat: Stat) -> Self {
-        Self {
-            mask: libc::STATX_BASIC_STATS | stat.btime.map_or(0, |_| libc::STATX_BTIME),
-            block_size: stat.block_size,
-            attributes: 0,
-            nlink: low_u32(stat.nlink),
-            uid: stat.uid,
-            gid: stat.gid,
-            mode: stat.mode,
-            ino: stat.ino,
-            size: stat.size,
-            blocks: stat.blocks,
-            attributes_mask: 0,
-            times: [stat.atime, stat.btime.unwrap_or_default(), stat.ctime, stat.mtime]
-                .map(raw_time),
-            devices: [stat.rdev, stat.dev].map(|device| [libc::major(device), libc::minor(device)]),
-            unused: [0; 14],
-        }
+/// As [`Call::lookup_as`], and publishes what would let the caller answer such a call itself.
+fn ask(
+    call: &Call,
+    who: &Caller,
+    (dir, path): (Fd, Vec<u8>),
+    flags: AtFlags,
+    wanted: Wanted,
+) -> Result<Node> {
+    let Some(to) = call.publisher().filter(|_| !path.is_empty()) else {
+        return call.lookup_as(who, dir, path, flags);
+    };
+    if dir == Fd::CWD && !path.starts_with(b"/") {
+        to.working_folder(call.task);
     }
+    let location = call.location_of(dir, path, Resolve::empty())?;
+    let follow = if flags.contains(AtFlags::AT_SYMLINK_NOFOLLOW) { Follow::No } else { Follow::Yes };
+    let (node, folder) = call.vfs().lookup_and_publish(&to, who, &location.at(), follow)?;
+    let publish = |node: &Node| call.files().publish_status(&to, who, node);
+    if wanted != Wanted::Name {
+        publish(&node);
+    }
+    if let Some(folder) = folder.filter(|_| wanted == Wanted::Status && node.kind() == Kind::File) {
+        answers::prefill(&to, call.vfs(), &call.services.stub.symbols, call, &folder, publish);
+    }
+    Ok(node)
 }
 
 fn stat_descriptor(call: &Call, fd: Fd) -> Result<Stat> {
-    call.files().stat(call.task, &call.descriptor(fd)?)
+    let descriptor = call.descriptor(fd)?;
+    if let Some(to) = call.publisher() {
+        call.files().publish_descriptor(&to, &call.caller(), &descriptor);
+    }
+    call.files().stat(call.task, &descriptor)
 }
 
 fn stat_at(call: &Call, dir: Fd, path: GuestPath, flags: AtFlags) -> Result<Stat> {
@@ -76,7 +71,7 @@ fn stat_at(call: &Call, dir: Fd, path: GuestPath, flags: AtFlags) -> Result<Stat
     if may_be_empty && path.is_empty() && dir != Fd::CWD {
         return stat_descriptor(call, dir);
     }
-    call.vfs().stat(&call.lookup_as(&call.caller(), dir, path, flags)?)
+    call.vfs().stat(&ask(call, &call.caller(), (dir, path), flags, Wanted::Status)?)
 }
 
 pub fn stat(call: &Call, path: GuestPath, out: Pointer<RawStat>) -> Result<Reply> {
@@ -109,12 +104,14 @@ pub fn statx(
     path: GuestPath,
     flags: AtFlags,
     mask: u32,
-    out: Pointer<RawStatx>,
+    out: Address,
 ) -> Result<Reply> {
     if mask >> 31 != 0 || flags.contains(AtFlags::AT_STATX_SYNC_TYPE) {
         return Err(Errno::EINVAL);
     }
-    call.memory().write(out, &stat_at(call, dir, path, flags)?.into())?;
+    let (head, mut bytes) = (status_of(&stat_at(call, dir, path, flags)?, 0).statx(), [0; STATX_SIZE]);
+    bytes[..size_of_val(&head)].copy_from_slice(head.as_bytes());
+    call.memory().write_bytes(out, &bytes)?;
     Ok(Reply::OK)
 }
 
@@ -157,7 +154,8 @@ pub fn faccessat2(
             false => call.identity.real_credentials(),
         };
     let caller = call.caller_as(&credentials);
-    let node = call.lookup_as(&caller, dir, call.memory().read_path(path)?, flags)?;
+    let wanted = if mode.is_empty() { Wanted::Name } else { Wanted::Rights };
+    let node = ask(call, &caller, (dir, call.memory().read_path(path)?), flags, wanted)?;
     call.vfs().access(&caller, &node, mode)?;
     Ok(Reply::OK)
 }
@@ -176,7 +174,7 @@ pub fn readlinkat(
     let size = usize::try_from(size).ok().filter(|&size| size > 0).ok_or(Errno::EINVAL)?;
     let path = call.memory().read_path(path)?;
     let not_a_link = if path.is_empty() { Errno::ENOENT } else { Errno::EINVAL };
-    let node = call.lookup_as(&call.caller(), dir, path, AtFlags::LOOKUP)?;
+    let node = ask(call, &call.caller(), (dir, path), AtFlags::LOOKUP, Wanted::Name)?;
     if node.kind() != Kind::Symlink {
         return Err(not_a_link);
     }

@@ -4,6 +4,8 @@ use nix::errno::Errno::*;
 use syscalls::Sysno::*;
 
 use super::row::{Builder, Test};
+use crate::abi::F_GETSIG;
+use crate::answers::layout::MARK;
 use crate::syscalls::{
     attributes, clocks, control, directories, events, exec, futex, identity, inotify, legacy,
     locks, messages, names, open, posix_queues, processes, scheduling, semaphores, shared_memory,
@@ -82,6 +84,7 @@ fn descriptors(table: &mut Builder) {
     table
         .check(fcntl, control::fcntl)
         .pass_values(1, control::PASSED_FCNTLS)
+        .pass_when([Test::int(1, F_GETSIG), Test::equal(5, MARK)])
         .gaps("No leases and no F_NOTIFY; F_SETOWN_EX cannot name a thread");
 
     table.because("The sentry keeps the locks, so that none can block the host");
@@ -140,8 +143,10 @@ fn paths(table: &mut Builder) {
 }
 
 fn metadata(table: &mut Builder) {
+    table.because("Answered from the overlay; the shortcut's own, which has a mark, tells only of the real file");
+    table.serve(fstat, status::fstat).pass_when([Test::equal(5, MARK)]).repeatable();
+
     table.because("Answered from the overlay");
-    table.serve(fstat, status::fstat).repeatable();
     table.serve(newfstatat, status::newfstatat).repeatable();
     table.serve(statx, status::statx).repeatable();
     table.serve(statfs, status::statfs).repeatable();
@@ -283,8 +288,10 @@ fn signals_and_time(table: &mut Builder) {
     table.because("Continued once its target, named in a register, is known to be the sandbox's");
     table.check(kill, signals::kill);
     table.check(tgkill, signals::tgkill);
-    table.check(rt_sigqueueinfo, signals::sigqueueinfo);
     table.check(rt_tgsigqueueinfo, signals::tgkill);
+
+    table.because("The caller names the sender, so the sentry can send it");
+    table.serve(rt_sigqueueinfo, signals::sigqueueinfo);
 
     table.because("The caller's own timers");
     table.pass(&[setitimer, getitimer]);

@@ -72,6 +72,11 @@ impl Test {
         Self { argument, mask: u32::MAX.into(), value: value.into(), above: false }
     }
 
+    /// All 64 bits of the argument are these.
+    pub(super) fn equal(argument: u8, value: u64) -> Self {
+        Self { argument, mask: u64::MAX, value, above: false }
+    }
+
     /// The pointer argument is null.
     pub(super) fn null(argument: u8) -> Self {
         Self::clear(argument, u64::MAX)

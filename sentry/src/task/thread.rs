@@ -82,6 +82,8 @@ pub struct Image {
     pub call_site: Option<u64>,
     /// Where the kernel put the argument count, with the auxiliary vector beyond.
     pub stack: u64,
+    /// Where the stub tries to map a page for the program's trampolines.
+    pub low_page: Option<u64>,
 }
 
 /// A task's call, and what is set from outside it.
@@ -190,6 +192,11 @@ impl Task {
 
     pub fn fs(&self) -> MutexGuard<'_, FsState> {
         self.fs.lock()
+    }
+
+    /// Equal for live tasks that share their [`FsState`].
+    pub fn fs_group(&self) -> u64 {
+        Arc::as_ptr(&self.fs).addr() as u64
     }
 
     pub fn identity(&self) -> Arc<Identity> {

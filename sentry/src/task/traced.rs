@@ -10,6 +10,10 @@ impl Thread for Task {
         self.tid
     }
 
+    fn address_space(&self) -> u64 {
+        self.process.address_space()
+    }
+
     fn set_injected(&self, is_injected: bool) {
         self.call.lock().state.set_injected(is_injected);
     }

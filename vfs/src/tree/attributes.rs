@@ -169,7 +169,9 @@ impl Vfs {
         let _copying = node.lock_copying();
         if node.is_stored() {
             let name = Contents::name(self.content_number(node));
-            return host::set_times_at(self.contents.folder(), &name, atime, mtime);
+            host::set_times_at(self.contents.folder(), &name, atime, mtime)?;
+            node.note_content_used();
+            return Ok(());
         }
         // Not the edit's coarse stamp: a touched file must be newer than one just written.
         let now = crate::Time::now();
@@ -208,7 +210,9 @@ impl Vfs {
         self.changeable_stat(node)?;
         self.prepare_write(caller, node, size)?;
         let number = self.content_number(node);
-        nix::unistd::ftruncate(self.contents.open_file(number, OFlag::O_WRONLY)?, length)
+        nix::unistd::ftruncate(self.contents.open_file(number, OFlag::O_WRONLY)?, length)?;
+        node.note_content_used();
+        Ok(())
     }
 
     fn changeable_stat(&self, node: &Node) -> Result<Stat> {

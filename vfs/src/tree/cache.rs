@@ -189,6 +189,7 @@ impl Vfs {
         }
 
         let mut state = folder.write();
+        state.withdraw_name(&name);
         let names = state.folder_mut()?;
         if let Some(entry) = names.entries.get(&name) {
             return Ok(Found { node: entry.node.clone(), from_host: false, is_withheld: false });
@@ -254,6 +255,7 @@ impl Vfs {
     pub(super) fn distrust(&self, node: &Node) {
         let Some(Place { folder, name }) = node.place() else { return };
         let mut state = folder.write();
+        state.withdraw_name(&name);
         let Ok(folder) = state.folder_mut() else { return };
         folder.lower.iter().for_each(|lower| self.lower.distrust(lower));
         folder.cache.entry(name).and_modify(|cached| cached.expires = 0);

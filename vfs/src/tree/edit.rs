@@ -225,6 +225,7 @@ impl Edit<'_> {
     /// Leaves a name that was removed to the host again.
     pub fn drop_entry(&mut self, Place { folder, name }: &Place) {
         let mut state = folder.write();
+        state.withdraw_name(name);
         let number = state.number;
         let Ok(folder) = state.folder_mut() else { return };
         if folder.entries.get(name).is_some_and(|entry| entry.node.is_none()) {
@@ -296,6 +297,7 @@ impl Edit<'_> {
     ) {
         let number = node.map(|node| node.read().number);
         let mut state = place.folder.write();
+        state.withdraw_name(&place.name);
         let folder_number = state.number;
         let Ok(folder) = state.folder_mut() else { return };
         let name = &place.name;

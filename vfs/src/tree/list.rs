@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use nix::errno::Errno;
 
-use super::node::Name;
+use super::facts::Serial;
+use super::node::{Name, new_serial};
 use super::{Node, Vfs};
 use crate::lower::FRESH_FOR;
 use crate::{Caller, DirEntry, Kind, Result, host};
@@ -18,11 +19,21 @@ const LARGEST_CACHED: usize = 128 << 10;
 /// A folder's entries at one time.
 #[derive(Debug)]
 pub struct Listing {
+    /// The number by which facts name it.
+    pub serial: Serial,
     entries: Box<[DirEntry]>,
     expires: AtomicI64,
 }
 
 impl Listing {
+    fn new(entries: Box<[DirEntry]>, expires: i64) -> Arc<Listing> {
+        Arc::new(Listing { serial: new_serial(), entries, expires: expires.into() })
+    }
+
+    pub(super) fn expires(&self) -> i64 {
+        self.expires.load(Relaxed)
+    }
+
     /// About the memory that it takes.
     pub fn bytes(&self) -> usize {
         self.iter().map(|entry| size_of_val(entry) + entry.name.len()).sum()
@@ -43,7 +54,7 @@ impl Vfs {
         if let Some(foreign) = folder.foreign() {
             let listed = foreign.list(caller)?;
             let entries = self.dots(caller, folder)?.into_iter().chain(listed).collect();
-            return Ok(Arc::new(Listing { entries, expires: 0.into() }));
+            return Ok(Listing::new(entries, 0));
         }
         let now = host::ticks();
         let (version, earlier) = {
@@ -53,7 +64,7 @@ impl Vfs {
                 return Err(Errno::ENOENT);
             }
             match names.listing.upgrade() {
-                Some(known) if now < known.expires.load(Relaxed) => return Ok(known),
+                Some(known) if now < known.expires() => return Ok(known),
                 earlier => (names.version, earlier),
             }
         };
@@ -81,7 +92,7 @@ impl Vfs {
             earlier.expires.store(expires, Relaxed);
             return Ok(earlier);
         }
-        let listing = Arc::new(Listing { entries, expires: expires.into() });
+        let listing = Listing::new(entries, expires);
         if let Some(names) = folder.write().folder.as_mut().filter(|f| f.version == version) {
             names.listing = Arc::downgrade(&listing);
         }

@@ -8,14 +8,17 @@
 use std::any::Any;
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use nix::errno::Errno;
 use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use rustc_hash::FxHashMap;
 
+use super::acl;
 use super::budget::Charge;
+use super::facts::{Backing, Publisher, Serial, Subject, Subscriber};
 use super::list::Listing;
 use crate::lower::{HostFolder, Origin};
 use crate::store::contents::Contents;
@@ -66,8 +69,11 @@ pub struct Node(Arc<Inode>);
 pub struct WeakNode(Weak<Inode>);
 
 pub(super) struct Inode {
+    serial: Serial,
     kind: Kind,
     foreign: Option<Arc<dyn Foreign>>,
+    /// Set once a fact about it may have been published.
+    subscriber: OnceLock<&'static dyn Subscriber>,
     write_denials: AtomicU32,
     mark: AtomicU64,
     /// Held while the node gets its content file.
@@ -91,6 +97,10 @@ pub(super) struct State {
     pub linkable: bool,
     pub target: Option<Name>,
     pub content: Option<Content>,
+    /// Counts the times that its content file was opened or changed.
+    pub uses: u32,
+    /// The count of uses at which nothing had the content file open.
+    pub closed_after: Option<u32>,
     /// It was copied up in this run, and the guest may still have the host's file open.
     pub may_have_host_readers: bool,
     /// The frozen copy that readers were given in place of its origin.
@@ -178,15 +188,28 @@ impl Node {
     }
 
     fn assemble(kind: Kind, foreign: Option<Arc<dyn Foreign>>, state: State) -> Node {
-        let (write_denials, mark, copying) = Default::default();
+        let (subscriber, write_denials, mark, copying) = Default::default();
         Node(Arc::new(Inode {
+            serial: new_serial(),
             kind,
             foreign,
+            subscriber,
             write_denials,
             mark,
             copying,
             state: RwLock::new(state),
         }))
+    }
+
+    /// The number by which facts name it.
+    pub fn serial(&self) -> Serial {
+        self.0.serial
+    }
+
+    /// Its content file has been opened, and tagged if it stays so; or it has been changed.
+    pub fn note_content_used(&self) {
+        let mut state = self.write();
+        state.uses = state.uses.wrapping_add(1);
     }
 
     /// Its type.
@@ -268,8 +291,16 @@ impl Node {
         self.0.state.read()
     }
 
-    pub(super) fn write(&self) -> RwLockWriteGuard<'_, State> {
-        self.0.state.write()
+    /// As [`Self::read`]. From now on, `to`'s subscriber hears of changes.
+    pub(super) fn read_to_publish(&self, to: &dyn Publisher) -> RwLockReadGuard<'_, State> {
+        self.0.subscriber.get_or_init(|| to.subscriber());
+        self.read()
+    }
+
+    pub(super) fn write(&self) -> StateGuard<'_> {
+        let state = self.0.state.write();
+        let published = self.0.subscriber.get().map(|&to| (to, Grounds::of(&state)));
+        StateGuard { serial: self.serial(), state, published }
     }
 
     pub(super) fn lock_copying(&self) -> MutexGuard<'_, ()> {
@@ -282,6 +313,93 @@ impl Node {
 
     pub(super) fn holders(&self) -> usize {
         Arc::strong_count(&self.0)
+    }
+}
+
+pub(super) fn new_serial() -> Serial {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// A node's write lock. Before it is released, it withdraws the facts that no longer hold.
+pub(super) struct StateGuard<'a> {
+    serial: Serial,
+    state: RwLockWriteGuard<'a, State>,
+    published: Option<(&'static dyn Subscriber, Grounds)>,
+}
+
+/// All that the facts about a node rest on, but for its names.
+struct Grounds {
+    attributes: Attributes,
+    has_acl: bool,
+    is_unlinked: bool,
+    above: Option<Serial>,
+    expires: i64,
+    uses: u32,
+    entries_version: Option<u64>,
+    real_files: [Option<(FileId, Backing)>; 2],
+}
+
+impl Grounds {
+    fn of(state: &State) -> Grounds {
+        Grounds {
+            attributes: state.attributes,
+            has_acl: state.xattrs.contains_key(acl::ACCESS),
+            is_unlinked: state.unlinked,
+            above: state.places.last().map(|place| place.folder.serial()),
+            expires: state.expires,
+            uses: state.uses,
+            entries_version: state.folder.as_ref().map(|folder| folder.version),
+            real_files: state.real_files(),
+        }
+    }
+
+    /// What decides whether a walk passes through a folder, and where its `..` leads.
+    fn passage(&self) -> impl PartialEq {
+        let Stat { mode, uid, gid, .. } = self.attributes.stat;
+        (mode, uid, gid, self.has_acl, self.is_unlinked, self.above)
+    }
+}
+
+impl StateGuard<'_> {
+    /// The name may stand for something else when this lock is released.
+    pub fn withdraw_name(&self, name: &[u8]) {
+        self.published.iter().for_each(|(to, _)| to.withdraw(Subject::Name(self.serial, name)));
+    }
+}
+
+impl Drop for StateGuard<'_> {
+    fn drop(&mut self) {
+        let Some((to, old)) = &self.published else { return };
+        let new = Grounds::of(&self.state);
+        let is_moved = new.expires < old.expires || new.passage() != old.passage();
+        if is_moved && old.entries_version.is_some() {
+            to.withdraw(Subject::Folder(self.serial));
+        }
+        if new.entries_version != old.entries_version {
+            to.withdraw(Subject::Listing(self.serial));
+        }
+        let is_changed = is_moved || new.attributes != old.attributes;
+        if is_changed || new.uses != old.uses {
+            to.withdraw(Subject::Status(self.serial));
+        }
+        if is_changed && old.entries_version.is_none() {
+            old.real_files.iter().flatten().for_each(|&(id, _)| to.withdraw(Subject::File(id)));
+        }
+    }
+}
+
+impl Deref for StateGuard<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for StateGuard<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
     }
 }
 
@@ -303,6 +421,21 @@ impl State {
 
     pub fn is_stored(&self) -> bool {
         self.attributes.own.contains(Own::CONTENT)
+    }
+
+    /// Whether its content file is known to be neither open nor mapped.
+    pub fn is_closed(&self) -> bool {
+        self.closed_after == Some(self.uses)
+    }
+
+    /// The real files that a new descriptor of it may be.
+    pub fn real_files(&self) -> [Option<(FileId, Backing)>; 2] {
+        if self.is_stored() {
+            let content = self.content.as_ref().and_then(|content| content.id);
+            return [content.map(|id| (id, Backing::Content)), None];
+        }
+        let copy = self.frozen_copy.as_deref().map(|&id| (id, Backing::Copy));
+        [copy, self.origin.as_ref().map(|_| (self.stat().id(), Backing::Host))]
     }
 
     /// The origin, if the status that came from it is too old to use.

@@ -198,12 +198,11 @@ impl Vfs {
             (_, None) => self.mknod(caller, &at, kind, mode, 0).map(drop),
             (_, Some(source)) => {
                 let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL;
-                let Opened::File { fd, .. } = self.open(caller, &at, flags, mode)? else {
-                    return Err(Errno::EINVAL);
-                };
-                let (found, made) = (host::stat(&source)?, File::from(fd));
-                host::copy_content(&source, &found, &made, found.size)?;
-                host::copy_times(&made, &found)
+                self.write_file(caller, &at, flags, mode, |made| {
+                    let found = host::stat(&source)?;
+                    host::copy_content(&source, &found, made, found.size)?;
+                    host::copy_times(made, &found)
+                })
             }
         }
     }
@@ -228,10 +227,25 @@ impl Vfs {
 
     fn write_end(&self, caller: &Caller, path: &[u8], flags: OFlag, data: &[u8]) -> Result<()> {
         let flags = flags | OFlag::O_WRONLY | OFlag::O_APPEND | OFlag::O_NOFOLLOW;
-        let Opened::File { fd, .. } = self.open(caller, &self.at(path), flags, 0o600)? else {
+        self.write_file(caller, &self.at(path), flags, 0o600, |mut file| {
+            std::io::Write::write_all(&mut file, data).map_err(|error| host::errno(&error))
+        })
+    }
+
+    fn write_file(
+        &self,
+        caller: &Caller,
+        at: &At,
+        flags: OFlag,
+        mode: u32,
+        write: impl FnOnce(&File) -> Result<()>,
+    ) -> Result<()> {
+        let Opened::File { node, fd, .. } = self.open(caller, at, flags, mode)? else {
             return Err(Errno::EINVAL);
         };
-        std::io::Write::write_all(&mut File::from(fd), data).map_err(|error| host::errno(&error))
+        let written = write(&fd.into());
+        node.note_content_used();
+        written
     }
 
     /// Lets the host's file show again under a name that was removed.

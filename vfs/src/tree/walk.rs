@@ -5,8 +5,9 @@
 use nix::errno::Errno;
 
 use super::audit::Miss;
+use super::facts::Publisher;
 use super::permission::SEARCH;
-use super::{Node, Vfs};
+use super::{Node, Vfs, publish};
 use crate::bytes_path::{names, split};
 use crate::host::{self, NAME_MAX, PATH_MAX};
 use crate::view::MAX_SYMLINKS;
@@ -65,6 +66,10 @@ pub(super) struct Walk<'a> {
     links_followed: usize,
     now: i64,
     miss: Option<Miss>,
+    /// Is told of each step.
+    publisher: Option<&'a dyn Publisher>,
+    /// The folder of the last name that was looked up.
+    last_folder: Option<Node>,
 }
 
 impl Drop for Walk<'_> {
@@ -87,6 +92,8 @@ impl<'a> Walk<'a> {
             links_followed: 0,
             now: host::ticks(),
             miss: None,
+            publisher: None,
+            last_folder: None,
         }
     }
 
@@ -139,6 +146,10 @@ impl<'a> Walk<'a> {
                 let found = self.vfs.find(self.caller.credentials, folder, name, self.now)?;
                 if found.is_withheld {
                     self.miss = Miss::new(folder, name);
+                } else if let Some(to) = self.publisher {
+                    publish::folder(to, self.caller.credentials, folder, self.now);
+                    publish::name(to, folder, name, found.node.as_ref(), self.now);
+                    self.last_folder = Some(folder.clone());
                 }
                 found.node.ok_or(Errno::ENOENT)?
             }
@@ -209,7 +220,11 @@ impl<'a> Walk<'a> {
             folder,
             &self.vfs.access_stat(folder)?,
             SEARCH,
-        )
+        )?;
+        if let Some(to) = self.publisher {
+            publish::folder(to, self.caller.credentials, folder, self.now);
+        }
+        Ok(())
     }
 }
 
@@ -217,6 +232,27 @@ impl Vfs {
     /// Finds the file that a path names.
     pub fn lookup(&self, caller: &Caller, at: &At, follow: Follow) -> Result<Node> {
         Walk::new(self, caller, at).node(&at.start, at.path, follow)
+    }
+
+    /// As [`Self::lookup`], and publishes each step. With the file comes the folder of the last name.
+    pub fn lookup_and_publish(
+        &self,
+        to: &dyn Publisher,
+        caller: &Caller,
+        at: &At,
+        follow: Follow,
+    ) -> Result<(Node, Option<Node>)> {
+        let mut walk = Walk::new(self, caller, at);
+        walk.publisher = Some(to);
+        Ok((walk.node(&at.start, at.path, follow)?, walk.last_folder.take()))
+    }
+
+    /// Publishes the steps of a walk that has just failed, and so has been reported if withheld.
+    pub fn publish_again(&self, to: &dyn Publisher, caller: &Caller, at: &At, follow: Follow) {
+        let mut walk = Walk::new(self, caller, at);
+        walk.publisher = Some(to);
+        _ = walk.node(&at.start, at.path, follow);
+        walk.miss = None;
     }
 
     /// A symlink's target.

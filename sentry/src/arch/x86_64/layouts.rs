@@ -1,32 +1,15 @@
 //! The kernel's structures that x86-64 lays out in a way of its own.
 
 use vfs::Stat;
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::IntoBytes;
 
-/// `struct stat`.
-#[repr(C)]
-#[derive(IntoBytes, Immutable)]
-pub struct RawStat {
-    dev: u64,
-    ino: u64,
-    nlink: u64,
-    mode: u32,
-    uid: u32,
-    gid: u32,
-    padding: u32,
-    rdev: u64,
-    size: u64,
-    block_size: u64,
-    blocks: u64,
-    times: [[i64; 2]; 3],
-    unused: [u64; 3],
-}
+use super::stat::RawStat;
 
 impl From<Stat> for RawStat {
     fn from(stat: Stat) -> Self {
         let Stat { dev, ino, nlink, mode, uid, gid, rdev, size, blocks, .. } = stat;
         let block_size = stat.block_size.into();
-        let times =
+        let [atime, mtime, ctime] =
             [stat.atime, stat.mtime, stat.ctime].map(|time| [time.seconds, time.nanos.into()]);
         Self {
             dev,
@@ -40,7 +23,9 @@ impl From<Stat> for RawStat {
             size,
             block_size,
             blocks,
-            times,
+            atime,
+            mtime,
+            ctime,
             unused: [0; 3],
         }
     }

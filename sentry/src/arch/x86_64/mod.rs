@@ -1,13 +1,23 @@
-//! x86-64. `stub.rs`, beside this file, is compiled only into the stub.
+//! x86-64. `stub.rs` and `shortcut.rs`, beside this file, are compiled only into the stub.
 
+mod frame;
 mod layouts;
+mod patch;
 mod registers;
+mod rollback;
+mod stat;
 mod syscalls;
 
 use nix::fcntl::OFlag;
 
-pub use self::layouts::{RawStat, epoll_event, semid_tail};
-pub use self::registers::{BREAKPOINT, REGISTER_REQUESTS, Registers};
+pub use self::frame::ANSWERED;
+pub use self::layouts::{epoll_event, semid_tail};
+pub use self::patch::{BYTES_AFTER_SITE, BYTES_BEFORE_SITE, Patch, TRAMPOLINE_SIZE};
+pub use self::registers::{
+    BREAKPOINT, REGISTER_REQUESTS, Registers, SYSCALL_INSTRUCTION_LENGTH, VectorRegisters,
+};
+pub use self::rollback::{GuestMemory, Rollback, Shortcut};
+pub use self::stat::RawStat;
 pub use self::syscalls::*;
 
 pub const PAGE_SIZE: usize = 4096;
@@ -15,6 +25,8 @@ pub const PAGE_SIZE: usize = 4096;
 pub const ADDRESS_SPACE: u64 = 1 << 47;
 pub const ELF_MACHINE: u16 = object::elf::EM_X86_64;
 pub const SECCOMP_ARCH: seccompiler::TargetArch = seccompiler::TargetArch::x86_64;
+/// The name of `clock_gettime` in the vDSO.
+pub const VDSO_CLOCK: &[u8] = b"__vdso_clock_gettime";
 /// The kernel's O_LARGEFILE, which libc has as 0.
 pub const O_LARGEFILE: OFlag = OFlag::from_bits_retain(0o100_000);
 

@@ -11,10 +11,11 @@ use crate::abi::numbers::{low_i32, register};
 use crate::host::Breakpoint;
 use crate::host::ptrace::Stopped;
 
-const SYSCALL_INSTRUCTION_LENGTH: u64 = 2;
+pub const SYSCALL_INSTRUCTION_LENGTH: u64 = 2;
 
-/// The ptrace requests that read and write [`Registers`].
-pub const REGISTER_REQUESTS: [libc::c_uint; 2] = [libc::PTRACE_GETREGS, libc::PTRACE_SETREGS];
+/// The ptrace requests that read and write [`Registers`], and write [`VectorRegisters`].
+pub const REGISTER_REQUESTS: &[libc::c_uint] =
+    &[libc::PTRACE_GETREGS, libc::PTRACE_SETREGS, libc::PTRACE_SETFPREGS];
 
 pub const BREAKPOINT: Breakpoint = Breakpoint {
     // SAFETY: the instruction changes nothing, and only stops the task for its tracer.
@@ -23,7 +24,17 @@ pub const BREAKPOINT: Breakpoint = Breakpoint {
 };
 
 #[derive(Clone, Copy)]
-pub struct Registers(libc::user_regs_struct);
+pub struct Registers(pub(super) libc::user_regs_struct);
+
+/// What `fxsave` stores.
+pub struct VectorRegisters(pub(super) [u8; size_of::<libc::user_fpregs_struct>()]);
+
+impl VectorRegisters {
+    pub fn write(&self, stopped: &Stopped) {
+        // SAFETY: this request reads a `user_fpregs_struct`.
+        unsafe { stopped.set(libc::PTRACE_SETFPREGS, &self.0) }
+    }
+}
 
 impl Registers {
     pub fn read(stopped: &Stopped) -> Result<Self> {

@@ -1,12 +1,26 @@
 //! The stub's assembly, and the numbers that it cannot take from libc.
 
+#[path = "frame.rs"]
+mod frame;
+#[path = "shortcut.rs"]
+mod shortcut;
+#[path = "stat.rs"]
+mod stat;
+
 use core::arch::asm;
+
+pub use self::frame::{ANSWERED, Frame};
+pub use self::shortcut::claim_listing;
+pub use self::stat::RawStat;
 
 pub const READ: u64 = 0;
 pub const WRITE: u64 = 1;
 pub const OPEN: u64 = 2;
 pub const CLOSE: u64 = 3;
+pub const STAT: u64 = 4;
 pub const FSTAT: u64 = 5;
+pub const LSTAT: u64 = 6;
+pub const LSEEK: u64 = 8;
 pub const MMAP: u64 = 9;
 pub const MPROTECT: u64 = 10;
 pub const MUNMAP: u64 = 11;
@@ -14,28 +28,43 @@ pub const BRK: u64 = 12;
 pub const RT_SIGACTION: u64 = 13;
 pub const RT_SIGPROCMASK: u64 = 14;
 pub const IOCTL: u64 = 16;
+pub const ACCESS: u64 = 21;
 pub const GETPID: u64 = 39;
 pub const FORK: u64 = 57;
 pub const EXECVE: u64 = 59;
 pub const WAIT4: u64 = 61;
+pub const FCNTL: u64 = 72;
 pub const CHDIR: u64 = 80;
 pub const MKDIR: u64 = 83;
 pub const RMDIR: u64 = 84;
 pub const LINK: u64 = 86;
 pub const UNLINK: u64 = 87;
 pub const SYMLINK: u64 = 88;
+pub const READLINK: u64 = 89;
 pub const FCHMOD: u64 = 91;
 pub const SETPGID: u64 = 109;
 pub const SETSID: u64 = 112;
 pub const PRCTL: u64 = 157;
+pub const GETTID: u64 = 186;
 pub const GETDENTS64: u64 = 217;
+pub const CLOCK_GETTIME: u64 = 228;
 pub const EXIT_GROUP: u64 = 231;
 pub const OPENAT: u64 = 257;
 pub const NEWFSTATAT: u64 = 262;
 pub const READLINKAT: u64 = 267;
+pub const FACCESSAT: u64 = 269;
 pub const UTIMENSAT: u64 = 280;
 pub const EXECVEAT: u64 = 322;
+pub const STATX: u64 = 332;
 pub const CLOSE_RANGE: u64 = 436;
+pub const FACCESSAT2: u64 = 439;
+
+/// The calls that the shortcut may answer.
+#[rustfmt::skip]
+pub const ANSWERED_CALLS: &[u64] = &[
+    STAT, LSTAT, FSTAT, NEWFSTATAT, STATX, ACCESS, FACCESSAT, FACCESSAT2, READLINK, READLINKAT, OPEN,
+    OPENAT, GETDENTS64,
+];
 
 pub const PAGE: u64 = 4096;
 pub const O_DIRECTORY: u64 = 0o200_000;
@@ -48,6 +77,8 @@ pub const MTIME_OFFSET: u64 = 88;
 
 // The tracer borrows the instruction before the entry point for calls that it injects.
 core::arch::global_asm!(
+    ".globl usrun_call_site",
+    "usrun_call_site:",
     "syscall",
     ".globl _start",
     "_start:",
@@ -74,6 +105,20 @@ pub unsafe fn jump(entry: u64, stack: *mut u64) -> ! {
     // rdx would be taken for a function to run at exit.
     asm!("mov rsp, {}", "xor ebp, ebp", "jmp {}", in(reg) stack, in(reg) entry, in("rdx") 0,
         options(noreturn))
+}
+
+/// Where the stub's own memory ends.
+pub fn image_end() -> u64 {
+    let end;
+    // SAFETY: it only computes an address.
+    unsafe { asm!("lea {}, [rip + _end]", out(reg) end, options(pure, nomem, nostack)) };
+    end
+}
+
+/// The compiler would call `memcpy`, which the stub does not have.
+pub unsafe fn copy(to: u64, from: *const u8, length: usize) {
+    asm!("rep movsb", inout("rdi") to => _, inout("rsi") from => _, inout("rcx") length => _,
+        options(nostack));
 }
 
 /// The compiler would call `memset`, which the stub does not have.

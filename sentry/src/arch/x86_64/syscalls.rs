@@ -9,6 +9,10 @@ use crate::abi::numbers::low_i32;
 pub const LEGACY_FILE_CALLS: &[Sysno] =
     &[readlink, access, open, stat, lstat, unlink, mkdir, rename];
 
+/// Older spellings of the calls that the shortcut answers, other than `open`.
+pub const LEGACY_QUESTIONS: &[Sysno] = &[stat, lstat, access, readlink];
+pub const OPENS: &[Sysno] = &[open, openat];
+
 /// Older spellings that libc uses for the sentry's own calls.
 pub const LEGACY_SENTRY_CALLS: &[Sysno] = &[readlink, epoll_wait, poll];
 

@@ -69,8 +69,8 @@ fn limited_calls() -> [(&'static str, Sysno, Vec<Choice>); 9] {
     use libc::{
         AF_UNIX, CLONE_THREAD, F_ADD_SEALS, F_DUPFD_CLOEXEC, F_GETFD, F_GETFL, F_OFD_GETLK,
         F_OFD_SETLK, F_SETFD, F_SETFL, F_SETLEASE, FICLONE, FIONREAD, PR_SET_NAME, PROT_EXEC, PTRACE_CONT,
-        PTRACE_GETEVENTMSG, PTRACE_GETSIGMASK, PTRACE_INTERRUPT, PTRACE_LISTEN,
-        PTRACE_SETSIGMASK, PTRACE_SYSCALL, SOCK_SEQPACKET, SOCK_STREAM,
+        PTRACE_GETEVENTMSG, PTRACE_GETSIGINFO, PTRACE_GETSIGMASK, PTRACE_INTERRUPT, PTRACE_LISTEN,
+        PTRACE_PEEKTEXT, PTRACE_POKETEXT, PTRACE_SETSIGMASK, PTRACE_SYSCALL, SOCK_SEQPACKET, SOCK_STREAM,
         TIOCGPTPEER, TIOCOUTQ,
     };
     let wide = |value: i32| u64::from(value.cast_unsigned());
@@ -79,19 +79,19 @@ fn limited_calls() -> [(&'static str, Sysno, Vec<Choice>); 9] {
     let requests = [&LISTENER_REQUESTS[..], &[TIOCGPTPEER, FICLONE, FIONREAD, TIOCOUTQ]];
     let commands = [
         F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC, F_OFD_SETLK, F_OFD_GETLK, F_ADD_SEALS,
-        F_SETLEASE,
+        F_SETLEASE, crate::abi::F_SETSIG,
     ];
-    let [get_registers, set_registers] = arch::REGISTER_REQUESTS;
     let steering = [
-        PTRACE_CONT, get_registers, PTRACE_SYSCALL, set_registers, PTRACE_INTERRUPT,
-        PTRACE_GETEVENTMSG, PTRACE_GETSIGMASK, PTRACE_SETSIGMASK, PTRACE_LISTEN,
+        PTRACE_CONT, PTRACE_SYSCALL, PTRACE_INTERRUPT, PTRACE_GETEVENTMSG, PTRACE_GETSIGMASK,
+        PTRACE_SETSIGMASK, PTRACE_LISTEN, PTRACE_GETSIGINFO, PTRACE_PEEKTEXT, PTRACE_POKETEXT,
     ];
+    let steering = arch::REGISTER_REQUESTS.iter().chain(&steering).map(|&it| it.into()).collect();
     [
         ("The listener, terminals, reflinks and queue lengths", ioctl,
             vec![(1, wide(-1), requests.concat())]),
         ("Flags, copies and tags of descriptors, and asking whether a file is open", fcntl, vec![int(1, &commands)]),
-        ("Steering tasks that it already traces", ptrace,
-            vec![int(0, &steering.map(u32::cast_signed))]),
+        ("Steering tasks that it already traces, and patching their code", ptrace,
+            vec![(0, wide(-1), steering)]),
         ("Memory, but no new code", mmap, vec![masked(2, PROT_EXEC, &[0])]),
         ("Stack guards, but no new code", mprotect, vec![masked(2, PROT_EXEC, &[0])]),
         ("Threads, but no process", clone, vec![masked(0, CLONE_THREAD, &[CLONE_THREAD])]),

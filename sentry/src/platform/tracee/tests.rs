@@ -7,6 +7,7 @@ use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 use super::*;
+use crate::arch::Rollback;
 
 const SITE: u64 = 0x1000;
 const OWN_MASK: u64 = 0b100;
@@ -26,6 +27,10 @@ struct FakeThread(Mutex<Flags>);
 impl Thread for FakeThread {
     fn tid(&self) -> Pid {
         Pid::from_raw(7)
+    }
+
+    fn address_space(&self) -> u64 {
+        1
     }
 
     fn set_injected(&self, is_injected: bool) {
@@ -73,6 +78,8 @@ struct Fake {
     delivered: RefCell<Vec<i32>>,
     is_watched: Cell<bool>,
     must_not_sleep: Cell<bool>,
+    rollback: Cell<Option<Rollback>>,
+    is_fault: Cell<bool>,
 }
 
 impl StoppedTask for &Fake {
@@ -82,6 +89,12 @@ impl StoppedTask for &Fake {
 
     fn set_registers(&self, registers: &Registers) {
         self.registers.set(*registers);
+    }
+
+    fn set_vectors(&self, _: &VectorRegisters) {}
+
+    fn is_fault(&self) -> bool {
+        self.is_fault.get()
     }
 
     fn blocked_signals(&self) -> Result<u64> {
@@ -120,6 +133,10 @@ impl CallHooks<FakeThread> for Fake {
         self.must_not_sleep.get()
     }
 
+    fn roll_back(&self, _: &FakeThread, _: Registers) -> Option<Rollback> {
+        self.rollback.take()
+    }
+
     fn delivering(&self, _: &FakeThread, signal: i32) {
         self.delivered.borrow_mut().push(signal);
     }
@@ -141,6 +158,8 @@ impl Fake {
             delivered: RefCell::default(),
             is_watched: false.into(),
             must_not_sleep: false.into(),
+            rollback: None.into(),
+            is_fault: false.into(),
         }
     }
 

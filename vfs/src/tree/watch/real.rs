@@ -109,6 +109,7 @@ impl Watches {
     fn host_changed_entry(&mut self, vfs: &Vfs, node: &Node, name: &[u8], event: &InotifyEvent) {
         let (lower, child, is_overridden) = {
             let mut state = node.write();
+            state.withdraw_name(name);
             let Ok(folder) = state.folder_mut() else { return };
             let Some(lower) = folder.lower.clone() else { return };
             let entry = folder.entries.get(name).map(|entry| entry.node.clone());

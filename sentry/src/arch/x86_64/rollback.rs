@@ -1,0 +1,113 @@
+//! Puts a thread that is inside the shortcut back at its site, so that no signal handler, unwinder
+//! or runtime ever sees an address or a stack that is not the program's.
+//!
+//! All that it reads is the guest's to change, and decides only that thread's own registers.
+
+use std::ops::Range;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::frame::{ANSWERED, FRAME_DEPTH, Frame, STACK_SIZE, STACKS, VECTORS};
+use super::patch::{ENTER_AT, SITE_AT, START_AT, TRAMPOLINE_SIZE};
+use super::registers::{Registers, SYSCALL_INSTRUCTION_LENGTH, VectorRegisters};
+
+/// Where the labels of `shortcut.rs` are.
+#[derive(Clone, Copy)]
+pub struct Shortcut {
+    pub enter: u64,
+    pub trampolines: u64,
+    saved: u64,
+    left: u64,
+    claimed: u64,
+    stacks: u64,
+}
+
+/// The memory of a stopped thread.
+pub trait GuestMemory {
+    fn read<T: FromBytes + IntoBytes>(&self, address: u64) -> Option<T>;
+    fn write_word(&self, address: u64, word: u64);
+}
+
+pub struct Rollback {
+    pub registers: Registers,
+    pub vectors: Option<Box<VectorRegisters>>,
+    /// A fault where it stopped was the shortcut's, and not that of an instruction of the program's.
+    pub hides_fault: bool,
+}
+
+impl Shortcut {
+    pub fn find(symbol: impl Fn(&str) -> Option<u64>) -> Option<Self> {
+        Some(Self {
+            enter: symbol("usrun_enter")?,
+            trampolines: symbol("usrun_trampolines")?,
+            saved: symbol("usrun_saved")?,
+            left: symbol("usrun_left")?,
+            claimed: symbol("usrun_claimed")?,
+            stacks: symbol("usrun_stacks")?,
+        })
+    }
+
+    /// The same labels in a stub that was mapped at `base`.
+    pub fn at(self, base: u64) -> Self {
+        let Self { enter, trampolines, saved, left, claimed, stacks } = self;
+        let [enter, trampolines, saved, left, claimed, stacks] =
+            [enter, trampolines, saved, left, claimed, stacks].map(|it| it.wrapping_add(base));
+        Self { enter, trampolines, saved, left, claimed, stacks }
+    }
+
+    /// `None` if the thread is not inside it. Its trampolines are in the pages of `areas`.
+    pub fn roll_back(
+        &self,
+        mut now: Registers,
+        areas: impl IntoIterator<Item = Range<u64>>,
+        memory: &impl GuestMemory,
+    ) -> Option<Rollback> {
+        let all = &mut now.0;
+        let mut rollback = (None, true);
+        if let Some(area) = areas.into_iter().find(|area| area.contains(&all.rip)) {
+            let offset = (all.rip - area.start) % TRAMPOLINE_SIZE as u64;
+            let word = |at: usize| memory.read::<u64>(all.rip - offset + at as u64);
+            if word(ENTER_AT)? != self.enter {
+                return None;
+            }
+            all.rip = word(START_AT)?.wrapping_add(offset).min(word(SITE_AT)?);
+            rollback.1 = false;
+        } else if (self.enter..self.saved).contains(&all.rip) {
+            (all.rip, all.rsp) = (all.rcx, all.r11);
+        } else if (self.saved..self.left).contains(&all.rip) {
+            restore(all, all.r11, None, memory)?;
+        } else {
+            let stack = all.rsp & !(STACK_SIZE - 1);
+            if stack.wrapping_sub(self.stacks) >= STACKS * STACK_SIZE {
+                return None;
+            }
+            // Read first, since another thread may take the stack once it is free.
+            rollback.0 = Some(Box::new(VectorRegisters(memory.read(stack + VECTORS)?)));
+            let outcome = (all.rip == self.claimed).then_some(all.rax);
+            restore(all, memory.read(stack)?, outcome, memory)?;
+        }
+        // It may have stopped on its way out of one of the shortcut's own calls.
+        all.orig_rax = u64::MAX;
+        Some(Rollback { registers: now, vectors: rollback.0, hides_fault: rollback.1 })
+    }
+}
+
+fn restore(
+    all: &mut libc::user_regs_struct,
+    stack_pointer: u64,
+    outcome: Option<u64>,
+    memory: &impl GuestMemory,
+) -> Option<()> {
+    let frame: Frame = memory.read(stack_pointer.wrapping_sub(FRAME_DEPTH))?;
+    if memory.read(frame.stack) == Some(stack_pointer) {
+        memory.write_word(frame.stack, 0);
+    }
+    [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9] = frame.args;
+    [all.rbx, all.rbp, all.r12, all.r13, all.r14, all.r15] = frame.preserved;
+    (all.rsp, all.eflags) = (stack_pointer, frame.flags);
+    (all.rip, all.rax) = match outcome.unwrap_or(frame.outcome) {
+        ANSWERED => (frame.site.wrapping_add(SYSCALL_INSTRUCTION_LENGTH), frame.result.cast_unsigned()),
+        _ => (frame.site, frame.number),
+    };
+    Some(())
+}
