@@ -442,5 +442,8 @@ fn the_doctor_finds_every_claim_true(host: &Host) {
         );
         let landlock = findings.iter().find(|finding| finding["name"] == "landlock").unwrap();
         assert!(without.is_empty() || landlock["status"] == "missing", "{output}");
+        assert!(output.contains("on: programs answer"), "{output}");
     }
+    let mut doctor = host.usrun_command(&["doctor"]);
+    assert!(doctor.env("USRUN_WITHOUT", "answers").run().ok().contains("off: every stat"));
 }

@@ -9,8 +9,10 @@ use std::process::Command;
 
 use crate::harness::{Execute, Host, Output, User};
 
-/// What Linux 5.19 in a default container lacks.
-const OLD_HOST: &str = "landlock,sync_wake_up,pidfd_getfd,kcmp,leases,reliable_answers";
+/// What Linux 5.19 in a default container lacks, and the answers inside the guest.
+const OLD_HOST: &str = "answers,landlock,sync_wake_up,pidfd_getfd,kcmp,leases,reliable_answers";
+/// Few cases make enough calls to be patched otherwise.
+const PATCH_AT_ONCE: Option<&str> = Some("lazy_patching");
 
 macro_rules! subjects {
     ($($subject:ident),*) => {
@@ -19,7 +21,7 @@ macro_rules! subjects {
 
             #[test]
             fn invoking_user() {
-                compare_all(stringify!($subject), User::Invoking, &[], None);
+                compare_all(stringify!($subject), User::Invoking, &[], PATCH_AT_ONCE);
             }
 
             #[test]
@@ -46,7 +48,7 @@ subjects!(exec, fs, ipc, lock, net, proc, signal, task, tty, unix);
 #[test]
 fn isolated() {
     for subject in ["exec", "fs", "lock"] {
-        compare_all(subject, User::LockedDown, &["--isolate"], None);
+        compare_all(subject, User::LockedDown, &["--isolate"], PATCH_AT_ONCE);
     }
 }
 

@@ -7,6 +7,7 @@
 mod harness;
 
 mod agents;
+mod answers;
 mod applications;
 mod ask;
 mod audit;

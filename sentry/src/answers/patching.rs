@@ -32,7 +32,8 @@ const MAX_FILES: usize = 1024;
 pub struct Patcher {
     answers: &'static Answers,
     platform: &'static Platform,
-    pub stub: StubSymbols,
+    stub: StubSymbols,
+    trips_before_patching: u32,
     files: Mutex<KnownFiles>,
 }
 
@@ -68,8 +69,14 @@ fn sites_of(process: &Process) -> MutexGuard<'_, Sites> {
 type Candidate = (u64, Range<u64>);
 
 impl Patcher {
-    pub fn new(answers: &'static Answers, platform: &'static Platform, stub: StubSymbols) -> Self {
-        Self { answers, platform, stub, files: Mutex::default() }
+    pub fn new(
+        answers: &'static Answers,
+        platform: &'static Platform,
+        stub: StubSymbols,
+        is_lazy: bool,
+    ) -> Self {
+        let trips_before_patching = if is_lazy { TRIPS_BEFORE_PATCHING } else { 1 };
+        Self { answers, platform, stub, trips_before_patching, files: Mutex::default() }
     }
 
     /// Leave to publish, if the task's process looks in the table.
@@ -92,7 +99,8 @@ impl Patcher {
     /// The task has made a trip for `call`, from `site`. `is_missing` says that it gets ENOENT.
     pub fn note_trip(&'static self, task: &Arc<Task>, call: Syscall, site: u64, is_missing: bool) {
         let is_question = call.is_among(QUESTIONS) || call.is_among(arch::LEGACY_QUESTIONS);
-        if !(is_question || is_missing && call.is_among(arch::OPENS)) || !self.answers.is_possible() {
+        if !(is_question || is_missing && call.is_among(arch::OPENS)) || !self.answers.is_possible()
+        {
             return;
         }
         let mut sites = sites_of(&task.process);
@@ -102,7 +110,7 @@ impl Patcher {
             sites.hot.push(site);
         }
         sites.trips += 1;
-        if sites.trips < TRIPS_BEFORE_PATCHING << sites.failures.min(20) {
+        if sites.trips < self.trips_before_patching << sites.failures.min(20) {
             return;
         }
         (sites.trips, sites.failures) = (0, sites.failures + 1);
@@ -126,7 +134,14 @@ impl Patcher {
             for candidate in candidates {
                 if !sites.tried.contains(&candidate.0) {
                     sites.tried.push(candidate.0);
-                    apply(task, stopped, &candidate, shortcut.enter, &areas, &mut sites.trampolines);
+                    apply(
+                        task,
+                        stopped,
+                        &candidate,
+                        shortcut.enter,
+                        &areas,
+                        &mut sites.trampolines,
+                    );
                 }
             }
             let Sites { tried, hot: waiting, failures, .. } = &mut *sites;
@@ -150,7 +165,8 @@ impl Patcher {
         for mapping in code.iter().filter(|it| it.inode != 0 && !it.name.starts_with(b"/memfd:")) {
             let (range, file) = (mapping.start..mapping.end, (mapping.device, mapping.inode));
             let bias = mapping.start.wrapping_sub(mapping.offset);
-            for offset in hot.iter().filter(|it| range.contains(it)).map(|it| it.wrapping_sub(bias)) {
+            for offset in hot.iter().filter(|it| range.contains(it)).map(|it| it.wrapping_sub(bias))
+            {
                 let known = files.sites.entry(file).or_default();
                 known.retain(|&other| other != offset);
                 known.insert(0, offset);

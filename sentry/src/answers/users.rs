@@ -70,7 +70,8 @@ impl Answers {
                 let first = identities.first()?;
                 if identities.iter().all(|other| are_alike(first, other)) {
                     *user = User::Only(first.clone());
-                    table.open(self.root.serial(), host::vdso_offset(arch::VDSO_CLOCK).unwrap_or(0));
+                    table
+                        .open(self.root.serial(), host::vdso_offset(arch::VDSO_CLOCK).unwrap_or(0));
                 }
             }
             self.publisher()

@@ -91,7 +91,7 @@ impl Sandbox {
             tasks,
             files,
             answers,
-            patcher: leak(Patcher::new(answers, platform, stub.symbols)),
+            patcher: leak(Patcher::new(answers, platform, stub.symbols, features.lazy_patching)),
             locks: leak(Locks::new(files)),
             terminals,
             commands: leak(Commands::new(files, platform, runner)),

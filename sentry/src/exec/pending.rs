@@ -55,7 +55,8 @@ impl PendingExec {
     /// The stub has started in `task`.
     pub fn started(self, task: &Task, call_site: u64, stack: u64) {
         let program = self.program.as_ref().map(|program| program.file.clone());
-        let low_page = self.program.as_ref().and_then(|it| it.plan.program.low_page(PAGE_SIZE as u64));
+        let low_page =
+            self.program.as_ref().and_then(|it| it.plan.program.low_page(PAGE_SIZE as u64));
         let image = Image { program, call_site: Some(call_site), stack, low_page };
         task.process.set_image(Arc::new(image));
         task.set_identity(task.identity().after_exec());

@@ -86,7 +86,8 @@ fn with_table_segment() -> Option<Vec<u8>> {
     let last = headers.iter().rposition(|it| it.p_type.get(LE) == elf::PT_LOAD)?;
     let end = headers[last].p_vaddr.get(LE) + headers[last].p_memsz.get(LE);
     let spare = headers[last..].iter_mut().find(|it| it.p_type.get(LE) == elf::PT_DYNAMIC)?;
-    let (address, size) = (U64::new(LE, end.next_multiple_of(PAGE_SIZE as u64)), U64::new(LE, TABLE_SIZE));
+    let (address, size) =
+        (U64::new(LE, end.next_multiple_of(PAGE_SIZE as u64)), U64::new(LE, TABLE_SIZE));
     *spare = ProgramHeader64 {
         p_type: U32::new(LE, elf::PT_LOAD),
         p_flags: U32::new(LE, elf::PF_R),

@@ -196,7 +196,9 @@ impl Directories {
             state.retired |= bit;
             for directory in state.open.values() {
                 let mut label = directory.label.lock();
-                label.take_if(|it| it.0 == signal).inspect(|_| self.answers.withdraw_directory(signal));
+                label
+                    .take_if(|it| it.0 == signal)
+                    .inspect(|_| self.answers.withdraw_directory(signal));
             }
         }
     }

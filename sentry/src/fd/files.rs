@@ -82,7 +82,8 @@ pub struct FileParts<'a> {
 
 impl Files {
     pub fn new(parts: FileParts) -> Self {
-        let FileParts { vfs, answers, tasks, terminals, platform, housekeeping, features, .. } = parts;
+        let FileParts { vfs, answers, tasks, terminals, platform, housekeeping, features, .. } =
+            parts;
         Self {
             vfs,
             answers,

@@ -6,6 +6,8 @@
 /// Which optional features the sentry may try. One that the host refuses is done without as well.
 pub struct Features {
     pub answers: bool,
+    /// A process is patched only once that pays, and not at its first question.
+    pub lazy_patching: bool,
     pub landlock: bool,
     pub sync_wake_up: bool,
     pub pidfd_getfd: bool,
@@ -21,6 +23,7 @@ impl Features {
         let wanted = |name| !without.split(',').any(|unwanted| unwanted.trim() == name);
         Self {
             answers: wanted("answers"),
+            lazy_patching: wanted("lazy_patching"),
             landlock: wanted("landlock"),
             sync_wake_up: wanted("sync_wake_up"),
             pidfd_getfd: wanted("pidfd_getfd"),

@@ -59,7 +59,12 @@ impl Listener {
         };
         let syscall = Syscall { number: raw.data.nr, args: raw.data.args };
         let site = raw.data.instruction_pointer.wrapping_sub(SYSCALL_INSTRUCTION_LENGTH);
-        Ok(Some(Notification { id: raw.id, tid: Pid::from_raw(raw.pid.cast_signed()), syscall, site }))
+        Ok(Some(Notification {
+            id: raw.id,
+            tid: Pid::from_raw(raw.pid.cast_signed()),
+            syscall,
+            site,
+        }))
     }
 
     /// Ends the call with this value in its result register.

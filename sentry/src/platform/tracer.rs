@@ -58,7 +58,8 @@ impl<'a, T: Thread> Tracer<'a, T> {
         first: Arc<T>,
     ) -> Self {
         let (tracees, held, rendezvous, timers) = Default::default();
-        let mut tracer = Self { listener, handle, lifecycle, hooks, tracees, held, rendezvous, timers };
+        let mut tracer =
+            Self { listener, handle, lifecycle, hooks, tracees, held, rendezvous, timers };
         tracer.adopt(first);
         tracer
     }
@@ -155,9 +156,11 @@ impl<'a, T: Thread> Tracer<'a, T> {
     }
 
     fn gather(&mut self, leader: Pid, address_space: u64, action: StoppedAction<T>) {
-        let sharing = self.tracees.iter().filter(|(_, it)| it.task.address_space() == address_space);
+        let sharing =
+            self.tracees.iter().filter(|(_, it)| it.task.address_space() == address_space);
         let members: FxHashSet<_> = sharing.map(|(&tid, _)| tid).collect();
-        let is_taken = |&tid: &Pid| self.held.contains_key(&tid) || self.rendezvous_of(tid).is_some();
+        let is_taken =
+            |&tid: &Pid| self.held.contains_key(&tid) || self.rendezvous_of(tid).is_some();
         if members.contains(&leader) && !members.iter().any(is_taken) {
             members.iter().copied().for_each(ptrace::interrupt);
             self.rendezvous.push(Rendezvous::new(leader, members, action));

@@ -76,7 +76,9 @@ pub fn fcntl(call: &Call, fd: Fd, command: i32, argument: u64) -> Result<Reply> 
         }
         // Safe on any descriptor: the owner is in a register, and is checked.
         libc::F_SETOWN => signals::continue_on_owner(call, low_i32(argument)),
-        F_GETSIG | F_SETSIG => io_signal(call, fd, (command == F_SETSIG).then(|| low_i32(argument))),
+        F_GETSIG | F_SETSIG => {
+            io_signal(call, fd, (command == F_SETSIG).then(|| low_i32(argument)))
+        }
         F_SETOWN_EX => set_owner_from_memory(call, fd, Address(argument)),
         _ => call.descriptor(fd)?.opened().and(Err(Errno::EINVAL)),
     }
@@ -86,7 +88,8 @@ pub fn fcntl(call: &Call, fd: Fd, command: i32, argument: u64) -> Result<Reply> 
 /// at worst the guest changes a label, and misleads its own shortcut.
 fn io_signal(call: &Call, fd: Fd, new: Option<i32>) -> Result<Reply> {
     let descriptor = call.descriptor(fd)?.opened()?;
-    let new = new.map(|new| u8::try_from(new).ok().filter(|&it| it <= LAST_LABEL).ok_or(Errno::EINVAL));
+    let new =
+        new.map(|new| u8::try_from(new).ok().filter(|&it| it <= LAST_LABEL).ok_or(Errno::EINVAL));
     match (descriptor.directory(), new.transpose()?) {
         (Some(directory), None) => return Ok(Reply::Value(directory.signal.load(Relaxed).into())),
         (Some(directory), Some(new)) => {

@@ -55,7 +55,8 @@ fn list(call: &Call, fd: Fd, buffer: Address, size: u32, form: Form) -> Result<R
     call.memory().write_bytes(buffer, &bytes)?;
     let count = (bytes.len() as u64).cast_signed();
     let Some(copy) = copy else {
-        let seek = InjectedCall::new(Sysno::lseek, [register(fd.0), next, register(libc::SEEK_SET)]);
+        let seek =
+            InjectedCall::new(Sysno::lseek, [register(fd.0), next, register(libc::SEEK_SET)]);
         return Ok(Reply::Inject(seek.then(move |_, moved| Outcome::Return(moved.and(Ok(count))))));
     };
     // By a distance, which shows whether another thread has taken the listing by the shortcut.

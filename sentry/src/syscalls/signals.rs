@@ -74,7 +74,12 @@ fn signal_each(call: &Call, targets: Vec<Target>, signal: i32) -> Result<Reply> 
 }
 
 /// The caller names the sender, so the sentry can send it just as well.
-pub fn sigqueueinfo(call: &Call, pid: i32, signal: i32, info: Pointer<SignalInfo>) -> Result<Reply> {
+pub fn sigqueueinfo(
+    call: &Call,
+    pid: i32,
+    signal: i32,
+    info: Pointer<SignalInfo>,
+) -> Result<Reply> {
     let copy = call.memory().read(info)?;
     let code = low_i32(copy[1]);
     if code >= 0 || code == libc::SI_TKILL {

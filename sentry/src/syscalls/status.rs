@@ -41,7 +41,8 @@ fn ask(
         to.working_folder(call.task);
     }
     let location = call.location_of(dir, path, Resolve::empty())?;
-    let follow = if flags.contains(AtFlags::AT_SYMLINK_NOFOLLOW) { Follow::No } else { Follow::Yes };
+    let follow =
+        if flags.contains(AtFlags::AT_SYMLINK_NOFOLLOW) { Follow::No } else { Follow::Yes };
     let (node, folder) = call.vfs().lookup_and_publish(&to, who, &location.at(), follow)?;
     let publish = |node: &Node| call.files().publish_status(&to, who, node);
     if wanted != Wanted::Name {
@@ -109,7 +110,8 @@ pub fn statx(
     if mask >> 31 != 0 || flags.contains(AtFlags::AT_STATX_SYNC_TYPE) {
         return Err(Errno::EINVAL);
     }
-    let (head, mut bytes) = (status_of(&stat_at(call, dir, path, flags)?, 0).statx(), [0; STATX_SIZE]);
+    let (head, mut bytes) =
+        (status_of(&stat_at(call, dir, path, flags)?, 0).statx(), [0; STATX_SIZE]);
     bytes[..size_of_val(&head)].copy_from_slice(head.as_bytes());
     call.memory().write_bytes(out, &bytes)?;
     Ok(Reply::OK)

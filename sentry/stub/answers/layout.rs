@@ -83,7 +83,8 @@ impl<'a> Key<'a> {
     /// The first of its places in the index, and its tag, which is never 0.
     pub fn place(self) -> (usize, u64) {
         const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
-        let mix = |hash: u64, &byte: &u8| (hash.rotate_left(5) ^ u64::from(byte)).wrapping_mul(SCATTER);
+        let mix =
+            |hash: u64, &byte: &u8| (hash.rotate_left(5) ^ u64::from(byte)).wrapping_mul(SCATTER);
         let hash = self.name.iter().fold(self.owner.wrapping_mul(SCATTER), mix);
         let hash = (hash ^ hash >> 32).wrapping_mul(SCATTER);
         (INDEX + (hash >> 48) as usize % SETS * WAYS, hash >> 16 & 0xffff_ffff | 1)

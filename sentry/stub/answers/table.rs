@@ -39,7 +39,8 @@ impl Value {
 
 impl Table {
     pub unsafe fn open() -> Option<Self> {
-        let mut table = Self { words: sys::image_end().next_multiple_of(sys::PAGE) as _, epoch: 0, now: 0 };
+        let mut table =
+            Self { words: sys::image_end().next_multiple_of(sys::PAGE) as _, epoch: 0, now: 0 };
         table.epoch = table.word(EPOCH);
         if table.epoch & 1 == 0 {
             return None;
@@ -79,7 +80,8 @@ impl Table {
 
     pub unsafe fn find(&self, key: Key) -> Option<Value> {
         let (first, tag) = key.place();
-        let place = (first..first + WAYS).map(|at| self.word(at)).find(|place| place >> 32 == tag)?;
+        let place =
+            (first..first + WAYS).map(|at| self.word(at)).find(|place| place >> 32 == tag)?;
         let record = to_usize(place & 0xffff_ffff);
         let lengths = self.word(record + LENGTHS);
         let name = self.words.add(record + NAME).cast::<u8>();

@@ -94,7 +94,14 @@ unsafe fn walk(
         };
         if node.is_symlink() && (follows || names.peek().is_some()) {
             *links_left = links_left.checked_sub(1)?;
-            node = match walk(table, folder, node.target, true, depth_left.checked_sub(1)?, links_left)? {
+            node = match walk(
+                table,
+                folder,
+                node.target,
+                true,
+                depth_left.checked_sub(1)?,
+                links_left,
+            )? {
                 Ok(node) => node,
                 failed => return Some(failed),
             };

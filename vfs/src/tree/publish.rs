@@ -51,8 +51,11 @@ pub(super) fn name(to: &dyn Publisher, folder: &Node, name: &[u8], found: Option
     }
     let target = found.and_then(|node| node.read().target.clone());
     let target = target.as_deref().unwrap_or_default();
-    let fact = found
-        .map_or(Fact::Missing, |it| Fact::Node { serial: it.serial(), kind: it.kind(), target });
+    let fact = found.map_or(Fact::Missing, |it| Fact::Node {
+        serial: it.serial(),
+        kind: it.kind(),
+        target,
+    });
     let state = folder.read_to_publish(to);
     if let Some((_, expires)) = known_name(&state, name, now).filter(|known| known.0 == found) {
         to.publish(subject, fact, expires);
@@ -79,7 +82,8 @@ impl Vfs {
         };
         if is_stored && !is_known_closed {
             // A watcher would take the close of the probe for the guest's.
-            if self.reports_readers_closing() || !self.open_stored_content(node).is_ok_and(is_closed)
+            if self.reports_readers_closing()
+                || !self.open_stored_content(node).is_ok_and(is_closed)
             {
                 return;
             }

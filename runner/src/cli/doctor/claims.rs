@@ -47,7 +47,7 @@ impl Scratch {
         Ok(scratch)
     }
 
-    fn probe(&self, probe: &str, decoy: &OsString, is_sandboxed: bool) -> Command {
+    pub(super) fn probe(&self, probe: &str, decoy: &OsString, is_sandboxed: bool) -> Command {
         let mut command = Command::new(&self.usrun);
         if is_sandboxed {
             command.args(["--quiet", "--discard", "--"]).arg(&self.usrun);

@@ -25,6 +25,7 @@ pub(super) fn findings(scratch: &Scratch) -> Vec<Finding> {
     verdicts.extend(started.iter().map(|&has_landlock| {
         ("landlock", landlock(usrun::host::landlock_abi().filter(|_| has_landlock)))
     }));
+    verdicts.extend(started.iter().map(|_| ("answers", answers(scratch))));
     let started = started.map_or_else(
         |error| (Status::Failed, error.to_string()),
         |_| ok("one starts and runs a program"),
@@ -60,6 +61,18 @@ fn start_sandbox(scratch: &Scratch) -> Result<bool> {
             exit => Err(usrun::Error::Sandbox(format!("a program in it ended with {exit:?}"))),
         }
     })
+}
+
+fn answers(scratch: &Scratch) -> Verdict {
+    match scratch.probe("ask", &scratch.project.clone().into(), true).status() {
+        Ok(status) if status.success() => {
+            ok("on: programs answer most questions about files themselves")
+        }
+        _ => (
+            Status::Missing,
+            "off: every stat is a trip to the sentry; see USRUN_WITHOUT and ulimit -f".to_owned(),
+        ),
+    }
 }
 
 fn kernel() -> Verdict {

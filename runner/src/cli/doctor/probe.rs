@@ -9,7 +9,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 
 use clap::ValueEnum;
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::unistd::Pid;
+
+const QUESTIONS: i64 = 2000;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(in crate::cli) enum Probe {
@@ -22,6 +25,8 @@ pub(in crate::cli) enum Probe {
     Signal,
     /// Says that it runs, and waits for the end of its input.
     Linger,
+    /// Asks about a file many times, and works if it seldom had to wait for that.
+    Ask,
 }
 
 /// Returns the exit status: 0 if the attempt seemed to work, and 3 if not.
@@ -39,6 +44,15 @@ pub(in crate::cli) fn attempt(probe: Probe, decoy: &OsStr) -> u8 {
         }
         Probe::Socket => UnixStream::connect(decoy).map(drop),
         Probe::Signal => Ok(nix::sys::signal::kill(Pid::from_raw(number()?.cast_signed()), None)?),
+        Probe::Ask => {
+            let waits =
+                || getrusage(UsageWho::RUSAGE_SELF).map(|it| it.voluntary_context_switches());
+            let before = waits()?;
+            (0..QUESTIONS).try_for_each(|_| fs::metadata(decoy).map(drop))?;
+            (waits()? - before < QUESTIONS / 2)
+                .then_some(())
+                .ok_or(io::ErrorKind::WouldBlock.into())
+        }
         Probe::Linger => {
             writeln!(io::stdout(), "running")?;
             io::stdin().read_to_end(&mut Vec::new()).map(drop)

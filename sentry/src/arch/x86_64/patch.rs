@@ -52,7 +52,8 @@ impl Patch {
             Some(&Range { start, .. }) => (start, vec![(at(start), jump(at(start), trampoline)?)]),
             // Go has none so long. It takes two jumps, the second from between two functions.
             None => {
-                let (start, hop) = (of_length(SHORT_JUMP_LENGTH)?.start, padding_after(code, site_at)?);
+                let (start, hop) =
+                    (of_length(SHORT_JUMP_LENGTH)?.start, padding_after(code, site_at)?);
                 let distance = i8::try_from(hop - start - SHORT_JUMP_LENGTH).ok()?;
                 let short_jump = vec![SHORT_JUMP, distance.cast_unsigned()];
                 (start, vec![(at(hop), jump(at(hop), trampoline)?), (at(start), short_jump)])

@@ -106,7 +106,9 @@ fn restore(
     [all.rbx, all.rbp, all.r12, all.r13, all.r14, all.r15] = frame.preserved;
     (all.rsp, all.eflags) = (stack_pointer, frame.flags);
     (all.rip, all.rax) = match outcome.unwrap_or(frame.outcome) {
-        ANSWERED => (frame.site.wrapping_add(SYSCALL_INSTRUCTION_LENGTH), frame.result.cast_unsigned()),
+        ANSWERED => {
+            (frame.site.wrapping_add(SYSCALL_INSTRUCTION_LENGTH), frame.result.cast_unsigned())
+        }
         _ => (frame.site, frame.number),
     };
     Some(())
