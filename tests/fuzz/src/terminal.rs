@@ -1,15 +1,27 @@
-//! A guest's terminal output. The modes that are read from it must not depend on how it was cut
-//! into writes, and usrun's reset must leave none of them on.
+//! A guest's terminal output. What is shown of it, and the modes that are read from it, must not
+//! depend on how it was cut into writes. usrun's reset must leave none of the modes on.
 //!
 //! An input is the size of the pieces in one byte, and then the output.
 
+#[path = "../../../runner/src/cli/streams/filter.rs"]
+mod filter;
 #[path = "../../../runner/src/cli/streams/modes.rs"]
 mod modes;
 
+use filter::Filter;
 use modes::Modes;
+
+fn shown(output: &[u8], piece: usize) -> (Vec<u8>, bool) {
+    let mut filter = Filter::new(false);
+    filter.is_listening = true;
+    let shown: Vec<u8> = output.chunks(piece.max(1)).flat_map(|part| filter.feed(part)).collect();
+    ([&shown, filter.finish()].concat(), filter.has_asked)
+}
 
 pub fn check(input: &[u8]) -> bool {
     let [piece, output @ ..] = input else { return false };
+    assert_eq!(shown(output, (*piece).into()), shown(output, output.len()));
+
     let mut whole = Modes::default();
     whole.observe(output);
     let mut cut = Modes::default();

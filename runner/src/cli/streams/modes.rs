@@ -75,8 +75,10 @@ impl vte::Perform for State {
     }
 
     fn esc_dispatch(&mut self, markers: &[u8], _: bool, set: u8) {
-        if markers == b"(" {
-            self.has_other_characters = set != b'B';
+        match (markers, set) {
+            (b"(", _) => self.has_other_characters = set != b'B',
+            (b"", b'<') => self.is_vt52 = false,
+            _ => {}
         }
     }
 
@@ -166,6 +168,7 @@ mod tests {
     #[test]
     fn a_tidy_guest_needs_no_reset() {
         assert_eq!(reset_after("\x1b[?1049h\x1b[31mred\x1b[m\x1b[?1049l [?25l"), "");
+        assert_eq!(reset_after("\x1b[?2l\x1b<"), "");
     }
 
     #[test]
