@@ -14,6 +14,9 @@ const MODES: [(u32, bool); 21] = [
     (2031, false), (2033, false), (2048, false), // reports of the theme, visibility and size
 ];
 
+/// A locked keyboard, new lines and no local echo, each with its normal setting.
+const ANSI_MODES: [(u32, bool); 3] = [(2, false), (20, false), (12, true)];
+
 const SCREENS: [u32; 3] = [47, 1047, 1049];
 
 /// The state of the user's terminal, as far as the guest's output has changed it.
@@ -30,8 +33,8 @@ struct State {
     has_attributes: bool,
     /// Each of these could make usrun's closing lines unreadable.
     has_margins: bool,
-    /// A locked keyboard, local echo or new lines.
-    has_ansi_modes: bool,
+    /// Whether each of [`ANSI_MODES`] differs from its normal setting.
+    is_ansi_changed: [bool; ANSI_MODES.len()],
     is_vt52: bool,
     is_shifted: bool,
     has_other_characters: bool,
@@ -54,8 +57,12 @@ impl vte::Perform for State {
                     self.is_changed[index] = (command == 'h') != MODES[index].1;
                 }
             }
-            (b"", 'h') => self.has_ansi_modes |= numbers.any(|number| matches!(number, 2 | 20)),
-            (b"", 'l') => self.has_ansi_modes |= numbers.any(|number| number == 12),
+            (b"", 'h' | 'l') => {
+                let index_of = |number| ANSI_MODES.iter().position(|(mode, _)| *mode == number);
+                for index in numbers.filter_map(index_of) {
+                    self.is_ansi_changed[index] = (command == 'h') != ANSI_MODES[index].1;
+                }
+            }
             (b">", 'u') => self.keyboard_depth = self.keyboard_depth.saturating_add(1),
             (b"<", 'u') => {
                 // A missing count reads as 0, and means 1.
@@ -141,7 +148,7 @@ impl Modes {
         }
         let state = &self.state;
         let others = [
-            (state.has_ansi_modes, "\x1b[2;20l\x1b[12h"),
+            (state.is_ansi_changed.contains(&true), "\x1b[2;20l\x1b[12h"),
             (state.has_margins, "\x1b7\x1b[r\x1b8"),
             (state.has_other_characters, "\x1b(B"),
             (state.is_shifted, "\x1b\\\x0f"),
@@ -168,7 +175,7 @@ mod tests {
     #[test]
     fn a_tidy_guest_needs_no_reset() {
         assert_eq!(reset_after("\x1b[?1049h\x1b[31mred\x1b[m\x1b[?1049l [?25l"), "");
-        assert_eq!(reset_after("\x1b[?2l\x1b<"), "");
+        assert_eq!(reset_after("\x1b[?2l\x1b<\x1b[20h\x1b[20l"), "");
     }
 
     #[test]
