@@ -102,7 +102,10 @@ impl vte::Perform for State {
 impl Modes {
     /// Takes the guest's output, cut anywhere.
     pub(super) fn observe(&mut self, output: &[u8]) {
-        self.parser.advance(&mut self.state, output);
+        // Given more than the rest of a character that was cut, vte may drop the byte after it.
+        let first_ascii = output.iter().position(u8::is_ascii);
+        let (start, rest) = output.split_at(first_ascii.map_or(output.len(), |at| at + 1));
+        start.chunks(1).chain([rest]).for_each(|part| self.parser.advance(&mut self.state, part));
     }
 
     fn changed(&self) -> impl Iterator<Item = (u32, bool)> {
@@ -182,6 +185,13 @@ mod tests {
     fn a_string_or_a_cancelled_sequence_switches_nothing() {
         let title = format!("\x1b]0;{}[?25l\x07", "x".repeat(100_000));
         assert_eq!(reset_after(&format!("{title}\x1b[?1049\x18h\x1b[>1u\x1b[<u")), "");
+    }
+
+    #[test]
+    fn a_character_that_is_cut_hides_no_sequence() {
+        let mut modes = Modes::default();
+        [&b"\xc3"[..], b"\xa9\x1b\xa7(0"].into_iter().for_each(|part| modes.observe(part));
+        assert_eq!(modes.reset(), "\x1b(B");
     }
 
     #[test]
