@@ -141,7 +141,9 @@ impl Modes {
 
     /// The escape sequences that undo the guest's modes. There are none if the guest undid them
     /// itself.
-    pub(super) fn reset(&self) -> String {
+    pub(super) fn reset(&mut self) -> String {
+        // A string that the guest has left open takes effect when usrun ends it.
+        self.observe(b"\x1b\\");
         let mut reset = String::from(if self.state.is_vt52 { "\x1b<" } else { "" });
         if self.state.keyboard_depth > 0 {
             let _ = write!(reset, "\x1b[<{}u", self.state.keyboard_depth);
@@ -196,6 +198,7 @@ mod tests {
 
     #[test]
     fn what_is_left_on_is_switched_off() {
+        assert_eq!(reset_after("\x1b]11;black"), "\x1b]111\x07");
         assert_eq!(reset_after("\x1b[?2048h\x1b[2h\x1b[?2l"), "\x1b<\x1b[?2048l\x1b[2;20l\x1b[12h");
         assert_eq!(
             reset_after("\x1b[?1049;1000h\x1b[?25l\x1b[>1u\x1b[8m"),
