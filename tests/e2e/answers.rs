@@ -145,7 +145,9 @@ print(look())";
 fn programs_do_not_notice_their_patches(host: &Host) {
     compile(host, "patched", include_str!("../programs/patched.c"));
     host.native("printf 12345 > file; mkdir folder; cd folder; seq 30 | xargs touch").ok();
-    for part in ["registers", "faults", "unwinding", "cancellation", "vfork", "jit", "listings"] {
+    for part in
+        ["registers", "faults", "unwinding", "cancellation", "vfork", "jit", "listings", "jumps"]
+    {
         assert_eq!(host.native(&format!("./patched {part}")).ok(), "holds\n", "{part}, natively");
         let output = host.sandboxed(&["--discard"], &format!("./patched {part} yes"));
         assert_eq!(output.ok(), "holds\n", "{part}");
@@ -170,6 +172,9 @@ fn another_user_finds_nothing_in_the_table(host: &Host) {
         host.sandboxed(&["--discard", "--root"], script).ok(),
         "alone: yes\nafter setuid: no\nbeside root: no, Permission denied\nalone again: yes\n"
     );
+    let script = "mkdir -m 711 private; touch private/decoy-name private/known-name
+        exec setpriv --reuid 65534 --regid 65534 --clear-groups ./scribble search";
+    assert_eq!(host.sandboxed(&["--discard", "--root"], script).ok(), "known: yes, other: no\n");
 }
 
 fn hidden_names_always_reach_the_log(host: &Host) {

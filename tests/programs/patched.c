@@ -90,6 +90,12 @@ static void faults(void) {
         // The path is read before anything is written.
         CHECK(own_stat(strcpy(pages + 8, "file"), (struct stat *)pages) == 0);
     }
+    // A null pointer makes no fault, which would unblock the signal.
+    sigset_t blocked;
+    sigfillset(&blocked), sigprocmask(SIG_BLOCK, &blocked, NULL);
+    CHECK(own_stat((char *)8, &status) == -EFAULT && own_stat("file", (void *)8) == -EFAULT);
+    sigprocmask(SIG_UNBLOCK, &blocked, &blocked);
+    CHECK(sigismember(&blocked, SIGSEGV));
     // With no room on the stack at all.
     CHECK(stat_on("file", &status, pages + 24 + 128) == 0);
 }
@@ -204,11 +210,37 @@ static void listings(void) {
     }
 }
 
+// Like Go's, this site has only short instructions, and padding behind its function.
+long short_stat(const char *path, struct stat *out, long number);
+extern const unsigned char short_site[], short_end[];
+asm(".balign 256, 0x90\n .fill 200, 1, 0x90\n"
+    "short_stat: short_site: mov %rdx, %rax\n syscall\n ret\n short_end: .fill 8, 1, 0xcc");
+
+static void note_padding(int signal, siginfo_t *info, void *context) {
+    note_place(signal, info, context);
+    strays += ((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP] == (long)short_end;
+}
+
+static void two_jumps(void) {
+    for (int turn = 0; turn < ENOUGH; turn++) CHECK(short_stat("file", &status, SYS_stat) == 0);
+    CHECK((short_site[0] == 0xeb) == (stat_site[0] == 0xe9));
+    storm(note_padding, 0);
+    while (signals < SIGNALS) CHECK(short_stat("missing", &status, SYS_stat) == -ENOENT);
+    CHECK(strays == 0);
+
+    // A program that steps through itself gets past it too.
+    sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = count, .sa_flags = SA_SIGINFO}, NULL);
+    asm volatile("pushfq; orq $0x100, (%rsp); popfq");
+    long result = short_stat("file", &status, SYS_stat);
+    asm volatile("pushfq; andq $~0x100, (%rsp); popfq");
+    CHECK(result == 0);
+}
+
 int main(int count, char **args) {
     const struct { const char *name; void (*run)(void); } parts[] = {
         {"registers", registers}, {"faults", faults}, {"unwinding", unwinding},
         {"cancellation", cancellation}, {"vfork", shared_memory}, {"jit", generated_code},
-        {"listings", listings},
+        {"listings", listings}, {"jumps", two_jumps},
     };
     for (int turn = 0; turn < ENOUGH; turn++) {
         CHECK(own_stat("file", &status) == 0 && stat("file", &status) == 0 && open("missing", 0) < 0);

@@ -1,6 +1,7 @@
 // A guest that turns on the table of answers and on its own patches.
 //
 // scribble write:       writes to the table in every way, and then to its own copy and its patches
+// scribble search:      asks about a file in a folder that it may not read, and looks for the other
 // scribble read NAME:   as root, asks about private/NAME; then as nobody, looks for NAME in the table
 
 #define _GNU_SOURCE
@@ -84,6 +85,13 @@ static void read_as_nobody(const char *name) {
 
 int main(int count, char **args) {
     find_table();
+    if (strcmp(args[1], "search") == 0) {
+        // An open file's status is not published, so each of these makes a trip.
+        int fd = open("private/known-name", O_RDONLY);
+        for (int turn = 0; turn < 600 && *has("known-name") == 'n'; turn++) ask_often("."), usleep(50000), stat("private/known-name", &status);
+        ask_often("private/known-name");
+        return printf("known: %s, other: %s\n", has("known-name"), has("decoy-name")) < 0 || fd < 0;
+    }
     count > 2 ? read_as_nobody(args[2]) : write_everywhere();
     return 0;
 }

@@ -1,6 +1,7 @@
 //! Fills in a folder's answers ahead of a task that asks about each of its files once, as
 //! `git status` does.
 
+use nix::unistd::AccessFlags;
 use parking_lot::Mutex;
 use vfs::{Node, Serial, Vfs};
 
@@ -51,8 +52,11 @@ pub fn prefill(
     if allowance == 0 || vfs.entries_at_most(folder) > 2 * allowance + SIZE_SLACK {
         return;
     }
+    // One who may only search the folder must not find its names in the table.
     let caller = call.caller();
-    let Ok(listing) = vfs.list(&caller, folder) else { return };
+    let listing =
+        vfs.access(&caller, folder, AccessFlags::R_OK).and_then(|()| vfs.list(&caller, folder));
+    let Ok(listing) = listing else { return };
     // Without the dots.
     let entries = listing.get(2..).unwrap_or_default();
     if entries.len() as u64 > allowance {

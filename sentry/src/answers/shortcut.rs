@@ -52,6 +52,6 @@ impl StubSymbols {
     /// What puts the task back at its site, if it has stopped inside the shortcut.
     pub fn roll_back(&self, task: &Task, registers: Registers) -> Option<Rollback> {
         let (shortcut, areas) = self.locate(&task.process.image())?;
-        shortcut.roll_back(registers, areas, &task.memory())
+        shortcut.roll_back(registers, &areas, &task.memory())
     }
 }

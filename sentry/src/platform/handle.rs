@@ -15,7 +15,7 @@ use super::listener::Notification;
 use crate::host;
 use crate::host::ptrace::Stopped;
 
-/// Runs on the tracer's thread, with one of the stopped tasks.
+/// Runs on the tracer's thread, with the task that asked and the stop of one that shares its memory.
 pub type StoppedAction<T> = Box<dyn FnOnce(&T, &Stopped) + Send>;
 
 pub(super) enum Request<T> {

@@ -179,8 +179,8 @@ impl<'a, T: Thread> Tracer<'a, T> {
         if let Some(index) = self.rendezvous_of(tid)
             && self.rendezvous[index].arrive(tid)
         {
-            let Rendezvous { members, action, .. } = self.rendezvous.swap_remove(index);
-            action(&self.tracees[&tid].task, &self.held[&tid].0);
+            let Rendezvous { leader, members, action, .. } = self.rendezvous.swap_remove(index);
+            action(&self.tracees[&leader].task, &self.held[&tid].0);
             members.into_iter().for_each(|member| self.release(member));
         }
     }

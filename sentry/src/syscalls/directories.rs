@@ -33,12 +33,13 @@ fn list(call: &Call, fd: Fd, buffer: Address, size: u32, form: Form) -> Result<R
     let mut listing = directory.listing.lock();
     // The position is the real file's offset.
     let copy = directory.copy().or_else(|| call.files().borrow(call.task, fd).map(Arc::new));
-    let start = match &copy {
+    let position = match &copy {
         Some(copy) => lseek(copy, 0, Whence::SeekCur)?.cast_unsigned(),
         None => call.task.descriptor_info(fd)?.number("pos", 10).unwrap_or(0),
     };
+    let start = position % LISTING_END;
     let entries = match &mut *listing {
-        _ if start >= LISTING_END => return Ok(Reply::OK),
+        _ if start == 0 && position > 0 => return Ok(Reply::OK),
         Some(entries) if start > 0 => entries,
         other => {
             if call.publisher().is_some() {
@@ -61,7 +62,7 @@ fn list(call: &Call, fd: Fd, buffer: Address, size: u32, form: Form) -> Result<R
     };
     // By a distance, which shows whether another thread has taken the listing by the shortcut.
     let distance = (next - start).cast_signed();
-    if lseek(&copy, distance, Whence::SeekCur)?.cast_unsigned() == next {
+    if lseek(&copy, distance, Whence::SeekCur)?.cast_unsigned() == position - start + next {
         return Ok(Reply::Value(count));
     }
     _ = lseek(&copy, -distance, Whence::SeekCur);

@@ -4,7 +4,7 @@ use core::mem::MaybeUninit;
 
 use super::layout::*;
 use super::table::Table;
-use super::walk::{self, AT_FDCWD, path_at};
+use super::walk::{self, AT_FDCWD, is_null, path_at};
 use crate::arch::{Frame, RawStat};
 use crate::sys::{self, *};
 
@@ -118,7 +118,7 @@ unsafe fn stat_descriptor(table: &Table, fd: i32, out: Out) -> Option<i64> {
 
 unsafe fn give(status: &Status, out: Out) -> Option<i64> {
     match out {
-        Out::Stat(0) | Out::Statx(0) => return None,
+        Out::Stat(to) | Out::Statx(to) if is_null(to) => return None,
         Out::Stat(to) => sys::copy(to, (&raw const status.stat).cast(), size_of::<RawStat>()),
         Out::Statx(to) => {
             let (head, length) = (status.statx(), size_of::<StatxHead>());
@@ -153,7 +153,7 @@ unsafe fn read_link(table: &Table, dir: i32, path: u64, to: u64, size: i32) -> O
         Err(result) => return Some(result),
     };
     let length = node.target.len().min(size);
-    if to == 0 || overlaps(path, to, length) {
+    if is_null(to) || overlaps(path, to, length) {
         return None;
     }
     sys::copy(to, node.target.as_ptr(), length);
@@ -181,9 +181,8 @@ unsafe fn list(table: &Table, frame: *mut Frame, fd: i32, to: u64, size: u64) ->
     let directory = walk::directory(table, fd)?;
     let fd = u64::from(fd.cast_unsigned());
     match syscall!(LSEEK, fd, 0, SEEK_CUR).cast_unsigned() {
-        0 if to != 0 => {}
-        LISTING_END => return Some(0),
-        _ => return None,
+        0 if !is_null(to) => {}
+        position => return (position != 0 && position % LISTING_END == 0).then_some(0),
     }
     let listing = table.get(Kind::Listing, directory.word(0))?;
     let entries = listing.rest(1);
@@ -193,10 +192,7 @@ unsafe fn list(table: &Table, frame: *mut Frame, fd: i32, to: u64, size: u64) ->
     sys::copy(to, entries.as_ptr(), entries.len());
     if table.is_unchanged() {
         (&raw mut (*frame).result).write_volatile(i64::try_from(entries.len()).ok()?);
-        if claim_listing(frame, fd) > LISTING_END.cast_signed() {
-            // Another thread has read from it meanwhile.
-            syscall!(LSEEK, fd, LISTING_END.wrapping_neg(), SEEK_CUR);
-        }
+        claim_listing(frame, fd);
     }
     // The claim itself has said whether the call is answered.
     None

@@ -65,7 +65,8 @@ pub enum Kind {
     WorkingFolder,
 }
 
-/// A directory's position after its last entry. The shortcut claims a listing by moving there.
+/// A directory's position after its last entry. The shortcut claims a listing by adding this. If
+/// another thread was first, that changes nothing: a position other than 0 counts modulo this.
 pub const LISTING_END: u64 = ANSWERED;
 
 #[derive(Clone, Copy)]

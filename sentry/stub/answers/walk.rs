@@ -40,9 +40,15 @@ impl Node {
 /// A node, or the call's result.
 pub type Found = Result<Node, i64>;
 
+/// Such a pointer is left to the real call. A fault, although the tracer hides it, makes the kernel
+/// forget the handler of a thread that has SIGSEGV blocked.
+pub fn is_null(address: u64) -> bool {
+    address < 1 << 16
+}
+
 /// The C string at `address`, unless it is too long.
 pub unsafe fn path_at(address: u64) -> Option<&'static [u8]> {
-    let start = (address != 0).then_some(address as *const u8)?;
+    let start = (!is_null(address)).then_some(address as *const u8)?;
     let length = (0..PATH_MAX).find(|&at| start.add(at).read_volatile() == 0)?;
     Some(slice::from_raw_parts(start, length))
 }

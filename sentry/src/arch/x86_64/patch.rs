@@ -30,6 +30,7 @@ const JUMP_LENGTH: usize = 5;
 const SHORT_JUMP: u8 = 0xeb;
 const SHORT_JUMP_LENGTH: usize = 2;
 const INT3: u8 = 0xcc;
+const NOP: u8 = 0x90;
 
 /// Bytes to write at addresses, in this order.
 #[derive(Debug, PartialEq, Eq)]
@@ -49,13 +50,15 @@ impl Patch {
         });
         let of_length = |length| repeatable.clone().find(|instruction| instruction.len() >= length);
         let (start, jumps) = match of_length(JUMP_LENGTH) {
-            Some(&Range { start, .. }) => (start, vec![(at(start), jump(at(start), trampoline)?)]),
+            Some(old) => {
+                (old.start, vec![(at(old.start), fill(jump(at(old.start), trampoline)?, old))])
+            }
             // Go has none so long. It takes two jumps, the second from between two functions.
             None => {
-                let (start, hop) =
-                    (of_length(SHORT_JUMP_LENGTH)?.start, padding_after(code, site_at)?);
+                let (old, hop) = (of_length(SHORT_JUMP_LENGTH)?, padding_after(code, site_at)?);
+                let start = old.start;
                 let distance = i8::try_from(hop - start - SHORT_JUMP_LENGTH).ok()?;
-                let short_jump = vec![SHORT_JUMP, distance.cast_unsigned()];
+                let short_jump = fill(vec![SHORT_JUMP, distance.cast_unsigned()], old);
                 (start, vec![(at(hop), jump(at(hop), trampoline)?), (at(start), short_jump)])
             }
         };
@@ -68,6 +71,18 @@ impl Patch {
         let body = trampoline_for(&code[start..site_at], [at(start), site, enter]);
         Some(Self([(trampoline, body)].into_iter().chain(jumps).collect()))
     }
+}
+
+/// Leaves nothing of the old instruction, which would mislead the decoding of a later site.
+fn fill(mut jump: Vec<u8>, old: &Range<usize>) -> Vec<u8> {
+    jump.resize(old.len(), NOP);
+    jump
+}
+
+/// Where `code` leads, if it is a jump at `address` such as a patch has.
+pub(super) fn target_of(code: [u8; JUMP_LENGTH], address: u64) -> Option<u64> {
+    let [JUMP, distance @ ..] = code else { return None };
+    (address + JUMP_LENGTH as u64).checked_add_signed(i32::from_le_bytes(distance).into())
 }
 
 fn jump(from: u64, to: u64) -> Option<Vec<u8>> {
@@ -98,6 +113,7 @@ fn decode(code: &[u8]) -> Option<(Instruction, usize)> {
 ///
 /// Some instruction begins in the first fifteen bytes. Decoding from each of them thus includes
 /// the true reading, and what all readings agree on is true. They agree within a few instructions.
+/// That holds only without data in between, which nearly always has a zero where no compiler would.
 fn instructions_before(code: &[u8], site: usize) -> Vec<Range<usize>> {
     let mut readings = Vec::new();
     'starts: for mut at in 0..LONGEST_INSTRUCTION.min(site) {
@@ -116,21 +132,21 @@ fn instructions_before(code: &[u8], site: usize) -> Vec<Range<usize>> {
     let agreed = readings.into_iter().reduce(|one, other| {
         one.into_iter().zip(other).map_while(|(one, other)| (one == other).then_some(one)).collect()
     });
-    agreed.unwrap_or_default()
+    agreed.filter(|all| all.iter().all(|it| code[it.start] != 0)).unwrap_or_default()
 }
 
-/// Whether an instruction does the same at any address.
+/// Whether an instruction does the same at any address, and is of those that set up a call.
 fn may_move(code: &[u8]) -> bool {
     use Opcode::*;
     let Some((instruction, _)) = decode(code) else { return false };
-    let is_relative = |index| match instruction.operand(index) {
+    let is_plain = |index| match instruction.operand(index) {
         Operand::MemDeref { base } | Operand::Disp { base, .. } => {
-            base == RegSpec::rip() || base == RegSpec::eip()
+            [RegSpec::rsp(), RegSpec::rbp()].contains(&base)
         }
-        _ => false,
+        other => !other.is_memory(),
     };
     [MOV, MOVSXD, MOVSX, MOVZX, LEA, XOR, OR, AND, ADD, SUB, CDQE].contains(&instruction.opcode())
-        && !(0..instruction.operand_count()).any(is_relative)
+        && (0..instruction.operand_count()).all(is_plain)
 }
 
 /// Room for a jump behind the `ret` that ends the site's function, where nothing ever runs.
@@ -176,7 +192,7 @@ mod tests {
     #[test]
     fn short_instructions_need_padding_behind_a_return() {
         let padded = [0xc3, INT3, INT3, INT3, INT3, INT3];
-        assert_eq!(jumps(&[MOV_RDI, MOV_RDI], &padded), Some(vec![(9, 5), (3, 2)]));
+        assert_eq!(jumps(&[MOV_RDI, MOV_RDI], &padded), Some(vec![(9, 5), (3, 3)]));
         assert_eq!(jumps(&[MOV_RDI, MOV_RDI], &padded[1..]), None);
         assert_eq!(jumps(&[MOV_RDI, MOV_RDI], &padded[..5]), None);
     }
@@ -191,7 +207,10 @@ mod tests {
     #[test]
     fn bytes_inside_another_instruction_are_not_taken_for_one() {
         // The end of a ten-byte `movabs` looks like the `mov` of a call's number.
-        assert_eq!(jumps(&[&[0x48, 0xbe, 1, 2, 3], MOV_EAX], &[]), Some(vec![(0, 5)]));
+        assert_eq!(jumps(&[&[0x48, 0xbe, 1, 2, 3], MOV_EAX], &[]), Some(vec![(0, 10)]));
+        // Nor is padding taken for the start of one.
+        assert_eq!(jumps(&[&[0xc3, 0, 0, 0], MOV_EAX], &[0]), None);
+        assert_eq!(jumps(&[&[0xc3, 1], MOV_EAX], &[0]), None);
         // And here the site itself is in the constant.
         assert_eq!(jumps(&[&[0x48, 0xbe, 1], MOV_EAX], &[0xc3]), None);
     }

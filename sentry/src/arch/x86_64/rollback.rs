@@ -8,8 +8,10 @@ use std::ops::Range;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::frame::{ANSWERED, FRAME_DEPTH, Frame, STACK_SIZE, STACKS, VECTORS};
-use super::patch::{ENTER_AT, SITE_AT, START_AT, TRAMPOLINE_SIZE};
+use super::patch::{ENTER_AT, SITE_AT, START_AT, TRAMPOLINE_SIZE, target_of};
 use super::registers::{Registers, SYSCALL_INSTRUCTION_LENGTH, VectorRegisters};
+
+const SINGLE_STEP: u64 = 0x100;
 
 /// Where the labels of `shortcut.rs` are.
 #[derive(Clone, Copy)]
@@ -59,36 +61,47 @@ impl Shortcut {
     pub fn roll_back(
         &self,
         mut now: Registers,
-        areas: impl IntoIterator<Item = Range<u64>>,
+        areas: &[Range<u64>],
         memory: &impl GuestMemory,
     ) -> Option<Rollback> {
         let all = &mut now.0;
-        let mut rollback = (None, true);
-        if let Some(area) = areas.into_iter().find(|area| area.contains(&all.rip)) {
-            let offset = (all.rip - area.start) % TRAMPOLINE_SIZE as u64;
-            let word = |at: usize| memory.read::<u64>(all.rip - offset + at as u64);
-            if word(ENTER_AT)? != self.enter {
-                return None;
-            }
-            all.rip = word(START_AT)?.wrapping_add(offset).min(word(SITE_AT)?);
-            rollback.1 = false;
-        } else if (self.enter..self.saved).contains(&all.rip) {
+        let (mut vectors, mut hides_fault) = (None, true);
+        let stack = all.rsp & !(STACK_SIZE - 1);
+        if (self.enter..self.saved).contains(&all.rip) {
             (all.rip, all.rsp) = (all.rcx, all.r11);
         } else if (self.saved..self.left).contains(&all.rip) {
             restore(all, all.r11, None, memory)?;
-        } else {
-            let stack = all.rsp & !(STACK_SIZE - 1);
-            if stack.wrapping_sub(self.stacks) >= STACKS * STACK_SIZE {
-                return None;
-            }
+        } else if stack.wrapping_sub(self.stacks) < STACKS * STACK_SIZE {
             // Read first, since another thread may take the stack once it is free.
-            rollback.0 = Some(Box::new(VectorRegisters(memory.read(stack + VECTORS)?)));
+            vectors = Some(Box::new(VectorRegisters(memory.read(stack + VECTORS)?)));
             let outcome = (all.rip == self.claimed).then_some(all.rax);
             restore(all, memory.read(stack)?, outcome, memory)?;
+        } else {
+            all.rip = self.place_in_program(all, areas, memory).filter(|&it| it != all.rip)?;
+            hides_fault = false;
         }
         // It may have stopped on its way out of one of the shortcut's own calls.
         all.orig_rax = u64::MAX;
-        Some(Rollback { registers: now, vectors: rollback.0, hides_fault: rollback.1 })
+        Some(Rollback { registers: now, vectors, hides_fault })
+    }
+
+    /// For a thread in a trampoline or at a jump to one: the same point in the program's own code.
+    fn place_in_program(
+        &self,
+        all: &libc::user_regs_struct,
+        areas: &[Range<u64>],
+        memory: &impl GuestMemory,
+    ) -> Option<u64> {
+        let in_area = |at: u64| Some((at, areas.iter().find(|area| area.contains(&at))?));
+        let (at, area) =
+            in_area(all.rip).or_else(|| in_area(target_of(memory.read(all.rip)?, all.rip)?))?;
+        let offset = (at - area.start) % TRAMPOLINE_SIZE as u64;
+        let word = |index: usize| memory.read::<u64>(at - offset + index as u64);
+        // A thread that steps itself would come back here for ever.
+        if word(ENTER_AT)? != self.enter || offset == 0 && all.eflags & SINGLE_STEP != 0 {
+            return None;
+        }
+        Some(word(START_AT)?.wrapping_add(offset).min(word(SITE_AT)?))
     }
 }
 

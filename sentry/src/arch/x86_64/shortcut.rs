@@ -119,9 +119,6 @@ core::arch::global_asm!(
 
 /// Moves a directory's position on by [`ANSWERED`], and makes the new one the frame's outcome. So
 /// the call is answered at the instant that its listing is consumed, if that was at its start.
-pub unsafe fn claim_listing(frame: *mut Frame, fd: u64) -> i64 {
-    let position;
-    core::arch::asm!("call usrun_claim", in("rdi") frame, in("rsi") fd, lateout("rax") position,
-        clobber_abi("C"));
-    position
+pub unsafe fn claim_listing(frame: *mut Frame, fd: u64) {
+    core::arch::asm!("call usrun_claim", in("rdi") frame, in("rsi") fd, clobber_abi("C"));
 }
