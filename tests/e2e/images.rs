@@ -100,6 +100,9 @@ fn a_private_image_needs_dockers_login() {
     let helper = format!("#!/bin/sh\n[ \"$(cat)\" = {address} ] && echo '{answer}'");
     host.write_program(host.home.join("docker-credential-test"), helper);
     assert_eq!(pull().ok().trim_end(), id);
+
+    registry.disguise_token_service();
+    pull().exits(125).says("plain HTTP");
 }
 
 #[test]

@@ -50,6 +50,9 @@ pub struct Image {
     pub pulled: SystemTime,
     /// The digest and size of each layer, from the lowest.
     pub(crate) layers: Vec<(String, u64)>,
+    /// About the bytes that it takes beside its layers.
+    #[serde(default)]
+    pub(crate) tree_size: u64,
     /// The folder with its files.
     #[serde(skip)]
     pub rootfs: PathBuf,
@@ -129,10 +132,19 @@ impl Store {
     pub fn size(&self) -> u64 {
         let images = self.list().unwrap_or_default();
         let layers: BTreeSet<_> = images.iter().flat_map(|(image, _)| &image.layers).collect();
-        let downloads = self.names_in("partial").unwrap_or_default();
-        let downloads = downloads.iter().flat_map(|name| self.path("partial", name).metadata());
-        let downloads = downloads.filter(|found| found.is_file()).map(|found| found.size());
-        layers.iter().map(|(_, size)| *size).chain(downloads).sum()
+        let mut size = images.iter().map(|(image, _)| image.tree_size).sum::<u64>()
+            + layers.iter().map(|(_, size)| size).sum::<u64>();
+        // What cut pulls have left has no record, and is measured.
+        let mut pending = self.unused_layers(&images).unwrap_or_default();
+        pending.push(self.root.join("partial"));
+        while let Some(folder) = pending.pop() {
+            for entry in folder.read_dir().into_iter().flatten().flatten() {
+                let Ok(found) = entry.metadata() else { continue };
+                size += found.blocks() * 512;
+                pending.extend(found.is_dir().then(|| entry.path()));
+            }
+        }
+        size
     }
 
     /// Takes the name `source` away, or with an id all its names. An image that is left without one
@@ -170,13 +182,15 @@ impl Store {
         Ok(images.len())
     }
 
-    pub(crate) fn remove_unused_layers(&self) -> Result<()> {
-        let images = self.list()?;
+    fn unused_layers(&self, images: &[(Image, Vec<String>)]) -> Result<Vec<PathBuf>> {
         let layers = images.iter().flat_map(|(image, _)| &image.layers);
         let used: BTreeSet<&str> = layers.filter_map(|layer| digest::digits(&layer.0)).collect();
-        let mut unused = self.names_in("layers")?;
-        unused.retain(|name| !used.contains(name.as_str()));
-        unused.iter().try_for_each(|name| self.discard(&self.path("layers", name)))
+        let unused = self.names_in("layers")?.into_iter().filter(|it| !used.contains(it.as_str()));
+        Ok(unused.map(|name| self.path("layers", &name)).collect())
+    }
+
+    pub(crate) fn remove_unused_layers(&self) -> Result<()> {
+        self.unused_layers(&self.list()?)?.iter().try_for_each(|layer| self.discard(layer))
     }
 
     /// Moves a folder away first, so that no half of it is ever found.

@@ -85,6 +85,7 @@ struct Shared {
     folder: PathBuf,
     is_private: bool,
     cuts_downloads: AtomicBool,
+    disguises_token_service: AtomicBool,
     is_closing: AtomicBool,
     /// The offset at which each download of a blob has started.
     starts: Mutex<Vec<usize>>,
@@ -108,6 +109,11 @@ impl Registry {
     /// Whether it hangs up after the first 4 KiB of a blob.
     pub fn cut_downloads(&self, cuts: bool) {
         self.shared.cuts_downloads.store(cuts, SeqCst);
+    }
+
+    /// Has it name its token service by an address that leads to it, but is not the loopback's.
+    pub fn disguise_token_service(&self) {
+        self.shared.disguises_token_service.store(true, SeqCst);
     }
 
     /// The offset of each download since the last call.
@@ -149,7 +155,10 @@ impl Shared {
         let (status, mut body) = body.map_or((404, Vec::new()), |body| (status, body));
         write!(stream, "HTTP/1.1 {status} -\r\nContent-Length: {}\r\n", body.len())?;
         if status == 401 {
-            let realm = stream.local_addr()?;
+            let mut realm = stream.local_addr()?;
+            if self.disguises_token_service.load(SeqCst) {
+                realm.set_ip(Ipv4Addr::UNSPECIFIED.into());
+            }
             write!(stream, "WWW-Authenticate: Bearer realm=\"http://{realm}/token\"\r\n")?;
         } else if status == 206 && self.cuts_downloads.load(SeqCst) {
             body.truncate(4096);

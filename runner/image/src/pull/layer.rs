@@ -27,7 +27,7 @@ const MAX_NAME_BYTES: u64 = 256 << 20;
 const MAX_HEADER: u64 = 1 << 20;
 /// The most bytes after a tar's last entry.
 const MAX_PADDING: u64 = 16 << 20;
-const BLOCK: u64 = 4096;
+pub(super) const BLOCK: u64 = 4096;
 /// A later time may overflow.
 const LATEST: Duration = Duration::from_secs(1 << 40);
 

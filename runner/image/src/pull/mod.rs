@@ -126,6 +126,7 @@ impl Pull<'_> {
             tree.apply(index.entries, &folder, &mut self.budget)?;
         }
         let mut image = describe(id, &configuration, &tree, layers)?;
+        image.tree_size += manifest.config.len() as u64;
         let folder = self.store.path("trees", digits(&image.id)?);
         fs::create_dir(&draft)
             .at("create", &draft)
@@ -188,6 +189,7 @@ fn describe(
         size: layers.iter().map(|(_, size)| size).sum(),
         pulled: SystemTime::now(),
         layers,
+        tree_size: tree.size(),
         rootfs: PathBuf::new(),
     })
 }

@@ -185,6 +185,15 @@ impl Registry {
                 }
                 _ => 0,
             },
+            Failure::RequestError(error) => {
+                let url = error.url().filter(|url| url.scheme() == "http");
+                if let Some(host) = url.and_then(|url| url.host_str()).filter(|it| !is_loopback(it))
+                {
+                    let problem = "over plain HTTP, which is used only on loopback";
+                    return Error::Registry(format!("the registry refers to {host} {problem}"));
+                }
+                0
+            }
             Failure::DigestError(error) => return Error::Invalid(format!("{reference}: {error}")),
             _ => 0,
         };

@@ -299,6 +299,27 @@ fn an_image_past_a_limit_or_with_a_bad_entry_leaves_nothing() {
 }
 
 #[test]
+fn a_shared_layer_counts_once_and_so_does_what_a_cancelled_pull_has_left() {
+    const LAYER: u64 = 1 << 20;
+    let scratch = Scratch::new();
+    let large = |name| tar(&[&format!("{name}={}", "0".repeat(1 << 20))]);
+    scratch.pull_tars(&[large("a")]).unwrap();
+    scratch.pull_tars(&[large("a"), tar(&["b=1"])]).unwrap();
+    assert_eq!(scratch.store().size() / LAYER, 1);
+
+    scratch.index(&[scratch.image("", &[large("c"), large("d")], gzip)]);
+    let source = format!("oci:{}", scratch.path("layout").display()).parse().unwrap();
+    let pulled = scratch.store().pull(&source, &PullOptions::default(), &mut |at| match at.layer {
+        1 => ControlFlow::Continue(()),
+        _ => ControlFlow::Break(()),
+    });
+    assert!(matches!(pulled, Err(Error::Cancelled)));
+    assert_eq!(scratch.store().size() / LAYER, 2);
+    assert_eq!(scratch.store().prune(|_| false).unwrap(), 0);
+    assert_eq!(scratch.store().size() / LAYER, 1);
+}
+
+#[test]
 fn the_user_is_looked_up_in_the_image() {
     let scratch = Scratch::new();
     let files = ["etc->real", "real/passwd=app:x:7:8::/app:\n", "real/group=more:x:9:app\n"];

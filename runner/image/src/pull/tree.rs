@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use vfs::bytes_path::names;
 
-use super::layer::{Budget, Entry, Kind, Status};
+use super::layer::{BLOCK, Budget, Entry, Kind, Status};
 use crate::error::{Error, Result};
 
 pub(super) const ROOT: usize = 0;
@@ -18,6 +18,8 @@ const MAX_NAME: usize = 255;
 const MAX_DEPTH: usize = 128;
 /// The most names in one path with the targets of its symlinks.
 const MAX_STEPS: usize = 512;
+/// About the bytes of a name in a folder.
+const LINK: u64 = 64;
 /// That of a folder which no entry names.
 const IMPLIED: Status = Status { owner: (0, 0), permissions: 0o755, modified: Duration::ZERO };
 
@@ -76,6 +78,12 @@ impl Node {
 impl Tree {
     pub(super) fn new() -> Tree {
         Tree { nodes: vec![Node::folder(IMPLIED)], layer: 0, opaque: BTreeSet::new() }
+    }
+
+    /// About the bytes that it takes on disk, where its regular files are only links.
+    pub(super) fn size(&self) -> u64 {
+        let size = |node: &Node| if let Content::File(..) = node.content { LINK } else { BLOCK };
+        self.nodes.iter().map(size).sum()
     }
 
     /// The content of the regular file at `path`.
