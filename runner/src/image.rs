@@ -121,7 +121,7 @@ impl Images {
     }
 
     /// Removes cut downloads, and the images that have neither a name nor an overlay.
-    pub(crate) fn prune(&self) -> Result<usize> {
+    pub fn prune(&self) -> Result<usize> {
         let overlays = self.state.overlays()?;
         let is_unused =
             |image: &Image| overlays.iter().all(|it| it.rootfs() != Some(&image.rootfs));

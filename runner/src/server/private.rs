@@ -24,6 +24,7 @@ drain = '1s'
 first_uid = 65533
 [tenants.local]
 policy = 'policy.toml'
+registries = ['*']
 idle = '365d'
 max_sandboxes = 4096
 max_running = 4096

@@ -5,6 +5,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
+use usrun::image::Error as ImageError;
 use usrun::{Error, ReviewError};
 
 pub(super) type Outcome<T> = Result<T, Problem>;
@@ -16,7 +17,7 @@ pub(super) struct Problem {
     #[serde(skip)]
     status: StatusCode,
     /// One of `invalid`, `unauthenticated`, `forbidden`, `not_found`, `wrong_method`, `too_slow`,
-    /// `conflict`, `too_large`, `quota`, `internal` and `unavailable`. More may be added.
+    /// `conflict`, `too_large`, `registry`, `quota`, `internal` and `unavailable`. More may be added.
     code: &'static str,
     /// The cause and the way out, for a person.
     message: String,
@@ -46,6 +47,7 @@ problems! {
     too_slow = REQUEST_TIMEOUT,
     conflict = CONFLICT,
     too_large = PAYLOAD_TOO_LARGE,
+    registry = FAILED_DEPENDENCY,
     quota = TOO_MANY_REQUESTS,
     internal = INTERNAL_SERVER_ERROR,
     unavailable = SERVICE_UNAVAILABLE,
@@ -70,6 +72,12 @@ impl From<Error> for Problem {
             // A running sandbox could not do as it was told, or has ended.
             | Error::NotJoinable { .. }
             | Error::Sandbox(_) => Problem::conflict(error),
+            Error::Image(ImageError::BadReference(_) | ImageError::Invalid(_)) => Problem::invalid(error),
+            Error::Image(ImageError::NotPermitted(_) | ImageError::Unauthorized(_)) => Problem::forbidden(error),
+            Error::Image(ImageError::NotFound(_)) => Problem::not_found(error),
+            Error::Image(ImageError::InUse(_)) => Problem::conflict(error),
+            Error::Image(ImageError::TooLarge(_)) => Problem::quota(error),
+            Error::Image(ImageError::Registry(_)) => Problem::registry(error),
             _ => {
                 tracing::warn!("{error}");
                 Problem::internal(error)

@@ -27,6 +27,7 @@ pub(super) struct TenantConfig {
     /// Where clients reach this very server.
     pub(super) url: Option<String>,
     pub(super) images: BTreeMap<String, PathBuf>,
+    pub(super) registries: Vec<String>,
     pub(super) templates: BTreeMap<String, PathBuf>,
     pub(super) quota: Amounts,
     pub(super) idle: Duration,
@@ -41,13 +42,13 @@ pub(super) struct TenantConfig {
 /// What a tenant's quota counts.
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 pub(super) struct Amounts {
-    /// Sandboxes, running or stopped. Named projects have the same quota.
+    /// Sandboxes, running or stopped. Named projects and images each have the same quota.
     pub(super) sandboxes: usize,
     /// Running sandboxes.
     pub(super) running: usize,
     /// Commands, file operations and connections to ports under way.
     pub(super) commands: usize,
-    /// Bytes in overlays, projects and audit logs.
+    /// Bytes in overlays, projects, images and audit logs.
     pub(super) storage: u64,
 }
 
@@ -100,6 +101,16 @@ pub(super) struct SandboxRequest {
     pub(super) deny_net: Vec<String>,
     pub(super) ask: bool,
     pub(super) limits: Limits,
+    /// What `image` was found to be, unless that is one of the operator's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) pulled: Option<PulledImage>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct PulledImage {
+    /// Unlike a tag, it does not move.
+    pub(super) id: String,
+    pub(super) has_workdir: bool,
 }
 
 fn parse_rules(rules: &[String]) -> Outcome<Vec<NetRule>> {
@@ -141,7 +152,9 @@ impl TenantConfig {
         if request.image.is_none() && self.images.contains_key(DEFAULT_IMAGE) {
             request.image = Some(DEFAULT_IMAGE.to_owned());
         }
-        request.image.as_ref().map(|name| pick("image", name, &self.images)).transpose()?;
+        if let Some(name) = request.image.as_ref().filter(|_| self.registries.is_empty()) {
+            pick("image", name, &self.images)?;
+        }
         let granted = self.spec(&request)?;
         let what = match request.to_spec()?.settings().find(|setting| !granted.contains(setting)) {
             None => return Ok(request),
@@ -164,6 +177,8 @@ impl TenantConfig {
             Key::Ask => request.ask,
             // The worker keeps this time itself, and stops the sandbox so that it can start again.
             Key::Timeout => false,
+            // An image runs as root anyway, unless it has a USER.
+            Key::Root => request.pulled.is_none() || *setting == Setting::Root(false),
             _ => true,
         });
         spec.narrow(&requested);
@@ -182,6 +197,9 @@ impl TenantConfig {
             spec.add(Setting::SetEnv(Assignment::new(name, value)), "the operator's policy");
         }
         let builder = Sandbox::builder().anonymous().ask_only_public().spec(spec);
+        if let Some(PulledImage { id, .. }) = &request.pulled {
+            return Ok(builder.image(id.parse().map_err(usrun::Error::Image)?));
+        }
         match &request.image {
             Some(name) => Ok(builder.rootfs(pick("image", name, &self.images)?)),
             None if self.images.contains_key(DEFAULT_IMAGE) => {

@@ -102,11 +102,13 @@ fn requests(ada: &Client) -> Vec<(String, String, &'static Value, String)> {
         let path = (path.replace("{sandbox}", "box").replace("{project}", "app"))
             .replace("{command}", command.rsplit('/').next().unwrap())
             .replace("{question}", "1")
-            .replace("{port}", "1");
+            .replace("{port}", "1")
+            .replace("{image}", "app");
         let body = match operation["operationId"].as_str().unwrap() {
             "runCommand" | "startCommand" => r#"{"args":["rm","file"]}"#,
             "sendSignal" => r#"{"signal":"KILL"}"#,
             "resizeTerminal" => r#"{"rows":1,"columns":1}"#,
+            "pullImage" => r#"{"image":"0123456789ab"}"#,
             "rewindSandbox" => r#"{"to":"start"}"#,
             "answerQuestion" => r#"{"answer":"run"}"#,
             _ if operation["requestBody"].is_object() => "{}",
@@ -129,7 +131,7 @@ fn every_route_wants_its_tenants_token(host: &Host) {
         strangers.iter().for_each(|one| _ = send(one).is(if is_open { 200 } else { 401 }));
         send(&monitor).is(if path.starts_with("/v1") { 403 } else { 200 });
         let reply = send(&bob);
-        if path.contains("/box") || path.contains("/app") {
+        if path.contains("/box") || path.contains("/app") || body.contains("image") {
             reply.fails(404, "you have no");
         } else {
             let leaks =

@@ -6,6 +6,7 @@ mod commands;
 mod document;
 mod files;
 mod history;
+mod images;
 mod isolation;
 mod lifecycle;
 mod operating;

@@ -52,7 +52,8 @@ pub(super) struct NewCommand {
     timeout_seconds: Option<f64>,
     #[serde(default)]
     overflow: Overflow,
-    /// `USER[:GROUP]`, by name or number, as the sandbox's own files have them. By default root.
+    /// `USER[:GROUP]`, by name or number, as the sandbox's own files have them. By default root,
+    /// or a pulled image's USER.
     user: Option<String>,
     /// Give it a terminal of this size. Its input then stays open, and all output is `stdout`.
     terminal: Option<TerminalSize>,
@@ -171,8 +172,10 @@ async fn launch(tenant: &Arc<Tenant>, slot: Arc<Slot>, new: NewCommand) -> Outco
         return Err(Problem::invalid("timeout_seconds must lie between 0.001 and 604800, a week"));
     }
     let mut command = as_user(tenant, &slot, Command::new(&new.args), new.user.as_deref()).await?;
+    let pulled = slot.record.request.pulled.as_ref();
     command = match new.cwd {
         Some(folder) => command.working_folder(folder),
+        None if pulled.is_some_and(|image| image.has_workdir) => command,
         // A shell keeps this name if it leads to where the shell is.
         None => command.env("PWD", WORKSPACE),
     };

@@ -34,7 +34,7 @@ pub(super) struct PathQuery {
     /// A path inside the sandbox. A relative one starts at the project.
     #[schemars(length(min = 1, max = 4095))]
     path: String,
-    /// Who does it, as for a command. By default root.
+    /// Who does it, as for a command.
     user: Option<String>,
 }
 

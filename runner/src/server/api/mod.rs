@@ -7,6 +7,7 @@ mod excerpt;
 mod extract;
 mod files;
 mod history;
+mod images;
 mod monitoring;
 mod ports;
 mod review;
@@ -54,6 +55,13 @@ fn routes() -> Vec<Route> {
             .by(s::projects).gives::<s::ProjectList>(200),
         delete("/v1/projects/{project}", "deleteProject", "Delete a project that no sandbox uses")
             .by(s::delete_project),
+
+        get("/v1/images", "listImages", "List the images that you have pulled")
+            .by(images::list).gives::<images::ImageList>(200),
+        post("/v1/images", "pullImage", "Pull an image, or follow a tag that has moved")
+            .by(images::pull).takes::<images::Pull>().gives::<images::Image>(200),
+        delete("/v1/images/{image}", "deleteImage", "Delete an image that no sandbox uses, by its id or a reference")
+            .by(images::delete),
 
         get("/v1/sandboxes", "listSandboxes", "List your sandboxes")
             .by(s::list).gives::<s::SandboxList>(200),

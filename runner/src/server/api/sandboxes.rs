@@ -14,7 +14,7 @@ use super::commands::check_variables;
 use super::extract::{LastParam, Object, TheSandbox};
 use super::{Shared, timestamp};
 use crate::server::problem::Outcome;
-use crate::server::tenant::{Slot, Tenant};
+use crate::server::tenant::{RegistryAuth, Slot, Tenant};
 use crate::server::tenant_config::{Amounts, Limits, SandboxRequest};
 
 const NAME: &str = "^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$";
@@ -28,6 +28,8 @@ pub(in crate::server) struct TenantInfo {
     /// The most that each sandbox may have.
     limits: Limits,
     images: Vec<String>,
+    /// Where you may pull other images from.
+    registries: Vec<String>,
     templates: Vec<String>,
     /// The network rules that a sandbox may keep.
     allow_net: Vec<String>,
@@ -53,8 +55,10 @@ pub(super) struct NewSandbox {
     project: Option<String>,
     /// The operator's template that fills the project, if that is new.
     template: Option<String>,
-    /// The operator's image to run on. By default `default`, or else the server's own system.
+    /// One of the operator's images, or a reference, which is pulled unless you have it. By default
+    /// `default`, or else the server's own system.
     image: Option<String>,
+    registry_auth: Option<RegistryAuth>,
     /// Variables for every command.
     env: BTreeMap<String, String>,
     /// Which of the operator's allowing rules to keep. By default all.
@@ -94,7 +98,8 @@ pub(super) struct SandboxInfo {
     url: String,
     state: SandboxState,
     project: Option<String>,
-    /// The project's path inside, where commands and relative paths start. `/workspace` leads to it.
+    /// The project's path inside, to which `/workspace` leads. Commands and relative paths start
+    /// there, unless a pulled image has a WORKDIR.
     workdir: String,
     image: Option<String>,
     limits: Limits,
@@ -137,6 +142,7 @@ pub(super) async fn tenant(State(tenant): Shared) -> Json<TenantInfo> {
         usage: tenant.usage(),
         limits: Limits::of(&config.policy),
         images: config.images.keys().cloned().collect(),
+        registries: config.registries.clone(),
         templates: config.templates.keys().cloned().collect(),
         allow_net: config.policy.allowed().map(ToString::to_string).collect(),
         ask: config.policy.is_on(Key::Ask),
@@ -164,10 +170,13 @@ pub(super) async fn create(
     State(tenant): Shared,
     Object(new): Object<NewSandbox>,
 ) -> Outcome<(StatusCode, Json<SandboxInfo>)> {
-    let NewSandbox { name, project, template, image, env, allow_net, deny_net, ask, limits } = new;
+    let NewSandbox {
+        name, project, template, image, env, allow_net, deny_net, ask, limits, ..
+    } = new;
     check_variables(&env)?;
-    let request = SandboxRequest { image, env, allow_net, deny_net, ask, limits };
-    let slot = Arc::clone(&tenant).create(name, project, template, request).await?;
+    let request = SandboxRequest { image, env, allow_net, deny_net, ask, limits, pulled: None };
+    let slot =
+        Arc::clone(&tenant).create(name, project, template, request, new.registry_auth).await?;
     Ok((StatusCode::CREATED, Json(describe(&tenant, &slot))))
 }
 

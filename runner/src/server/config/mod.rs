@@ -57,6 +57,7 @@ struct TenantSection {
     token_sha256: Vec<Digest>,
     policy: Option<PathBuf>,
     images: BTreeMap<String, PathBuf>,
+    registries: Option<Vec<String>>,
     templates: BTreeMap<String, PathBuf>,
     idle: Option<Time>,
     keep: Option<Time>,
@@ -250,11 +251,19 @@ impl File {
         let policy = own.policy.as_ref().or(shared.policy.as_ref()).map(|path| base.join(path));
         let OperatorPolicy { spec, env, worker_env: variables } =
             OperatorPolicy::read(policy.as_deref())?;
+        let registries = own.registries.clone().or(shared.registries.clone()).unwrap_or_default();
+        if let Some(odd) = registries.iter().find(|it| it.is_empty() || it.contains(['/', ' '])) {
+            let odd = display(odd);
+            let problem =
+                format!("registries: write '{odd}' as HOST or HOST:PORT, such as ghcr.io");
+            return Err(Error::BadOption(problem));
+        }
         let config = TenantConfig {
             tenant: name.to_owned(),
             folder: self.state.join("tenants").join(name),
             url: None,
             images: folders(|section| &section.images)?,
+            registries,
             templates: folders(|section| &section.templates)?,
             quota: Amounts {
                 sandboxes: most(|section| section.max_sandboxes, QUOTA.sandboxes),

@@ -9,15 +9,16 @@ use std::time::{Instant, SystemTime};
 
 use tokio::net::UnixStream;
 use tokio::sync::OwnedSemaphorePermit;
+use usrun::image::Image;
 use usrun::spec::Key;
 use usrun::{Changes, Command, CommitOptions, Error, Overlay, Report};
 
 use super::record::Record;
 use super::slot::{Activity, CountedProcess, Running, Slot, SlotGuard};
-use super::{Tenant, WORKSPACE, blocking, new_id, projects};
+use super::{RegistryAuth, Tenant, WORKSPACE, blocking, new_id, projects};
 use crate::server::config::NAME_RULE;
 use crate::server::problem::{Outcome, Problem};
-use crate::server::tenant_config::SandboxRequest;
+use crate::server::tenant_config::{PulledImage, SandboxRequest};
 
 pub(super) async fn uncancellable<T: Send + 'static>(
     step: impl Future<Output = Outcome<T>> + Send + 'static,
@@ -50,12 +51,20 @@ impl Tenant {
         project: Option<String>,
         template: Option<String>,
         request: SandboxRequest,
+        auth: Option<RegistryAuth>,
     ) -> Outcome<Arc<Slot>> {
         let project = project.map(valid).transpose()?.unwrap_or_else(projects::unnamed);
         let template = template.map(|name| self.config.template(&name).map(PathBuf::from));
         let template = template.transpose()?;
-        let request = self.config.admit(request)?;
-        let slot = Slot::new(valid(name.unwrap_or_else(new_id))?, Record::new(project, request));
+        let name = valid(name.unwrap_or_else(new_id))?;
+        let mut request = self.config.admit(request)?;
+        if let Some(reference) =
+            request.image.as_ref().filter(|it| !self.config.images.contains_key(*it))
+        {
+            let Image { id, working_folder, .. } = self.image(reference, auth).await?;
+            request.pulled = Some(PulledImage { id, has_workdir: working_folder.is_some() });
+        }
+        let slot = Slot::new(name, Record::new(project, request));
         uncancellable(async move {
             self.check_storage().await?;
             let mut guard = slot.lock().await?;

@@ -1,4 +1,4 @@
-//! The periodic work: stopping idle sandboxes, measuring storage, and removing old logs.
+//! The periodic work: stopping idle sandboxes, measuring storage, and removing old logs and images.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,9 +27,10 @@ pub(super) async fn run(tenant: Arc<Tenant>) {
         }
         let now = Instant::now();
         if now >= sweep_at {
-            let state = tenant.state.clone();
+            let swept = Arc::clone(&tenant);
             let sweep = move || {
-                Ok(state.forget_logs_before(SystemTime::now() - LOG_RETENTION).map(drop)?)
+                swept.state.forget_logs_before(SystemTime::now() - LOG_RETENTION)?;
+                swept.prune_images()
             };
             report(blocking(sweep).await);
             tenant.is_storage_stale.store(true, Relaxed);

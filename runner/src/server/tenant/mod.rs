@@ -4,12 +4,13 @@
 //! lock                  held by the worker
 //! sandboxes/NAME.json   a sandbox's record
 //! projects/NAME/        what sandboxes start from and commit to
-//! state/                the library's state folder: an overlay for each sandbox, and the logs
+//! state/                the library's state folder: an overlay for each sandbox, images and logs
 //! ```
 //!
-//! Lock order: a sandbox's lock, then the projects' lock. The other locks are leaves.
+//! Lock order: a sandbox's lock, then the projects' lock; that of pulls, then that of measuring. The other locks are leaves.
 
 mod history;
+mod images;
 mod job;
 mod lifecycle;
 mod maintenance;
@@ -27,9 +28,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use usrun::host::tree_size;
 use usrun::text::size;
 use usrun::{Context, Result, State};
 
+pub(super) use self::images::RegistryAuth;
 pub(super) use self::job::{Job, Options as JobOptions};
 pub(super) use self::output::{Ending, Next, Overflow, Stream};
 pub(crate) use self::process::run_worker;
@@ -39,7 +42,7 @@ pub(super) use self::slot::{CountedProcess, Slot};
 pub(super) use self::terminal::TerminalSize;
 use super::problem::{Outcome, Problem};
 use super::tenant_config::{Amounts, TenantConfig};
-use crate::folders::make_private_folder;
+use crate::folders::{make_private_folder, names_in};
 use crate::lock::Lock;
 
 /// Where every sandbox has its project, by a symlink.
@@ -62,6 +65,7 @@ pub(super) struct Tenant {
     /// Whether anything has run or been removed since.
     is_storage_stale: AtomicBool,
     measuring: tokio::sync::Mutex<()>,
+    pulling: tokio::sync::Mutex<()>,
     is_draining: AtomicBool,
     _lock: Lock,
 }
@@ -105,6 +109,7 @@ impl Tenant {
             storage: AtomicU64::new(0),
             is_storage_stale: AtomicBool::new(true),
             measuring: Default::default(),
+            pulling: Default::default(),
             is_draining: AtomicBool::new(false),
             _lock: lock,
             config,
@@ -176,7 +181,15 @@ impl Tenant {
         let _guard = self.measuring.lock().await;
         if self.is_storage_stale.swap(false, Relaxed) {
             let folder = self.config.folder.clone();
-            let size = move || Ok(usrun::host::tree_size(&folder)?);
+            let state = self.state.clone();
+            let size = move || {
+                // The files of images are hard links, which a walk would count more than once.
+                let names = names_in(state.path())?.into_iter().filter(|name| name != "images");
+                let parts = names.map(|name| state.path().join(name));
+                let mut parts =
+                    parts.chain(["projects", "sandboxes"].map(|name| folder.join(name)));
+                parts.try_fold(state.images().size(), |sum, part| Ok(sum + tree_size(&part)?))
+            };
             self.storage.store(blocking(size).await?, Relaxed);
         }
         Ok(self.storage.load(Relaxed))
@@ -193,7 +206,7 @@ impl Tenant {
             return Ok(());
         }
         Err(Problem::quota(format!(
-            "you store {}, and may store {}; discard changes, or delete sandboxes or projects",
+            "you store {}, and may store {}; discard changes, or delete sandboxes, projects or images",
             size(used),
             size(most)
         )))

@@ -12,7 +12,8 @@ use usrun::{Context, Error, Result};
 use crate::folders::{make_private_folder, names_in};
 use crate::server::tenant_config::SandboxRequest;
 
-const VERSION: u32 = 1;
+/// Version 2 has a pulled image. A record without one is still written as version 1.
+const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(in crate::server) struct Record {
@@ -29,7 +30,8 @@ pub(in crate::server) struct Record {
 impl Record {
     pub(super) fn new(project: String, request: SandboxRequest) -> Record {
         let now = SystemTime::now();
-        Record { version: VERSION, created: now, last_used: now, project, request }
+        let version = if request.pulled.is_some() { VERSION } else { 1 };
+        Record { version, created: now, last_used: now, project, request }
     }
 }
 
@@ -109,6 +111,8 @@ mod tests {
 
     const VERSION_1: &str = r#"{"version":1,"created":{"secs_since_epoch":1700000000,"nanos_since_epoch":0},"last_used":{"secs_since_epoch":1700000060,"nanos_since_epoch":5},"project":"app","wishes":{"image":"debian","env":{"CI":"1"},"allow_net":["example.org"],"deny_net":["*.test"],"ask":true,"limits":{"memory":1073741824,"pids":64,"cpus":0.5,"disk":null}}}"#;
 
+    const VERSION_2: &str = r#"{"version":2,"created":{"secs_since_epoch":1700000000,"nanos_since_epoch":0},"last_used":{"secs_since_epoch":1700000060,"nanos_since_epoch":5},"project":"app","wishes":{"image":"debian:12","env":{},"allow_net":null,"deny_net":[],"ask":false,"limits":{"memory":null,"pids":null,"cpus":null,"disk":null},"pulled":{"id":"sha256:0123456789abcdef","has_workdir":true}}}"#;
+
     fn read(text: &str) -> Result<(BTreeMap<String, Record>, bool)> {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("one.json"), text).unwrap();
@@ -116,15 +120,19 @@ mod tests {
     }
 
     #[test]
-    fn version_1_reads_and_writes_back_the_same() {
-        let (records, is_complete) = read(VERSION_1).unwrap();
-        assert!(is_complete);
-        assert_eq!(serde_json::to_string(&records["one"]).unwrap(), VERSION_1);
+    fn each_version_reads_and_writes_back_the_same() {
+        for text in [VERSION_1, VERSION_2] {
+            let (records, is_complete) = read(text).unwrap();
+            let record = &records["one"];
+            assert!(is_complete);
+            assert_eq!(serde_json::to_string(record).unwrap(), text);
+            assert_eq!(Record::new(String::new(), record.request.clone()).version, record.version);
+        }
     }
 
     #[test]
     fn a_newer_record_is_refused_and_a_damaged_one_skipped() {
-        assert!(matches!(read(r#"{"version":2}"#), Err(Error::NewerFormat { version: 2, .. })));
+        assert!(matches!(read(r#"{"version":3}"#), Err(Error::NewerFormat { version: 3, .. })));
         assert_eq!(read(&VERSION_1[..40]).unwrap(), (BTreeMap::new(), false));
     }
 }
