@@ -285,6 +285,8 @@ def check_runaway(server: Server) -> None:
     expect(set(refusals), {201, 429})
     for name in names.values():
         server.call(hog, "stopSandbox", sandbox=name)
+    # It can make no file while it is past its limit.
+    expect(server.shell((hog, names["disk"]), "rm /tmp/*")["exit"]["code"], 0)
     print(
         f"one tenant met its limits on processes, memory and disk and got {refusals[429]} quota "
         f"refusals; the others' median command took {loaded:.1f} ms, and {calm:.1f} ms before"

@@ -106,12 +106,14 @@ pub use review::{
 };
 pub use sandbox::{
     Builder, Command, Exit, Explanation, Output, Paused, Process, ProcessEvent, Sandbox, Stopped,
-    User, files,
+    files,
 };
 pub use spec::{Setting, Spec};
 pub use state::State;
 pub use syscalls::{Syscall, syscalls};
 pub use vfs::{Kind, StoreError};
+
+pub use self::image::User;
 
 /// Lets this program serve as its own sandboxes' sentry. Call it first in `main`: in a process
 /// that was started as a sentry, it never returns.

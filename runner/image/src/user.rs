@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// Linux's NGROUPS_MAX.
 const MAX_GROUPS: usize = 65_536;
 
-/// A user of an image.
+/// A user inside an image or a sandbox. It has no meaning on the host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct User {

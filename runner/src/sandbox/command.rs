@@ -12,8 +12,8 @@ use sentry::protocol;
 use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe;
 
-use super::User;
 use crate::error::{Context, Error, Result};
+use crate::image::User;
 use crate::text::display;
 
 /// A program with its arguments, variables and descriptors.

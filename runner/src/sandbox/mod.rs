@@ -14,7 +14,6 @@ mod notice;
 mod port;
 mod process;
 mod running;
-mod user;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -31,7 +30,6 @@ use self::link::Link;
 pub use self::process::{Exit, Output, Process, ProcessEvent};
 pub use self::running::Paused;
 pub(crate) use self::running::remove_copies;
-pub use self::user::User;
 use crate::audit::{Events, Log, Recorder};
 use crate::error::{Error, Result};
 use crate::image::Image;

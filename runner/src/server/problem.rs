@@ -67,13 +67,15 @@ impl From<Error> for Problem {
     fn from(error: Error) -> Problem {
         match error {
             Error::BadOption(_) => Problem::invalid(error),
-            Error::Busy(_)
-            | Error::Review(ReviewError::Conflicts(_))
+            Error::Busy(_) | Error::Review(ReviewError::Conflicts(_)) => Problem::conflict(error),
             // A running sandbox could not do as it was told, or has ended.
-            | Error::NotJoinable { .. }
-            | Error::Sandbox(_) => Problem::conflict(error),
-            Error::Image(ImageError::BadReference(_) | ImageError::Invalid(_)) => Problem::invalid(error),
-            Error::Image(ImageError::NotPermitted(_) | ImageError::Unauthorized(_)) => Problem::forbidden(error),
+            Error::NotJoinable { .. } | Error::Sandbox(_) => Problem::conflict(error),
+            Error::Image(ImageError::BadReference(_) | ImageError::Invalid(_)) => {
+                Problem::invalid(error)
+            }
+            Error::Image(ImageError::NotPermitted(_) | ImageError::Unauthorized(_)) => {
+                Problem::forbidden(error)
+            }
             Error::Image(ImageError::NotFound(_)) => Problem::not_found(error),
             Error::Image(ImageError::InUse(_)) => Problem::conflict(error),
             Error::Image(ImageError::TooLarge(_)) => Problem::quota(error),

@@ -77,8 +77,11 @@ export class Client {
   async *#body(reply: http.IncomingMessage): AsyncIterable<Buffer> {
     try {
       yield* reply;
-    } catch (error) {
-      throw this.#unreachable(error as Error);
+    } catch {
+      throw new UsrunError(
+        "the reply broke off: the connection was lost, the sandbox stopped, or a file in it is " +
+          "unreadable, lies too deep or shrank",
+      );
     }
   }
 

@@ -30,7 +30,10 @@ fn a_command_gets_its_settings_and_reports_its_end(host: &Host) {
         json!({ "args": ["sh", "-c", script], "env": { "B": "2" }, "cwd": "/usr", "stdin": "in" });
     let exit =
         json!({ "code": 3, "signal": null, "timed_out": false, "error": null, "killed_by": null });
-    let expected = json!({ "exit": exit, "stdout": "12 /usr\n", "stderr": "in", "truncated": false, "stdout_cut": 0, "stderr_cut": 0 });
+    let expected = json!({
+        "exit": exit, "stdout": "12 /usr\n", "stderr": "in",
+        "truncated": false, "stdout_cut": 0, "stderr_cut": 0,
+    });
     assert_eq!(ada.run("box", command), expected);
 
     assert_eq!(ada.run("box", json!({ "args": ["no-such-program"] }))["exit"]["code"], 127);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use usrun::text::display;
 use usrun::{Command, User};
 
 use super::files::read_text;
@@ -25,7 +26,9 @@ pub(super) async fn as_user(
     }
     let passwd = read_text(tenant, slot, "/etc/passwd", MAX_ACCOUNT_FILE).await? + ROOT;
     let group = read_text(tenant, slot, "/etc/group", MAX_ACCOUNT_FILE).await? + ROOT;
-    let user = User::find(wanted, &passwd, &group)?;
+    let user = User::find(wanted, &passwd, &group).map_err(|problem| {
+        Problem::invalid(format!("the sandbox's {}; add it, or give a number", display(problem)))
+    })?;
     // Root keeps the sandbox's home folder, since its own may not exist.
     let home = user.home.as_ref().filter(|_| user.uid != 0);
     let name = user.name.as_ref();

@@ -147,17 +147,17 @@ impl Job {
             let mut relay = pin!(join(self.relay(stdout), self.relay(stderr)).fuse());
             loop {
                 tokio::select! {
-                                    exit = process.wait() => break exit,
-                                    _ = &mut relay => {}
-                                    Some(signal) = signals.recv() => {
-                 last_signal = Some(signal);
-                 _ = process.signal_group(signal);
+                    exit = process.wait() => break exit,
+                    _ = &mut relay => {}
+                    Some(signal) = signals.recv() => {
+                        last_signal = Some(signal);
+                        _ = process.signal_group(signal);
+                    }
+                    () = &mut deadline, if !timed_out => {
+                        timed_out = true;
+                        _ = process.signal_group(libc::SIGKILL);
+                    }
                 }
-                                    () = &mut deadline, if !timed_out => {
-                                        timed_out = true;
-                                        _ = process.signal_group(libc::SIGKILL);
-                                    }
-                                }
             }
         };
         for (stream, pipe) in pipes {

@@ -7,7 +7,8 @@
 //! state/                the library's state folder: an overlay for each sandbox, images and logs
 //! ```
 //!
-//! Lock order: a sandbox's lock, then the projects' lock; that of pulls, then that of measuring. The other locks are leaves.
+//! Lock order: a sandbox's lock, then the projects' lock; that of pulls, then that of measuring.
+//! The other locks are leaves.
 
 mod history;
 mod images;

@@ -18,6 +18,10 @@ CONNECT_TIMEOUT = 30
 POOL = httpx.Limits(max_connections=None, keepalive_expiry=15)
 # The most that the server takes in one message, or as one piece of input.
 PIECE_SIZE = 1 << 20
+BROKEN_OFF = (
+    "the reply broke off: the connection was lost, the sandbox stopped, or a file in it is "
+    "unreadable, lies too deep or shrank"
+)
 
 
 class Client:
@@ -59,12 +63,15 @@ class Client:
     ) -> AsyncIterator[httpx.Response]:
         """`body` is `json` or `content`. A parameter that is None is left out."""
         given = {name: value for name, value in (query or {}).items() if value is not None}
+        reply = None
         try:
             async with self._http.stream(method, self._locate(url), params=given, **body) as reply:
                 if not reply.is_success:
                     raise refusal(reply.status_code, await reply.aread())
                 yield reply
         except httpx.HTTPError as error:
+            if reply is not None:
+                raise UsrunError(BROKEN_OFF) from error
             raise self._unreachable(error) from error
 
     async def call(
