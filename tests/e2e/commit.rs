@@ -3,6 +3,7 @@
 use nix::sys::signal::Signal;
 
 use crate::harness::{Execute, Host, eventually};
+use crate::running::Shell;
 
 scenarios!(
     the_flag_commits_only_after_success,
@@ -12,6 +13,7 @@ scenarios!(
     clean_edits_merge_and_others_conflict,
     hidden_files_survive,
     an_acl_lets_nobody_new_in,
+    acls_land_and_outlast_earlier_commits,
     the_project_is_not_replaced_by_a_symlink_unasked,
     a_new_symlink_on_the_host_redirects_nothing,
     a_linked_worktree_commits_into_its_repository,
@@ -111,16 +113,52 @@ fn hidden_files_survive(host: &Host) {
     }
 }
 
-fn an_acl_lets_nobody_new_in(host: &Host) {
-    let acl = r#"acl() { python3 -c 'import os, struct, sys
-entries = [(1, 6, -1), (2, int(sys.argv[2]), 5), (4, 0, -1), (16, 6, -1), (32, 0, -1)]
+/// `acl PATH RIGHTS` gives user 5 those rights, and `rights PATH...` prints them.
+const ACL_TOOLS: &str = r#"acl() { python3 -c 'import os, struct, sys
+owner = 7 if os.path.isdir(sys.argv[1]) else 6
+entries = [(1, owner, -1), (2, int(sys.argv[2]), 5), (4, 0, -1), (16, 6, -1), (32, 0, -1)]
 packed = b"\2\0\0\0" + b"".join(struct.pack("<HHi", *it) for it in entries)
 if sys.argv[3:]: print(os.getxattr(sys.argv[1], "system.posix_acl_access") == packed)
-else: os.setxattr(sys.argv[1], "system.posix_acl_access", packed)' "$@"; }"#;
+else: os.setxattr(sys.argv[1], "system.posix_acl_access", packed)' "$@"; }
+rights() { python3 -c 'import os, sys
+print(*(os.getxattr(path, "system.posix_acl_access")[14] for path in sys.argv[1:]))' "$@"; }"#;
+
+fn an_acl_lets_nobody_new_in(host: &Host) {
+    let acl = ACL_TOOLS;
     host.native(&format!("{acl}; touch old; acl old 6")).ok();
     host.sandboxed(&["--commit"], &format!("{acl}; echo a | tee old new; acl old 4; acl new 6"))
         .ok();
     assert_eq!(host.native(&format!("{acl}; acl old 4 is; acl new 0 is")).ok(), "True\nTrue\n");
+}
+
+fn acls_land_and_outlast_earlier_commits(host: &Host) {
+    let attribute = |call| format!("python3 -c 'import os; print(os.{call})'");
+    for (options, is_running) in [(&[][..], true), (&["--isolate"], true), (&["--isolate"], false)]
+    {
+        let host = Host::new(host.user);
+        let native = |script: &str| host.native(&format!("{ACL_TOOLS}; {script}")).ok();
+        native("mkdir folder; touch edited bare; acl edited 6; acl bare 7; acl folder 6");
+        native(&attribute(r#"setxattr("edited", "user.a", b"")"#));
+        let mut shell = is_running.then(|| Shell::start(&host, options));
+        let mut guest = |script: &str| {
+            let script = format!("{ACL_TOOLS}; {script}");
+            match &mut shell {
+                Some(shell) => shell.run(&script),
+                None => host.sandboxed(&[options, &["--name", "job"]].concat(), &script).ok(),
+            }
+        };
+        let look = "rights edited bare folder";
+        // This one stays behind, and keeps the overlay.
+        guest("touch ~/note; echo a > edited; acl bare 6; acl folder 4");
+        host.usrun(&["commit", "job"]).ok();
+        assert_eq!([native(look), guest(look)], ["6 6 4\n"; 2], "{options:?}");
+        assert!(!host.usrun(&["status", "job"]).ok().contains("M\t"), "{options:?}");
+
+        guest(&format!("acl bare 2; {}", attribute(r#"removexattr("edited", "user.a")"#)));
+        host.usrun(&["commit", "job"]).ok();
+        assert_eq!([native(look), guest(look)], ["6 2 4\n"; 2], "{options:?}");
+        assert!(!native(&attribute(r#"listxattr("edited")"#)).contains("user.a"), "{options:?}");
+    }
 }
 
 fn a_new_symlink_on_the_host_redirects_nothing(host: &Host) {

@@ -39,6 +39,11 @@ pub fn below<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a [u8]> {
     }
 }
 
+/// The entry of `folder` that `path` is, or is below.
+pub fn first_name_below<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a [u8]> {
+    names(below(path, folder)?).next()
+}
+
 /// Orders paths so that all below a folder comes straight after it.
 pub fn tree_order(one: &[u8], other: &[u8]) -> Ordering {
     const BLOCK: usize = 128;

@@ -27,6 +27,7 @@ pub use store::frozen::{Group, Names};
 pub use tree::{
     At, Backing, Dentry, Fact, Foreign, Listing, Node, Opened, Publisher, Restored, Serial, Step,
     Subject, Subscriber, Vfs, Watcher, WeakNode, Withheld, WriteDenial, Written, acl,
+    shows_through,
 };
 pub use types::*;
 pub use view::{View, ViewError};

@@ -10,6 +10,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
 use super::{Overlay, Result, sparse};
+use vfs::acl::{self, Acl};
 use vfs::bytes_path::{as_bytes, as_path, join, names};
 use vfs::lower::HostFolder;
 use vfs::store::Context;
@@ -65,9 +66,25 @@ pub fn may_give_away() -> bool {
 }
 
 /// A node's attribute changes that a commit applies. Other namespaces carry privileges.
-pub fn user_xattrs(node: &SavedNode) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
+pub fn changed_xattrs(node: &SavedNode) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
     let all = node.xattrs.iter().map(|(name, value)| (&**name, value.as_deref()));
-    all.filter(|(name, _)| name.starts_with(b"user."))
+    all.filter(|(name, _)| vfs::shows_through(name))
+}
+
+/// What a commit makes of the guest's `value` for a file with `mode`, where the host has `hosts`.
+pub fn value_to_land(
+    name: &[u8],
+    value: Option<&[u8]>,
+    hosts: Option<&[u8]>,
+    mode: u32,
+) -> Option<Vec<u8>> {
+    if name != acl::ACCESS && name != acl::DEFAULT {
+        return value.map(Vec::from);
+    }
+    let decode = |bytes: Option<&[u8]>| Acl::decode(bytes?).ok()?;
+    // A review does not show who else a list lets in, so it may only take away.
+    let list = decode(value)?.within(decode(hosts).as_ref());
+    Some(if name == acl::ACCESS { list.with_mode(mode) } else { list }.encode())
 }
 
 impl Overlay {
@@ -148,10 +165,11 @@ impl Overlay {
     }
 
     pub(super) fn xattrs_differ(&self, node: &SavedNode, host_path: &[u8]) -> bool {
-        user_xattrs(node).any(|(name, value)| {
+        changed_xattrs(node).any(|(name, value)| {
             let file =
                 host::open(&self.lower.locate(host_path), OFlag::O_NONBLOCK | OFlag::O_NOCTTY);
-            file.and_then(|file| host::get_xattr(file.as_fd(), name)).ok().as_deref() != value
+            let hosts = file.and_then(|file| host::get_xattr(file.as_fd(), name)).ok();
+            value_to_land(name, value, hosts.as_deref(), node.attributes.stat.mode) != hosts
         })
     }
 

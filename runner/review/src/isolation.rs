@@ -21,7 +21,7 @@ use vfs::{DirEntry, Kind, Stat};
 pub use self::create::{isolate, isolated_folders};
 pub use self::remainder::Remainder;
 use crate::compare::Difference;
-use crate::guest_file::{Data, GuestFile, access_differs, user_xattrs};
+use crate::guest_file::{Data, GuestFile, access_differs, changed_xattrs};
 use crate::{ConflictReason, Overlay, files};
 
 /// For each folder, the names in it at or below which a commit has moved the start.
@@ -115,7 +115,7 @@ impl Overlay {
         let is_linked_anew = file.kind() != Kind::Directory
             && start.stat.ino != file.stat.ino
             && start.stat.nlink.max(file.stat.nlink) > 1;
-        let mut xattrs = self.node(file).into_iter().flat_map(user_xattrs);
+        let mut xattrs = self.node(file).into_iter().flat_map(changed_xattrs);
         let has_same_data = |data: &Data| match start.content {
             Some(content) if *data == Data::Stored(content) => true,
             // After a power cut, a copy may be short.

@@ -16,7 +16,7 @@ use super::frozen::{Frozen, FrozenFile};
 use crate::bytes_path::join;
 use crate::host::{self, if_present};
 use crate::lower::{HostFolder, Lower, Origin};
-use crate::{FileId, Kind, Result, Stat, Time};
+use crate::{FileId, Kind, Result, Stat, Time, shows_through};
 
 /// The longest that the clock which stamps files stands still.
 const TICK: Duration = Duration::from_millis(10);
@@ -138,7 +138,7 @@ impl<'a> Copier<'a> {
             return Err(Errno::ENOENT);
         }
         for name in host::xattr_names(source.as_fd())? {
-            if (name.starts_with(b"user.") || name.starts_with(b"system.posix_acl_"))
+            if shows_through(&name)
                 && let Ok(value) = host::get_xattr(source.as_fd(), &name)
             {
                 file.xattrs.insert(name.into(), value.into());

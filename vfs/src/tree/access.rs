@@ -100,6 +100,8 @@ impl Vfs {
         if name == acl::ACCESS
             && let Some(new) = acl.take()
         {
+            // A list that does not fit must leave the mode as it was.
+            new.is_extended().then(|| self.budget.check_room()).transpose()?;
             self.chmod(caller, node, stat.mode & !0o777 | new.mode())?;
             acl = new.is_extended().then_some(new);
         }

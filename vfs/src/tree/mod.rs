@@ -43,6 +43,7 @@ use nix::fcntl::OFlag;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+pub use self::xattr::shows_through;
 pub use audit::Withheld;
 pub use checkpoint::Written;
 pub use dentry::Dentry;

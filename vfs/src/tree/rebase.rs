@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
 use super::node::Cover;
-use super::{Node, Opened, Vfs};
+use super::{Node, Opened, Vfs, shows_through};
 use crate::store::frozen::FrozenFile;
 use crate::store::record::{Identity, Own, Record};
 use crate::{Caller, Kind, Result, Stat, host};
@@ -79,12 +79,10 @@ impl Vfs {
 
     fn frozen_copy_of(&self, node: &Node) -> Result<FrozenFile> {
         let mut file = FrozenFile::of(self.lower.owners.to_host(self.stat(node)?));
-        {
-            let state = node.read();
-            file.target = state.target.as_deref().map(Box::from);
-            let set =
-                state.xattrs.iter().filter_map(|(name, it)| Some((name.clone(), it.clone()?)));
-            file.xattrs.extend(set.filter(|(name, _)| name.starts_with(b"user.")));
+        file.target = node.read().target.as_deref().map(Box::from);
+        for name in self.xattr_names(node)?.into_iter().filter(|name| shows_through(name)) {
+            let value = self.xattr_value(node, &name)?;
+            file.xattrs.extend(value.map(|value| (name.into(), value.into())));
         }
         if node.kind() == Kind::File {
             let Opened::File { fd, .. } = self.open_content(node, OFlag::O_RDONLY)? else {

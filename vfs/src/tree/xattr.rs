@@ -30,8 +30,8 @@ fn is_acl(name: &[u8]) -> bool {
     name == acl::ACCESS || name == acl::DEFAULT
 }
 
-/// Whether a host file's attribute of this name is the guest's too.
-fn shows_through(name: &[u8]) -> bool {
+/// Whether a host file's attribute of this name is the guest's too, and a commit carries it back.
+pub fn shows_through(name: &[u8]) -> bool {
     name.starts_with(b"user.") || is_acl(name)
 }
 
@@ -47,6 +47,12 @@ impl Vfs {
 
     /// The attributes' names, each followed by a NUL.
     pub fn list_xattrs(&self, caller: &Caller, node: &Node) -> Result<Vec<u8>> {
+        let mut names = self.xattr_names(node)?;
+        names.retain(|name| caller.credentials.is_root() || !name.starts_with(b"trusted."));
+        Ok(names.into_iter().flat_map(|name| name.into_iter().chain([0])).collect())
+    }
+
+    pub(super) fn xattr_names(&self, node: &Node) -> Result<Vec<Vec<u8>>> {
         let mut names = match self.lower_xattrs(node) {
             Some(LowerXattrs::Host(file)) => host::xattr_names(file.as_fd())?,
             Some(LowerXattrs::Frozen(file)) => file.xattrs.into_keys().map(Vec::from).collect(),
@@ -56,8 +62,7 @@ impl Vfs {
         names.retain(|name| shows_through(name) && !state.xattrs.contains_key(&**name));
         let own = state.xattrs.iter().filter(|(_, value)| value.is_some());
         names.extend(own.map(|(name, _)| name.to_vec()));
-        names.retain(|name| caller.credentials.is_root() || !name.starts_with(b"trusted."));
-        Ok(names.into_iter().flat_map(|name| name.into_iter().chain([0])).collect())
+        Ok(names)
     }
 
     /// Sets an attribute.

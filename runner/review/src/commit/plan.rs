@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 use super::log::{FolderChange, FolderStatus, Move, Plan, Step, TempFile};
 use super::select::Selection;
 use crate::compare::{Comparison, Difference, position};
-use crate::guest_file::{GuestFile, SETID_BITS, may_give_away, user_xattrs};
+use crate::guest_file::{GuestFile, SETID_BITS, changed_xattrs, may_give_away, value_to_land};
 use crate::{Overlay, Result, files};
 use vfs::bytes_path::{as_bytes, below, split, tree_order};
 use vfs::{Kind, Stat, Time, host};
@@ -118,11 +118,12 @@ fn folder_change(overlay: &Overlay, path: &[u8], old: &Stat, new: &GuestFile) ->
     if may_give_away() {
         after.owner = (new.stat.uid, new.stat.gid);
     }
-    for (name, value) in overlay.node(new).into_iter().flat_map(user_xattrs) {
+    for (name, value) in overlay.node(new).into_iter().flat_map(changed_xattrs) {
         let now =
             host::open(path, host::FOLDER_READ).and_then(|at| host::get_xattr(at.as_fd(), name));
-        before.xattrs.push((name.to_vec(), now.ok()));
-        after.xattrs.push((name.to_vec(), value.map(Vec::from)));
+        let now = now.ok();
+        after.xattrs.push((name.to_vec(), value_to_land(name, value, now.as_deref(), after.mode)));
+        before.xattrs.push((name.to_vec(), now));
     }
     FolderChange { path: path.to_vec(), before, after }
 }

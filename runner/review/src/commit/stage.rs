@@ -13,9 +13,10 @@ use rustc_hash::FxHashMap;
 use super::Meter;
 use super::log::{Fingerprint, Placed};
 use super::plan::{Build, Source};
-use crate::guest_file::{Data, GuestFile, SETID_BITS, may_give_away, user_xattrs};
+use crate::guest_file::{
+    Data, GuestFile, SETID_BITS, changed_xattrs, may_give_away, value_to_land,
+};
 use crate::{Overlay, Result, files};
-use vfs::acl::{self, Acl};
 use vfs::bytes_path::{as_path, split};
 use vfs::store::Context;
 use vfs::store::record::Number;
@@ -153,25 +154,14 @@ impl<'a> Stager<'a> {
             _ => self.overlay.open_data(&Data::Host(path.clone())).ok(),
         });
         if let Some(origin) = origin {
-            let is_kept =
-                |name: &[u8]| name.starts_with(b"user.") || name.starts_with(b"system.posix_acl");
-            files::copy_xattrs(&origin, made, is_kept)?;
+            files::copy_xattrs(&origin, made, vfs::shows_through)?;
         }
-        let Some(node) = self.overlay.node(file) else { return Ok(()) };
-        for (name, own) in
-            node.xattrs.iter().filter(|(name, _)| [acl::ACCESS, acl::DEFAULT].contains(&&***name))
-        {
-            // A review does not show who else a list lets in, so it may only take away.
-            let hosts = host::get_xattr(made.as_fd(), name).unwrap_or_default();
-            let (hosts, own) =
-                (Acl::decode(&hosts)?, Acl::decode(own.as_deref().unwrap_or_default())?);
-            files::set_xattr(
-                made,
-                name,
-                own.map(|own| own.within(hosts.as_ref()).encode()).as_deref(),
-            )?;
+        for (name, value) in self.overlay.node(file).into_iter().flat_map(changed_xattrs) {
+            let hosts = host::get_xattr(made.as_fd(), name).ok();
+            let value = value_to_land(name, value, hosts.as_deref(), file.stat.mode);
+            files::set_xattr(made, name, value.as_deref())?;
         }
-        user_xattrs(node).try_for_each(|(name, value)| files::set_xattr(made, name, value))
+        Ok(())
     }
 
     fn finish_folder(&self, build: &Build) -> vfs::Result<()> {

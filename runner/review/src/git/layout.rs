@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use vfs::Kind;
-use vfs::bytes_path::{as_bytes, below, join, names, split};
+use vfs::bytes_path::{as_bytes, below, first_name_below, join, names, split};
 
 use crate::compare::{Difference, position};
 use crate::{Overlay, files};
@@ -130,7 +130,7 @@ impl Layout {
             let deepest = if kinds.contains(&Some(Kind::Directory)) { path } else { split(path).0 };
             while above.pop_if(|(folder, _)| below(deepest, folder).is_none()).is_some() {}
             let (mut folder, mut git_dir) = above[above.len() - 1];
-            while let Some(name) = below(deepest, folder).and_then(|rest| names(rest).next()) {
+            while let Some(name) = first_name_below(deepest, folder) {
                 folder = &deepest[..folder.len() + usize::from(folder != b"/") + name.len()];
                 let may_be_one = git_dir.and_then(|outer| below(folder, outer)).map_or_else(
                     || below(project, folder).is_none() || folder == project && !has_dot_git,

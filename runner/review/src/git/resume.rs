@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use vfs::Time;
-use vfs::bytes_path::{as_bytes, as_path, below, join, names};
+use vfs::bytes_path::{as_bytes, as_path, below, first_name_below, join, names};
 use vfs::store::Context;
 use vfs::store::copier::Copier;
 
@@ -13,7 +13,8 @@ use super::frozen_group;
 use super::inspect::Reader;
 use super::tree::Item;
 use crate::guest_file::Data;
-use crate::{Overlay, Result, files, history};
+use crate::history::RecordedState;
+use crate::{Overlay, Result, files};
 
 impl Overlay {
     /// When the guest packed the refs of a repository that is not frozen, as the first release let
@@ -70,9 +71,8 @@ impl Overlay {
         let reader = Reader::new(self, &differences, &repositories);
         let mut idle = Vec::new();
         for found in repositories.all.iter().filter(|found| found.presence == Presence::Shared) {
-            let first_name = |index: usize| {
-                below(&differences[index].path, &found.git_dir).and_then(|rest| names(rest).next())
-            };
+            let first_name =
+                |index: usize| first_name_below(&differences[index].path, &found.git_dir);
             let is_state = |part| matches!(part, Part::Data | Part::Config | Part::Operation);
             let inside = (0..differences.len()).filter(|&index| first_name(index).is_some());
             let kept: Vec<Box<[u8]>> = inside
@@ -99,9 +99,12 @@ impl Overlay {
                 && !kept.iter().any(|name| members.contains(name) || **name == *b"objects")
                 && reader.read(found).is_ok_and(is_idle)
                 && let Some(folder) = found.folder.as_ref().filter(|it| it.is_at(&found.git_dir))
-                && history::release_repository(store, &self.view, &found.git_dir)?
             {
-                idle.push((found.git_dir.clone(), folder.node, kept));
+                let recorded = RecordedState::read(store, &self.view, &found.git_dir)?;
+                if !recorded.has_work() {
+                    recorded.remove()?;
+                    idle.push((found.git_dir.clone(), folder.node, kept));
+                }
             }
         }
         drop(reader);
@@ -112,11 +115,8 @@ impl Overlay {
             if let Some(node) = node.and_then(|number| snapshot.nodes.get_mut(&number)) {
                 node.entries.retain(|name, _| stays(name));
             }
-            let is_gone = |path: &[u8]| {
-                below(path, git_dir)
-                    .and_then(|rest| names(rest).next())
-                    .is_some_and(|it| !stays(it))
-            };
+            let is_gone =
+                |path: &[u8]| first_name_below(path, git_dir).is_some_and(|it| !stays(it));
             snapshot.bases.retain(|path, _| !is_gone(path));
             snapshot.frozen.thaw(git_dir);
             snapshot.notes.remove(&git_dir[..]);

@@ -7,39 +7,58 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use vfs::bytes_path::{as_path, below, join, names};
+use vfs::bytes_path::{as_path, first_name_below, join, split};
 use vfs::store::Context;
-use vfs::{Kind, View};
+use vfs::{Names, View};
 
 use super::log::Log;
-use super::tree::{Difference, Entry};
+use super::tree::{Difference, Entry, is_folder};
 use super::{History, roots};
 use crate::git::found::project_git_dir;
 use crate::{Result, frozen_group};
 
-/// Readies the checkpoints for `git_dir` to follow the host again, by taking the refreshed indexes
-/// out of them. Returns false, and changes nothing, if one holds git work of the guest's.
-pub(crate) fn release_repository(store: &Path, view: &View, git_dir: &[u8]) -> Result<bool> {
-    let (mut log, members) = (Log::read(store, &roots(view))?, frozen_group().members);
-    let is_state = |path: &[u8]| {
-        let first = below(path, git_dir).and_then(|rest| names(rest).next());
-        first.is_some_and(|name| name == b"objects" || members.contains(name))
-    };
-    let is_work = |path: &[u8], entry: &Entry| {
-        let is_folder = matches!(entry, Entry::Present { mode, .. }
-            if Kind::of_mode(*mode) == Some(Kind::Directory));
-        let name = names(path).next_back().unwrap_or_default();
-        !is_folder && name != b"index" && !name.starts_with(b"sharedindex.")
-    };
-    let state = || log.steps.iter().flat_map(|step| &step.entries).filter(|it| is_state(&it.0));
-    if state().any(|(path, _, after)| after.as_ref().is_some_and(|entry| is_work(path, entry))) {
-        return Ok(false);
+/// What the checkpoints hold of one repository's state.
+pub(crate) struct RecordedState<'a> {
+    log: Log,
+    git_dir: &'a [u8],
+    members: Names,
+}
+
+impl<'a> RecordedState<'a> {
+    pub fn read(store: &Path, view: &View, git_dir: &'a [u8]) -> Result<Self> {
+        Ok(Self { log: Log::read(store, &roots(view))?, git_dir, members: frozen_group().members })
     }
-    if state().next().is_some() {
-        log.steps.iter_mut().for_each(|step| step.entries.retain(|it| !is_state(&it.0)));
-        log.rewrite()?;
+
+    /// Each path of the state that a checkpoint changes, and what it then has there.
+    fn entries(&self) -> impl Iterator<Item = (&[u8], Option<&Entry>)> {
+        let all = self.log.steps.iter().flat_map(|step| &step.entries);
+        all.filter(|(path, ..)| is_state(path, self.git_dir, &self.members))
+            .map(|(path, _, after)| (&**path, after.as_ref()))
     }
-    Ok(true)
+
+    /// Whether there is more than refreshed indexes.
+    pub fn has_work(&self) -> bool {
+        self.entries().any(|(path, entry)| match (entry, split(path).1) {
+            (None, _) => false,
+            (Some(Entry::Present { mode, .. }), _) if is_folder(*mode) => false,
+            (_, name) => name != b"index" && !name.starts_with(b"sharedindex."),
+        })
+    }
+
+    /// Takes it out of the checkpoints, so that the repository can follow the host again.
+    pub fn remove(mut self) -> Result<()> {
+        if self.entries().next().is_some() {
+            for step in &mut self.log.steps {
+                step.entries.retain(|(path, ..)| !is_state(path, self.git_dir, &self.members));
+            }
+            self.log.rewrite()?;
+        }
+        Ok(())
+    }
+}
+
+fn is_state(path: &[u8], git_dir: &[u8], members: &Names) -> bool {
+    first_name_below(path, git_dir).is_some_and(|name| name == b"objects" || members.contains(name))
 }
 
 impl History {
@@ -59,9 +78,9 @@ impl History {
             )
         };
         for Difference { path, old, .. } in differences {
-            let first = below(path, &git_dir).and_then(|rest| names(rest).next());
-            let is_state = first.is_some_and(|name| members.contains(name));
-            let guests = old.as_ref().filter(|file| is_state && file.version.is_some());
+            let is_member =
+                first_name_below(path, &git_dir).is_some_and(|name| members.contains(name));
+            let guests = old.as_ref().filter(|file| is_member && file.version.is_some());
             let found = guests.and_then(|file| self.sources().open(file).ok()?.metadata().ok());
             let Some(made) = found.and_then(|it| it.created().or(it.modified()).ok()) else {
                 continue;

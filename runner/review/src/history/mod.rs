@@ -25,7 +25,7 @@ use vfs::store::versions::{self, Epoch, Version};
 use vfs::store::{Context, StoreError};
 use vfs::{Kind, Restored, Step, Vfs, View, host};
 
-pub(crate) use self::git::release_repository;
+pub(crate) use self::git::RecordedState;
 pub use self::log::Checkpoint;
 use self::log::Log;
 use self::tree::{Delta, Difference, Entry, Sources};

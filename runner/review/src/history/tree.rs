@@ -67,7 +67,7 @@ impl Tree<'_> {
     }
 }
 
-fn is_folder(mode: u32) -> bool {
+pub fn is_folder(mode: u32) -> bool {
     Kind::of_mode(mode) == Some(Kind::Directory)
 }
 

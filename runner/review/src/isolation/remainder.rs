@@ -10,7 +10,7 @@ use vfs::store::frozen::FrozenFile;
 use vfs::store::record::{Attributes, Number, Own};
 use vfs::store::snapshot::{SavedEntry, SavedNode, Snapshot};
 
-use crate::guest_file::{Data, GuestFile, user_xattrs};
+use crate::guest_file::{Data, GuestFile, changed_xattrs};
 use crate::{Overlay, Result};
 
 /// What the caller must add to finish the overlay that remains.
@@ -85,7 +85,7 @@ impl Builder<'_> {
     fn freeze(&mut self, file: &GuestFile) -> FrozenFile {
         let origin = file.origin_path().and_then(|origin| self.overlay.frozen_at(origin));
         let mut xattrs = origin.map(|origin| origin.xattrs.clone()).unwrap_or_default();
-        for (name, value) in self.overlay.node(file).into_iter().flat_map(user_xattrs) {
+        for (name, value) in self.overlay.node(file).into_iter().flat_map(changed_xattrs) {
             match value {
                 Some(value) => xattrs.insert(name.into(), value.into()),
                 None => xattrs.remove(name),

@@ -63,22 +63,25 @@ pub fn interface_ioctl(call: &Call, fd: Fd, request: u32, argument: Address) -> 
         libc::SIOCGIFHWADDR => {
             |interface| [interface.hardware_type.as_bytes(), &interface.hardware_address].concat()
         }
-        libc::SIOCETHTOOL | libc::SIOCGMIIPHY => |_| Vec::new(),
+        // The interfaces have no hardware to ask.
+        libc::SIOCETHTOOL | libc::SIOCGMIIPHY => {
+            return named_interface(call, argument).and(Err(Errno::EOPNOTSUPP));
+        }
         libc::SIOCSIFFLAGS | libc::SIOCSIFADDR | libc::SIOCSIFMTU | libc::SIOCADDRT => {
             return Err(Errno::EPERM);
         }
         _ => return Err(Errno::ENOTTY),
     };
-    let asked = memory.read_bytes(argument, NAME_SIZE)?;
+    memory.write_bytes(argument.offset(NAME_SIZE), &value(named_interface(call, argument)?))?;
+    Ok(Reply::OK)
+}
+
+/// The interface that a `struct ifreq` names.
+fn named_interface(call: &Call, request: Address) -> Result<&'static Interface> {
+    let asked = call.memory().read_bytes(request, NAME_SIZE)?;
     let asked = asked.split(|&byte| byte == 0).next();
     let interface = INTERFACES.iter().find(|interface| Some(interface.name.as_bytes()) == asked);
-    let value = value(interface.ok_or(Errno::ENODEV)?);
-    if value.is_empty() {
-        // The interfaces have no hardware to ask.
-        return Err(Errno::EOPNOTSUPP);
-    }
-    memory.write_bytes(argument.offset(NAME_SIZE), &value)?;
-    Ok(Reply::OK)
+    interface.ok_or(Errno::ENODEV)
 }
 
 /// Fills a `struct ifconf`, or without a buffer says how large one must be.
