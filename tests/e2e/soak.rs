@@ -66,7 +66,7 @@ fn memory_and_descriptors_stay_flat() {
 
     let (early, late) = (&samples[samples.len() / 4], samples.last().unwrap());
     for (early, late, slack) in
-        early.iter().zip(late).zip([1024, 16, 1024, 16]).map(|((a, b), c)| (a, b, c))
+        early.iter().zip(late).zip([512, 16, 1024, 16]).map(|((a, b), c)| (a, b, c))
     {
         assert!(*late <= early + early / 10 + slack, "{samples:?}");
     }

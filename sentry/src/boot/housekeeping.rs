@@ -34,6 +34,7 @@ pub fn run(wakeup: &Wakeup, services: &Services, placement: &Placement) {
             }
         }
         if sweep_at.take_if(|at| *at <= now).is_some() {
+            tasks.forget_reaped();
             locks.drop_abandoned();
             ipc.segments.drop_removed(tasks);
             files.sweep();

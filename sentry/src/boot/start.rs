@@ -29,6 +29,7 @@ pub fn main() -> ! {
         print(panic);
         std::process::exit(FAILED)
     }));
+    host::share_one_heap();
     host::close_inherited_descriptors();
     let Ok(socket) = std::io::stdin().as_fd().try_clone_to_owned() else {
         std::process::exit(FAILED)

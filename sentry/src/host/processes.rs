@@ -187,3 +187,13 @@ pub fn statfs_words(statfs: libc::statfs64) -> [u64; 15] {
     // SAFETY: the structure is fifteen words without padding.
     unsafe { std::mem::transmute(statfs) }
 }
+
+/// Has all threads share one heap. What one worker puts in a cache another replaces, so with an
+/// arena for each thread, as glibc would have it, every arena grows to hold the whole cache.
+pub fn share_one_heap() {
+    // SAFETY: the call takes no pointer.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}

@@ -80,12 +80,18 @@ impl Tasks {
         }
     }
 
-    /// Every process, zombies included.
-    pub fn processes(&self) -> Vec<Target> {
+    /// Forgets the ended processes that have been waited for, and returns the others.
+    pub fn forget_reaped(&self) -> Vec<Pid> {
         let exited: Vec<_> = self.exited.lock().iter().copied().collect();
         let (zombies, gone): (Vec<_>, Vec<_>) =
             exited.into_iter().partition(|&pid| self.is_zombie(pid));
         gone.iter().for_each(|pid| _ = self.exited.lock().remove(pid));
+        zombies
+    }
+
+    /// Every process, zombies included.
+    pub fn processes(&self) -> Vec<Target> {
+        let zombies = self.forget_reaped();
         let live = self.leaders().into_iter().map(Target::Live);
         let mut all: Vec<_> = live.chain(zombies.into_iter().map(Target::Zombie)).collect();
         all.sort_unstable_by_key(Target::id);

@@ -40,8 +40,9 @@ pub(super) struct Caches {
 impl Caches {
     pub fn new() -> Caches {
         Caches {
-            names: Ring::new(CACHED_NAMES),
-            listings: Ring::new(CACHED_LISTINGS),
+            // A folder shares the name while it has it cached, and points to its current listing.
+            names: Ring::without_stale(CACHED_NAMES, |(_, name)| Arc::strong_count(name) == 1),
+            listings: Ring::without_stale(CACHED_LISTINGS, |it| Arc::weak_count(it) == 0),
             linked: Mutex::default(),
         }
     }
