@@ -9,6 +9,7 @@ scenarios!(
     closed_listings_are_freed,
     a_deleted_file_gives_its_space_back,
     closed_watchers_and_queues_leave_room_for_new_ones,
+    a_watcher_never_gets_a_number_whose_reads_would_split_events,
 );
 
 fn a_low_descriptor_limit_is_enough_and_running_out_is_not_for_good(host: &Host) {
@@ -73,4 +74,21 @@ fn closed_watchers_and_queues_leave_room_for_new_ones(host: &Host) {
          os.close(libc.inotify_init())\n \
          os.close(libc.mq_open(b'/q', os.O_CREAT | os.O_RDWR, 0o600, None)); libc.mq_unlink(b'/q')";
     idle_after(host, program);
+}
+
+fn a_watcher_never_gets_a_number_whose_reads_would_split_events(host: &Host) {
+    host.write(
+        "watch.py",
+        "import ctypes, errno, os, socket\n\
+         libc, pair = ctypes.CDLL(None, use_errno=True), socket.socketpair()\n\
+         before, watcher = os.listdir('/proc/self/fd'), libc.inotify_init()\n\
+         if watcher < 0: print(errno.errorcode[ctypes.get_errno()], before == os.listdir('/proc/self/fd')); exit()\n\
+         for copy in lambda: os.dup2(watcher, 9), lambda: socket.send_fds(pair[0], [b'x'], [watcher]):\n \
+          try: copy()\n \
+          except OSError as error: print(errno.errorcode[error.errno])\n\
+         print(os.dup2(watcher, 1020))",
+    );
+    let run = format!("{} --discard -- python3 watch.py", host.usrun_binary().display());
+    let output = host.native(&format!("{run}; ulimit -n 300; {run}"));
+    assert_eq!(output.ok(), "EBADF\nEINVAL\n1020\nEMFILE True\n");
 }

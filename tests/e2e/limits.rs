@@ -21,6 +21,7 @@ scenarios!(
     a_timeout_needs_no_reader,
     a_disk_writer_stops,
     a_full_overlay_takes_nothing_more_until_files_are_removed,
+    truncating_makes_room_in_a_full_overlay,
     a_short_run_past_the_disk_limit_fails,
     deleted_files_count_only_while_they_are_open,
     processors_cannot_be_widened,
@@ -137,6 +138,18 @@ fn a_full_overlay_takes_nothing_more_until_files_are_removed(host: &Host) {
         assert_ne!(output.code, 0, "{script}");
     }
     host.sandboxed(&options, "cat big hosts >/dev/null; rm big; echo >new").ok();
+}
+
+fn truncating_makes_room_in_a_full_overlay(host: &Host) {
+    let options = ["--name=full", "--disk=2M"];
+    for truncation in [": >big", "truncate -s 1 big"] {
+        host.sandboxed(&options, "echo kept >small; head -c 3M /dev/zero >big; sleep 60")
+            .exits(137);
+        host.sandboxed(&options, ": >small").exits(1).says("No space left");
+        host.sandboxed(&options, "head -c 3200K /dev/zero 1<>big; sleep 60").exits(137);
+        let script = format!("{truncation}; cat small >new; cat new");
+        assert_eq!(host.sandboxed(&options, &script).ok(), "kept\n");
+    }
 }
 
 fn a_disk_writer_stops(host: &Host) {

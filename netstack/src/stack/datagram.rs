@@ -103,7 +103,6 @@ impl Stack {
         self.forward_written(id, WHOLE_QUEUE);
         let socket = self.socket(id)?;
         if let Some(error) = socket.error.take() {
-            self.mailbox(id)?.only_sends = true;
             return Err(error);
         }
         if socket.write_shut {
@@ -298,11 +297,11 @@ impl Stack {
         })
     }
 
-    /// Leaves an error for the socket's next call that the sentry serves.
+    /// Leaves an error for the socket's next call.
     pub(super) fn report(&mut self, id: SocketId, error: Errno) {
         let Ok(socket) = self.socket(id) else { return };
         let (is_new, pid) = (socket.error.replace(error).is_none(), socket.last_pid);
-        if is_new && self.mailbox(id).is_ok_and(|mailbox| !mailbox.only_sends) {
+        if is_new {
             self.deferred.failed.push((pid, id));
         }
         self.wake(id);
@@ -313,7 +312,7 @@ impl Stack {
         self.sockets.get(&id).is_some_and(|socket| socket.error.is_some())
     }
 
-    /// Takes the socket's error, for a read that the kernel has answered without it.
+    /// Takes the socket's error, for a call that the kernel would answer without it.
     pub fn take_error(&mut self, id: SocketId) -> Option<Errno> {
         self.socket(id).ok()?.error.take()
     }
@@ -324,7 +323,6 @@ impl Stack {
         let (State::Datagram(mailbox), Some(end)) = (&mut socket.state, &socket.end) else {
             return Err(Errno::EOPNOTSUPP);
         };
-        mailbox.only_sends = false;
         if let Some(error) = socket.error.take() {
             return Err(error);
         }

@@ -132,8 +132,6 @@ pub(super) struct Mailbox {
     pub held: Option<PendingDatagram>,
     /// The guest has closed the socket, which stays only for what is held.
     pub is_closed: bool,
-    /// Its last error went to a send, so nobody seems to wait for replies.
-    pub only_sends: bool,
     /// The unix socket that this one is connected to.
     pub partner: Option<SocketId>,
     /// The process that last connected or sent.

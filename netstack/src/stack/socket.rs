@@ -190,12 +190,23 @@ impl Stack {
         Ok(self.open_with_id(description, nonblocking)?.1)
     }
 
+    /// The descriptors that are lacking may be those of sockets whose close is yet to be noticed.
+    pub(super) fn new_pair(&mut self, kind: Kind, nonblocking: bool) -> Result<(OwnedFd, OwnedFd)> {
+        match kernel_pair(kind, nonblocking) {
+            Err(Errno::ENFILE) => {
+                self.sweep();
+                kernel_pair(kind, nonblocking)
+            }
+            made => made,
+        }
+    }
+
     fn open_with_id(
         &mut self,
         description: Description,
         nonblocking: bool,
     ) -> Result<(SocketId, OwnedFd)> {
-        let (guest_end, end) = kernel_pair(description.kind, nonblocking)?;
+        let (guest_end, end) = self.new_pair(description.kind, nonblocking)?;
         let (state, interest) = if description.kind == Kind::Datagram {
             socket::setsockopt(&end, sockopt::ReceiveTimestamp, &true)?;
             (State::Datagram(Box::default()), Interest::Input)

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use nix::Result;
 use nix::errno::Errno;
 
-use super::socket::{Description, Kind, Peer, Socket, SocketId, State, kernel_pair};
+use super::socket::{Description, Kind, Peer, Socket, SocketId, State};
 use super::{Progress, Request, Stack};
 use crate::address::{Address, Family, SocketFile};
 use crate::protocol::ToGateway;
@@ -55,7 +55,7 @@ impl Stack {
         if description.family != Family::Unix {
             return Err(Errno::EOPNOTSUPP);
         }
-        let ends: [OwnedFd; 2] = kernel_pair(description.kind, nonblocking)?.into();
+        let ends: [OwnedFd; 2] = self.new_pair(description.kind, nonblocking)?.into();
         for end in &ends {
             let id = self.register(end)?;
             let mut socket = Socket::new(description, State::Paired, None);

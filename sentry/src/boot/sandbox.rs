@@ -149,8 +149,13 @@ impl Sandbox {
         let reporter = Reporter { vfs, audit, commands, limiter, abort };
         let reporter = spawn("reporter", move || reporter.run(events))?;
 
-        let hooks =
-            TracerHooks { services, housekeeping, strace: self.config.strace, reporter: sender };
+        let hooks = TracerHooks {
+            tracer: &self.platform.tracer,
+            services,
+            housekeeping,
+            strace: self.config.strace,
+            reporter: sender,
+        };
         Tracer::new(&self.platform.listener, &self.platform.tracer, &hooks, &hooks, init).run();
         drop(hooks);
         _ = reporter.join();

@@ -9,15 +9,16 @@ use super::{restarts, socket_errors};
 use crate::abi::{Exit, Syscall};
 use crate::arch::{Registers, Rollback};
 use crate::exec::PendingExec;
-use crate::fd::copy_up;
+use crate::fd::{copy_up, limit};
 use crate::host::{Wakeup, read_host_file};
-use crate::platform::{CallHooks, Lifecycle, Repair};
+use crate::platform::{CallHooks, Entry, Lifecycle, Repair, TracerHandle};
 use crate::protocol::{Limit, Strace};
 use crate::syscalls::Services;
 use crate::task::{Fields, Image, Role, Task, TaskStat};
 
 pub struct TracerHooks {
     pub services: &'static Services,
+    pub tracer: &'static TracerHandle<Task>,
     pub housekeeping: &'static Wakeup,
     pub strace: Strace,
     pub reporter: mpsc::Sender<TracerEvent>,
@@ -35,12 +36,14 @@ impl Lifecycle<Task> for TracerHooks {
         let child = child.map(|(tid, flags)| {
             let child = parent.child(tid, flags, commands.role_of_child(parent.process.role));
             copy_up::inherit(&parent.process, &child);
+            limit::inherit(&parent.process, &child);
             answers.born(&child);
             if child.is_leader() {
                 patcher.inherit(&parent.process, &child.process);
             }
             audit.born(&parent.process, &child);
             tasks.insert(child.clone());
+            socket_errors::inherit(&parent.process, &child);
             commands.born(&child);
             child
         });
@@ -87,6 +90,7 @@ impl Lifecycle<Task> for TracerHooks {
         pending.started(task, call_site, stack);
         self.services.patcher.executed(&task.process);
         self.services.answers.admit(task);
+        socket_errors::executed(task, self.tracer);
         true
     }
 
@@ -130,11 +134,11 @@ impl CallHooks<Task> for TracerHooks {
     }
 
     fn is_watched(&self, task: &Task) -> bool {
-        socket_errors::is_watched(task, self.services.network)
+        socket_errors::is_watched(task, self.services.network, self.tracer)
     }
 
-    fn must_not_sleep(&self, task: &Task, call: Syscall) -> bool {
-        socket_errors::concerns(task, self.services.network, call)
+    fn entering(&self, task: &Task, call: Syscall) -> Entry {
+        socket_errors::enter(task, self.services.network, call)
     }
 
     fn roll_back(&self, task: &Task, registers: Registers) -> Option<Rollback> {

@@ -10,9 +10,9 @@ use parking_lot::{Mutex, MutexGuard};
 use vfs::Node;
 
 use super::files::Files;
-use super::migration::{HostFile, Migration, Step};
+use super::migration::{HostFile, Migration, Step, give_up};
 use super::scan::Threads;
-use crate::host::{id_of, send_signal};
+use crate::host::id_of;
 use crate::task::{PendingCall, Process, Task};
 
 /// The most copied-up files of which a descriptor may still come out of a socket.
@@ -161,11 +161,7 @@ pub fn refresh(files: &Files, call: &PendingCall) {
             Ok(Step::Run(injected)) => return task.set_refresh_call(injected),
             Ok(Step::Wait) => return,
             Ok(Step::Done) => {}
-            Err(errno) => {
-                // It would go on with data that is no longer the file's.
-                tracing::warn!(%errno, pid = %task.tid, "killed a process that could not follow a file into the overlay");
-                _ = task.while_alive(|tid| send_signal(tid, libc::SIGKILL));
-            }
+            Err(errno) => give_up(task, errno),
         }
         pending_of(&task.process).migrations.retain(|known| !Arc::ptr_eq(known, &migration));
     }

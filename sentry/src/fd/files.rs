@@ -10,11 +10,12 @@ use nix::fcntl::{OFlag, readlink};
 use nix::unistd::{Pid, getpid};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use rustc_hash::FxHashSet;
-use vfs::{FileId, Node, Stat, Vfs};
+use vfs::{FileId, Node, Opened, Stat, Vfs};
 
 use super::descriptor::{Descriptor, OpenFile};
 use super::directories::{Directories, Directory, RemovedDirectory};
 use super::external::{ExternalFile, ExternalFiles};
+use super::link_names::LinkNames;
 use super::orphans::Orphans;
 use super::scan::Scanner;
 use super::synthetic::{Body, Synthetic};
@@ -44,6 +45,7 @@ pub struct Files {
     pub(super) housekeeping: &'static Wakeup,
     pub(super) table: Table,
     pub directories: Directories,
+    pub link_names: LinkNames,
     pub(super) scanner: Scanner,
     pub(super) orphans: Orphans,
     /// The state of [`super::copy_up`], which is built on this module.
@@ -94,6 +96,7 @@ impl Files {
             external: ExternalFiles::new(parts.stub),
             sweeping: Mutex::new(()),
             directories: Directories::new(parts.removed, answers),
+            link_names: LinkNames::default(),
             scanner: Scanner::new(tasks, platform),
             orphans: Orphans::default(),
             locals: Locals::default(),
@@ -266,5 +269,12 @@ impl Files {
                 self.table.remove_if(id, || tags::are_all_closed(probe));
             }
         }
+        self.link_names.retain(|id, tag, node| {
+            let is_open = |tag| {
+                let probe = self.vfs.open_content(node, OFlag::O_RDONLY);
+                matches!(probe, Ok(Opened::File { fd, .. }) if tags::is_open(&fd, tag))
+            };
+            self.table.get(id).is_some() && tag.is_none_or(is_open)
+        });
     }
 }

@@ -21,18 +21,19 @@ use zerocopy::IntoBytes;
 
 use super::descriptor::OpenFile;
 use super::files::Files;
+use super::limit::Lifted;
 use super::table::Reservation;
 use super::{scan, tags};
 use crate::abi::Fd;
 use crate::abi::numbers::register;
 use crate::arch::PAGE_SIZE;
-use crate::host::{self, exchange_limit, id_of, open_host_file, rights, send_signal, stat_file};
+use crate::host::{self, id_of, open_host_file, rights, send_signal, stat_file};
 use crate::task::{InjectedCall, Mapping, Outcome, PendingCall, Task, mappings};
 
 /// How far past the file's end the marks start: where no reader is, and any filesystem can seek.
 const MARKS_PAST_END: u64 = 0x5ead_0001;
 /// Each takes two of the 65,530 mappings that a process may have.
-const MAX_STRETCHES: usize = 4096;
+const MAX_STRETCHES: usize = 32_765;
 
 /// The host's file that a node was copied from.
 pub struct HostFile {
@@ -81,8 +82,8 @@ impl HostFile {
     fn mappings_to_move(
         &self,
         smaps: &[u8],
-        unwritten: impl Fn(Range<u64>) -> Vec<Range<u64>>,
-    ) -> Vec<[u64; 6]> {
+        unwritten: impl Fn(Range<u64>) -> Result<Vec<Range<u64>>>,
+    ) -> Result<Vec<[u64; 6]>> {
         let mut found: Vec<(Mapping, bool)> = Vec::new();
         let mut is_in_file = false;
         for line in smaps.split(|&byte| byte == b'\n') {
@@ -96,27 +97,25 @@ impl HostFile {
                 *has_own_pages |= !line.ends_with(b" 0 kB");
             }
         }
-        let is_shared = |mapping: &Mapping| mapping.rights.ends_with('s');
-        let is_program = found.iter().any(|(mapping, _)| mapping.rights.contains('x'));
-        found.retain(|(mapping, _)| is_shared(mapping) || !is_program);
-        let arguments = |(mapping, has_own_pages): &(Mapping, bool)| {
+        let mut arguments = Vec::new();
+        for (mapping, has_own_pages) in found {
             let rights = [('r', libc::PROT_READ), ('w', libc::PROT_WRITE), ('x', libc::PROT_EXEC)];
             let granted = rights.iter().filter(|(letter, _)| mapping.rights.contains(*letter));
             let protection = register(granted.map(|(_, bit)| bit).sum());
-            let sharing = if is_shared(mapping) { libc::MAP_SHARED } else { libc::MAP_PRIVATE };
+            let is_shared = mapping.rights.ends_with('s');
+            let sharing = if is_shared { libc::MAP_SHARED } else { libc::MAP_PRIVATE };
             let flags = register(sharing | libc::MAP_FIXED);
             let whole = mapping.start..mapping.end;
-            let (base, offset) = (mapping.start, mapping.offset);
-            let stretches = if *has_own_pages { unwritten(whole) } else { vec![whole] };
-            stretches.into_iter().map(move |Range { start, end }| {
-                [start, end - start, protection, flags, 0, offset + (start - base)]
-            })
-        };
-        found.iter().flat_map(arguments).collect()
+            let stretches = if has_own_pages { unwritten(whole)? } else { vec![whole] };
+            arguments.extend(stretches.into_iter().map(|Range { start, end }| {
+                [start, end - start, protection, flags, 0, mapping.offset + (start - mapping.start)]
+            }));
+        }
+        Ok(arguments)
     }
 }
 
-/// The first stretches of `range` in which the task has written no page.
+/// The stretches of `range` in which the task has written no page.
 fn unwritten(task: &Task, range: Range<u64>) -> Result<Vec<Range<u64>>> {
     const PAGE: u64 = PAGE_SIZE as u64;
     let [present, swapped, of_file] = [63, 62, 61].map(|bit| 1 << bit);
@@ -130,7 +129,7 @@ fn unwritten(task: &Task, range: Range<u64>) -> Result<Vec<Range<u64>>> {
             match stretches.last_mut() {
                 _ if entry & (present | swapped) != 0 && entry & of_file == 0 => {}
                 Some(last) if last.end == page => last.end += PAGE,
-                _ if is_full => return Ok(stretches),
+                _ if is_full => return Err(Errno::ENOMEM),
                 _ => stretches.push(page..page + PAGE),
             }
         }
@@ -138,13 +137,9 @@ fn unwritten(task: &Task, range: Range<u64>) -> Result<Vec<Range<u64>>> {
     Ok(stretches)
 }
 
-/// Runs `add` with the task's soft limit on descriptors at its hard one.
-fn at_hard_limit<T>(task: &Task, add: impl FnOnce() -> Result<T>) -> Result<T> {
-    let exchange = |new| task.while_alive(|tid| exchange_limit(tid, libc::RLIMIT_NOFILE, new));
-    let [soft, hard] = exchange(None)?;
-    exchange(Some([hard, hard]))?;
-    let added = add();
-    exchange(Some([soft, hard])).and(added)
+/// Gives the task a descriptor, beyond its own limit if need be.
+fn beyond_limit<T>(task: &Arc<Task>, add: impl Fn() -> Result<T>) -> Result<T> {
+    add().or_else(|_| Lifted::new(task).and_then(|_lifted| add()))
 }
 
 pub struct Migration {
@@ -205,7 +200,7 @@ impl Migration {
             {
                 let set =
                     || call.set_descriptor(fd, file.as_fd(), flags.contains(OFlag::O_CLOEXEC));
-                set().or_else(|_| at_hard_limit(call.task, set))?;
+                beyond_limit(call.task, set)?;
                 continue;
             }
             let marker = state.marker.as_ref().and_then(|(marker, _)| marker.upgrade());
@@ -230,14 +225,14 @@ impl Migration {
         if !self.old.is_mapped_by(call.task) {
             return Ok(Step::Done);
         }
-        let unwritten = |range| unwritten(call.task, range).unwrap_or_default();
-        let mappings = self.old.mappings_to_move(&call.task.read_proc("smaps")?, unwritten);
+        let unwritten = |range| unwritten(call.task, range);
+        let mappings = self.old.mappings_to_move(&call.task.read_proc("smaps")?, unwritten)?;
         if mappings.is_empty() {
             return Ok(Step::Done);
         }
         let (file, _reserved) = self.open_copy(files, OFlag::O_RDONLY)?;
         let add = || call.add_descriptor(&file, true);
-        Ok(Step::Run(map_again(add().or_else(|_| at_hard_limit(call.task, add))?, mappings)))
+        Ok(Step::Run(map_again(beyond_limit(call.task, add)?, mappings)))
     }
 
     fn open_copy(&self, files: &Files, flags: OFlag) -> Result<(OwnedFd, Reservation)> {
@@ -249,6 +244,12 @@ impl Migration {
     }
 }
 
+/// Kills a process that would go on with data that is no longer the file's.
+pub fn give_up(task: &Task, errno: Errno) {
+    tracing::warn!(%errno, pid = %task.tid, "killed a process that could not follow a file into the overlay");
+    _ = task.while_alive(|tid| send_signal(tid, libc::SIGKILL));
+}
+
 /// Maps `fd` over each of the mappings, and closes it.
 fn map_again(fd: Fd, mut mappings: Vec<[u64; 6]>) -> InjectedCall {
     let Some(mut args) = mappings.pop() else {
@@ -256,9 +257,8 @@ fn map_again(fd: Fd, mut mappings: Vec<[u64; 6]>) -> InjectedCall {
     };
     args[4] = register(fd.0);
     InjectedCall::new(Sysno::mmap, args).then(move |task, mapped| {
-        if mapped.is_err() {
-            // The old mapping is stale, or gone.
-            _ = task.while_alive(|tid| send_signal(tid, libc::SIGKILL));
+        if let Err(errno) = mapped {
+            give_up(task, errno);
         }
         Outcome::Inject(map_again(fd, mappings))
     })
@@ -276,13 +276,14 @@ mod tests {
         };
         let other = "f0000-f1000 rw-p 00000000 08:01 8    /g\nAnonymous:   4 kB\n";
         let smaps: String = (1..).zip(mappings).map(entry).chain([other.into()]).collect();
-        let last_page = |whole: Range<u64>| Vec::from_iter(Some(whole.end - 4096..whole.end));
-        old.mappings_to_move(smaps.as_bytes(), last_page).iter().map(|args| args[0] >> 12).collect()
+        let last_page = |whole: Range<u64>| Ok(Vec::from_iter(Some(whole.end - 4096..whole.end)));
+        let moved = old.mappings_to_move(smaps.as_bytes(), last_page).unwrap();
+        moved.iter().map(|args| args[0] >> 12).collect()
     }
 
     #[test]
-    fn a_private_mapping_moves_where_it_is_unwritten_unless_it_is_part_of_a_program() {
+    fn a_private_mapping_moves_where_it_is_unwritten() {
         assert_eq!(moved(&[("r--s", 0), ("rw-p", 40), ("r--p", 0)]), [1, 0xfe, 3]);
-        assert_eq!(moved(&[("r--p", 0), ("r-xp", 0), ("r--s", 0)]), [3]);
+        assert_eq!(moved(&[("r--p", 0), ("r-xp", 0), ("r--s", 0)]), [1, 2, 3]);
     }
 }

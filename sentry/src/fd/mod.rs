@@ -11,6 +11,8 @@ mod directories;
 mod external;
 mod fifo;
 mod files;
+pub mod limit;
+mod link_names;
 mod lock_ranges;
 mod locks;
 mod migration;

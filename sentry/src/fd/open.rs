@@ -56,6 +56,9 @@ fn file(
         // Without a tag, its locks go by process.
         _ = tags::mark(&file, flags);
         copy_up::follow(files, call, &node);
+    } else if node.has_frozen_copy(id) {
+        // All names of a frozen file have one real path, so only this tells their opens apart.
+        _ = tags::mark(&file, flags);
     }
     if files.vfs.wants_spares() {
         files.housekeeping.wake();

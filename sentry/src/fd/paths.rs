@@ -74,7 +74,7 @@ impl Files {
         let node = self.lookup(call.task, &call.caller(), dir, path.clone(), flags)?;
         let dentry = match self.location(call.task, dir, path, Resolve::empty()) {
             Ok(location) => self.vfs.dentry(&call.caller(), &location.at(), node),
-            Err(_) => node.into(),
+            Err(_) => self.link_names.dentry(call.task, dir, node),
         };
         // A program that runs itself again through that link keeps its name.
         Ok(match &call.task.process.image().program {

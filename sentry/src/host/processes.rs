@@ -7,6 +7,7 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use nix::sys::time::TimeSpec;
+use nix::time::ClockId;
 use nix::unistd::Pid;
 
 fn done(result: libc::c_long) -> Result<()> {
@@ -58,6 +59,11 @@ pub fn await_signal(signals: &SigSet, timeout: Option<Duration>) -> Option<Pid> 
         let signal = libc::sigtimedwait(signals.as_ref(), &raw mut info, timeout);
         (signal > 0).then(|| Pid::from_raw(info.si_pid()))
     }
+}
+
+/// This thread's time on the processor, which unlike the time that passes others cannot stretch.
+pub fn thread_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
 }
 
 /// `kill`, with any signal number.

@@ -12,7 +12,7 @@ mod waiters;
 use parking_lot::Mutex;
 
 pub use messages::{MAX_CAPACITY, MAX_MESSAGE, Message, MessageQueue};
-pub use posix_queues::{Notice, PosixQueue, QueueSize};
+pub use posix_queues::{Notice, PosixQueue, QueueSize, QueueState, Subscriber};
 pub use segments::{Segment, Segments};
 pub use semaphores::{MAX_VALUE, Operation, SemaphoreSet, Semaphores};
 pub use table::{Permissions, READ, WRITE};

@@ -18,6 +18,7 @@ use vfs::FileId;
 
 use super::table::{Permissions, READ, WRITE};
 use super::waiters::Waiters;
+use crate::abi::Fd;
 use crate::host::{self, rights};
 use crate::task::{Identity, Process};
 
@@ -51,6 +52,13 @@ pub enum Notice {
     Cookie(netstack::SocketId, [u8; 32]),
 }
 
+pub struct Subscriber {
+    pub process: Arc<Process>,
+    pub notice: Notice,
+    /// Its descriptors of the queue. Closing any of them ends the subscription.
+    pub descriptors: Vec<Fd>,
+}
+
 pub struct PosixQueue {
     pub id: FileId,
     pub size: QueueSize,
@@ -66,7 +74,7 @@ pub struct QueueState {
     /// By priority, and then by age.
     messages: BTreeMap<(Reverse<u32>, u64), Vec<u8>>,
     sent: u64,
-    pub subscriber: Option<(Arc<Process>, Notice)>,
+    pub subscriber: Option<Subscriber>,
 }
 
 impl QueueState {

@@ -2,7 +2,7 @@
 //! counts; one that is only mapped is found through the mappings.
 //!
 //! Growing past the limit kills every process. From then on nothing can be added until files are
-//! removed, so later commands cannot each take a little more.
+//! removed or truncated, so later commands cannot each take a little more.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -47,7 +47,7 @@ impl Disk {
     pub fn new(files: &'static Files, tasks: &'static Tasks, store: PathBuf, limit: u64) -> Self {
         let mut disk = Self { files, tasks, store, limit, used: 0, free: 0, pace: Pace::default() };
         disk.count();
-        files.vfs().set_full(disk.is_full());
+        files.vfs().set_excess(disk.used.saturating_sub(limit));
         disk
     }
 
@@ -65,13 +65,14 @@ impl Disk {
         self.is_exceeded()
     }
 
-    /// Whether it has grown past the limit. A full overlay grows only by its record of removals.
+    /// Whether it has grown past the limit. A full overlay may still record removals.
     pub fn is_exceeded(&mut self) -> bool {
         if self.is_full() {
-            return false;
+            return self.files.vfs().has_grown_while_full() && !self.has_room_now();
         }
         let may_have_grown_by = self.free.saturating_sub(self.free_space());
-        if self.pace.is_due() || self.used + may_have_grown_by > self.limit {
+        let headroom = self.limit - self.used;
+        if self.pace.is_due(headroom) || may_have_grown_by > headroom {
             self.count();
         }
         self.is_full() && !self.has_room_now()
@@ -82,7 +83,7 @@ impl Disk {
         self.files.sweep();
         _ = self.files.vfs().flush();
         self.count();
-        self.files.vfs().set_full(self.is_full());
+        self.files.vfs().set_excess(self.used.saturating_sub(self.limit));
     }
 
     fn count(&mut self) {

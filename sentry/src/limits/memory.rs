@@ -135,10 +135,10 @@ impl<'a> MemoryWatch<'a> {
         self.rise.update(anonymous + shared);
         self.shared_rise.update(shared);
         let headroom = self.limit.saturating_sub(self.used);
-        if self.shared_rise.sum > headroom || self.files_pace.is_due() {
+        if self.shared_rise.sum > headroom || self.files_pace.is_due(headroom) {
             self.find_memory_files();
         }
-        if self.rise.sum <= headroom && !self.rough_pace.is_due() {
+        if self.rise.sum <= headroom && !self.rough_pace.is_due(headroom) {
             return false;
         }
         let before = self.used;
@@ -151,7 +151,7 @@ impl<'a> MemoryWatch<'a> {
         self.used = rough.saturating_sub(self.overcount);
         if self.used > self.limit {
             self.pause_and_kill(before_kill);
-        } else if rough > self.limit && self.exact_pace.is_due() {
+        } else if rough > self.limit && self.exact_pace.is_due(0) {
             self.measure_exactly();
         }
         self.used > before

@@ -2,30 +2,31 @@
 
 use std::time::{Duration, Instant};
 
-use nix::time::ClockId;
+use crate::host::thread_time;
 
 /// A measurement takes at most one part in this many.
 const SHARE: u32 = 10;
+/// More bytes than a guest takes up in a millisecond.
+const FASTEST_GROWTH: u64 = 16 << 20;
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Pace {
-    next: Option<Instant>,
-}
-
-/// Time on the processor, which unlike the time that passes a busy guest cannot stretch.
-fn thread_time() -> Duration {
-    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
+    /// When the last measurement began, and how long it makes the next one wait.
+    last: Option<(Instant, Duration)>,
 }
 
 impl Pace {
-    pub fn is_due(&self) -> bool {
-        self.next.is_none_or(|next| Instant::now() >= next)
+    /// With `headroom` bytes left below the limit, none is due before the guest can have used them.
+    pub fn is_due(&self, headroom: u64) -> bool {
+        let safe_for = LONGEST_WAIT.min(Duration::from_millis(headroom / FASTEST_GROWTH));
+        self.last.is_none_or(|(started, wait)| started.elapsed() >= wait.max(safe_for))
     }
 
     pub fn run<T>(&mut self, measure: impl FnOnce() -> T) -> T {
         let (started, before) = (Instant::now(), thread_time());
         let result = measure();
-        self.next = Some(started + thread_time().saturating_sub(before) * SHARE);
+        self.last = Some((started, thread_time().saturating_sub(before) * SHARE));
         result
     }
 }

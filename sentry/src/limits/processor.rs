@@ -52,7 +52,7 @@ impl Throttle {
     /// Pauses the busy tasks if the guest is ahead. One that starts to run meanwhile is paused at
     /// the next sample.
     pub fn hold_back(&mut self, tasks: &Tasks, platform: &Platform) {
-        if self.pace.is_due() {
+        if self.pace.is_due(0) {
             let mut pace = Pace::default();
             pace.run(|| self.sample(tasks, platform));
             self.pace = pace;

@@ -22,7 +22,7 @@ pub(super) enum Request<T> {
     Inject(Arc<T>, Notification, Injection<T>),
     Wake(Pid),
     Interrupt(Vec<Pid>, mpsc::Sender<()>),
-    InterruptSoon(Vec<Pid>),
+    InterruptAt(Vec<Pid>, Instant),
     Pause(Vec<Pid>, Instant),
     Hold(Vec<Pid>),
     Release(Vec<Pid>),
@@ -78,9 +78,9 @@ impl<T: Thread> TracerHandle<T> {
         _ = wait.recv();
     }
 
-    /// Has those of these tasks stop once that are still traced. It does not wait.
-    pub fn interrupt_soon(&self, tids: Vec<Pid>) {
-        self.send(Request::InterruptSoon(tids));
+    /// Has those of these tasks stop once, at `time`, that are still traced. It does not wait.
+    pub fn interrupt_at(&self, tids: Vec<Pid>, time: Instant) {
+        self.send(Request::InterruptAt(tids, time));
     }
 
     /// Has these tasks stop, and stay stopped until `deadline`. All others run on.

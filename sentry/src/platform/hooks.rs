@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use nix::errno::Errno;
 use nix::unistd::Pid;
 
 use super::injection::InjectedCall;
@@ -65,12 +66,22 @@ pub trait CallHooks<T> {
     ) -> Option<Repair<T>>;
     /// Whether the task is to stop at each of its own calls, and be repaired after each.
     fn is_watched(&self, task: &T) -> bool;
-    /// Whether a watched task's `call` is to return at once, since a repair has its result.
-    fn must_not_sleep(&self, task: &T, call: Syscall) -> bool;
+    /// A watched task is entering `call`.
+    fn entering(&self, task: &T, call: Syscall) -> Entry;
     /// The task has stopped for a signal. If that is inside the shortcut, what takes it out.
     fn roll_back(&self, task: &T, registers: Registers) -> Option<Rollback>;
     /// The task is about to take `signal`.
     fn delivering(&self, task: &T, signal: i32);
+}
+
+/// What becomes of a call that a watched task is entering.
+#[derive(Clone, Copy)]
+pub enum Entry {
+    Run,
+    /// It returns at once, since a repair has its result.
+    RunWithoutSleeping,
+    /// It does not run.
+    Fail(Errno),
 }
 
 /// How to undo what being traced did to a call.

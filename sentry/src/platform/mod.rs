@@ -12,7 +12,7 @@ mod tracee;
 mod tracer;
 
 pub use handle::TracerHandle;
-pub use hooks::{CallHooks, Lifecycle, Repair, Thread};
+pub use hooks::{CallHooks, Entry, Lifecycle, Repair, Thread};
 pub use injection::{InjectedCall, Outcome};
 pub use listener::{Listener, Notification};
 pub use tracer::Tracer;

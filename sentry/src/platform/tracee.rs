@@ -12,7 +12,7 @@ use std::time::Instant;
 use nix::Result;
 use syscalls::Sysno;
 
-use super::hooks::{CallHooks, Repair, Thread};
+use super::hooks::{CallHooks, Entry, Repair, Thread};
 use super::injection::{InjectedCall, Injection, Outcome};
 use crate::abi::{ERESTARTNOINTR, ERESTARTSYS, Syscall, asks_for_restart, decode, encode};
 use crate::arch::{Registers, VectorRegisters};
@@ -209,7 +209,7 @@ impl<'a, T: Thread> Tracee<'a, T> {
                 self.state = State::Injected(injected);
             }
             State::Injected(injected) => self.finish(&stopped, *injected),
-            State::Own if self.enters_ordinary_call(&stopped) => {}
+            State::Own if self.enter(&stopped) => {}
             // This stop took the place of the interrupt that an injection or a repair starts at.
             waiting => {
                 self.state = waiting;
@@ -219,9 +219,24 @@ impl<'a, T: Thread> Tracee<'a, T> {
         self.resume(stopped, 0);
     }
 
-    fn enters_ordinary_call(&self, stopped: &impl StoppedTask) -> bool {
-        let call = stopped.registers().ok().and_then(|own| own.entered_syscall());
-        call.is_some_and(|call| !self.hooks.must_not_sleep(&self.task, call))
+    /// Returns whether the task is entering a call of its own that needs no interrupt.
+    fn enter(&mut self, stopped: &impl StoppedTask) -> bool {
+        let Ok(own) = stopped.registers() else { return false };
+        match own.entered_syscall().map(|call| self.hooks.entering(&self.task, call)) {
+            None | Some(Entry::RunWithoutSleeping) => false,
+            Some(Entry::Run) => true,
+            Some(Entry::Fail(errno)) => {
+                // A call that is skipped would still reach the filter, so a harmless one runs.
+                let call = InjectedCall::new(Sysno::getpid, [])
+                    .then(move |_, _| Outcome::Return(Err(errno)));
+                stopped.set_registers(&own.entering_instead(call.syscall.number));
+                self.task.set_injected(true);
+                let site = own.call_site();
+                let injected = Injected { saved: own, mask: None, call, site, is_entered: true };
+                self.state = State::Injected(Box::new(injected));
+                true
+            }
+        }
     }
 
     /// An exec has replaced the registers, so only the signal mask is put back.

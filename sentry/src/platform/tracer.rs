@@ -33,6 +33,7 @@ enum Timer {
     EndPause,
     CheckOrphan,
     EndRendezvous,
+    Interrupt,
 }
 
 pub struct Tracer<'a, T> {
@@ -76,7 +77,9 @@ impl<'a, T: Thread> Tracer<'a, T> {
                         tids.into_iter().for_each(ptrace::interrupt);
                         _ = done.send(());
                     }
-                    Request::InterruptSoon(tids) => tids.into_iter().for_each(ptrace::interrupt),
+                    Request::InterruptAt(tids, at) => {
+                        self.timers.extend(tids.into_iter().map(|tid| (at, tid, Timer::Interrupt)));
+                    }
                     Request::Pause(tids, deadline) => {
                         tids.into_iter().for_each(|tid| self.pause(tid, deadline));
                     }
@@ -212,6 +215,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
                 (Timer::EndRendezvous, _) if self.rendezvous.iter().any(|it| it.leader == tid) => {
                     self.disperse(tid);
                 }
+                (Timer::Interrupt, Some(_)) => ptrace::interrupt(tid),
                 (Timer::CheckOrphan, None) if self.held.contains_key(&tid) => {
                     if self.lifecycle.is_orphan(tid) {
                         kill(tid);

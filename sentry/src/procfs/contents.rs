@@ -6,6 +6,7 @@ use zerocopy::IntoBytes;
 
 use super::task_folder::TaskFolder;
 use crate::abi::Address;
+use crate::fd::limit;
 use crate::task::{Identity, Ids, Mapping, Task};
 
 /// Where Linux starts the name in a line of `maps`.
@@ -31,6 +32,20 @@ pub fn status(folder: &TaskFolder) -> Result<Vec<u8>> {
         }
     }
     Ok(text)
+}
+
+/// The kernel's lines, with the limit on descriptors that the guest has set.
+pub fn limits(folder: &TaskFolder) -> Result<Vec<u8>> {
+    const NAME: &str = "Max open files";
+    let real = folder.read("limits")?;
+    let Ok([soft, hard]) = folder.task().and_then(|task| limit::exchange(task, None)) else {
+        return Ok(real);
+    };
+    let own = format!("{NAME:25} {soft:<20} {hard:<20} {:10}\n", "files");
+    let lines = real.split_inclusive(|&byte| byte == b'\n');
+    let lines =
+        lines.map(|line| if line.starts_with(NAME.as_bytes()) { own.as_bytes() } else { line });
+    Ok(lines.flatten().copied().collect())
 }
 
 /// Init's parent is the sentry, which the guest cannot see.

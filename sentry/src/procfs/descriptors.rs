@@ -48,7 +48,8 @@ fn link(folder: TaskFolder, fd: Fd, path: Vec<u8>) -> Synthetic {
     let mode = if readable { 0o500 } else { 0 } | if writable { 0o300 } else { 0 };
     let target = move |caller: &Caller| {
         let descriptor = identify(&folder, fd)?;
-        files.node(folder.task_for(caller)?, &descriptor).map(Into::into)
+        let task = folder.task_for(caller)?;
+        Ok(files.link_names.dentry(task, fd, files.node(task, &descriptor)?))
     };
     let mut link = Synthetic::generated(path, mode, Body::MagicLink(vfs, Box::new(target)));
     link.stat.size = 64;

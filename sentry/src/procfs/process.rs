@@ -40,7 +40,7 @@ const ENTRIES: &[(&str, bool, Content)] = &[
     ("fdinfo", PRIVATE, Content::Folder(|folder, path| Synthetic::folder(path, Descriptors::info(folder)))),
     ("gid_map", PUBLIC, Content::Text(contents::identity_map)),
     ("io", PRIVATE, Content::Real),
-    ("limits", PUBLIC, Content::Real),
+    ("limits", PUBLIC, Content::Text(|folder, _| contents::limits(folder))),
     ("maps", PRIVATE, Content::Text(|folder, _| contents::maps(folder, "maps"))),
     ("mountinfo", PUBLIC, Content::Text(|folder, caller| Ok(mounts::mountinfo(folder.sources.vfs, caller)))),
     ("mounts", PUBLIC, Content::Text(|_, _| Ok(mounts::mounts()))),

@@ -2,12 +2,14 @@
 
 use nix::Result;
 use nix::errno::Errno;
+use nix::unistd::AccessFlags;
 use vfs::{Kind, Node, SetTime, Time};
 
 use super::call::Call;
 use super::identity::optional_id;
 use crate::abi::{AtFlags, Fd, GuestPath, Mode, Pointer};
 use crate::fd::{Synthetic, copy_up};
+use crate::host::{exchange_limit, send_signal};
 use crate::protocol::FileUse;
 use crate::task::Reply;
 
@@ -146,8 +148,20 @@ fn set_times(
 pub fn truncate(call: &Call, path: GuestPath, size: i64) -> Result<Reply> {
     let size = u64::try_from(size).map_err(|_| Errno::EINVAL)?;
     let node = call.lookup(Fd::CWD, path, AtFlags::empty())?;
+    check_size_limit(call, &node, size)?;
     call.vfs().truncate(&call.caller(), &node, size)?;
     call.audit().used(call, FileUse::Written, &node);
     copy_up::follow(call.files(), call, &node);
     Ok(Reply::OK)
+}
+
+/// As `inode_newsize_ok`, which a file that may not be truncated never reaches.
+fn check_size_limit(call: &Call, node: &Node, size: u64) -> Result<()> {
+    let [limit, _] = call.task.while_alive(|tid| exchange_limit(tid, libc::RLIMIT_FSIZE, None))?;
+    if size > limit && node.kind() == Kind::File && size > call.vfs().stat(node)?.size {
+        call.vfs().access(&call.caller(), node, AccessFlags::W_OK)?;
+        call.task.while_alive(|tid| send_signal(tid, libc::SIGXFSZ))?;
+        return Err(Errno::EFBIG);
+    }
+    Ok(())
 }

@@ -6,6 +6,7 @@ use nix::fcntl::OFlag;
 use vfs::{Follow, Resolve};
 
 use super::call::Call;
+use crate::abi::numbers::low_i32;
 use crate::abi::{Address, Fd, GuestPath, Mode};
 use crate::arch::{O_LARGEFILE, PAGE_SIZE};
 use crate::task::Reply;
@@ -78,5 +79,11 @@ fn open_resolving(
         to.working_folder(call.task);
         call.vfs().publish_again(&to, &call.caller(), &location.at(), follow);
     }
-    call.install(opened?, flags)
+    let opened = opened?;
+    let name = call.vfs().name_of_program(&call.caller(), &location.at(), &opened);
+    let reply = call.install(opened, flags)?;
+    if let (Some(name), Reply::Value(fd)) = (name, &reply) {
+        call.files().link_names.note(call.task, Fd(low_i32(fd.cast_unsigned())), name);
+    }
+    Ok(reply)
 }

@@ -14,7 +14,7 @@ use crate::abi::numbers::{low_i32, register};
 use crate::abi::{Address, Fd, GuestPath, Mode, Pointer};
 use crate::fd::{self, OpenFile};
 use crate::host::{self, rights};
-use crate::ipc::{Notice, PosixQueue, QueueSize, Waiters, Waiting};
+use crate::ipc::{Notice, PosixQueue, QueueSize, QueueState, Subscriber, Waiters, Waiting};
 use crate::task::{InjectedCall, Process, Reply};
 
 const MAX_PRIORITY: u32 = 32767;
@@ -57,7 +57,15 @@ pub fn mq_open(
     let queue =
         call.files().sweeping_on(Errno::EMFILE, || call.files().sweeping_on(Errno::ENOSPC, get))?;
     let file = queue.open(flags)?;
-    call.files().add(call, file, OpenFile::Object(queue), OFlag::O_CLOEXEC).map(Reply::from)
+    // The new descriptor may get the number of one that was closed.
+    end_lapsed_subscription(call, &queue, &mut queue.state.lock());
+    let fd = call.files().add(call, file, OpenFile::Object(queue.clone()), OFlag::O_CLOEXEC)?;
+    if let Some(subscriber) = &mut queue.state.lock().subscriber
+        && Arc::ptr_eq(&subscriber.process, &call.task.process)
+    {
+        subscriber.descriptors.push(fd);
+    }
+    Ok(fd.into())
 }
 
 pub fn mq_unlink(call: &Call, name: GuestPath) -> Result<Reply> {
@@ -118,13 +126,9 @@ pub fn mq_timedsend(
     if !queue.send(&mut state, priority, text) {
         return wait(call, &queue.senders, flags, until);
     }
-    let is_news = state.count() == 1 && queue.receivers.is_empty();
-    let subscriber = state.subscriber.take_if(|_| is_news);
-    drop(state);
-    if let Some((process, notice)) =
-        subscriber.filter(|(process, _)| has_open(call, process, &queue))
-    {
-        tell(call, &process, notice, WOKEN);
+    if state.count() == 1 && queue.receivers.is_empty() {
+        end_lapsed_subscription(call, &queue, &mut state);
+        state.subscriber.take().inspect(|subscriber| tell(call, subscriber, WOKEN));
     }
     Ok(Reply::OK)
 }
@@ -187,15 +191,16 @@ pub fn mq_notify(call: &Call, fd: Fd, event: Pointer<[u64; 2]>) -> Result<Reply>
     let (queue, _) = queue_of(call, fd)?;
     let own = &call.task.process;
     let mut state = queue.state.lock();
-    state.subscriber.take_if(|(process, _)| !has_open(call, process, &queue));
+    end_lapsed_subscription(call, &queue, &mut state);
     match notice {
         Some(_) if state.subscriber.is_some() => return Err(Errno::EBUSY),
-        Some(notice) => state.subscriber = Some((own.clone(), notice)),
+        Some(notice) => {
+            let descriptors = descriptors_of(call, own, &queue);
+            state.subscriber = Some(Subscriber { process: own.clone(), notice, descriptors });
+        }
         None => {
-            let removed = state.subscriber.take_if(|(process, _)| Arc::ptr_eq(process, own));
-            if let Some((_, cookie @ Notice::Cookie(..))) = removed {
-                tell(call, own, cookie, REMOVED);
-            }
+            let removed = state.subscriber.take_if(|it| Arc::ptr_eq(&it.process, own));
+            removed.inspect(|subscriber| tell(call, subscriber, REMOVED));
         }
     }
     Ok(Reply::OK)
@@ -213,16 +218,32 @@ fn read_notice(call: &Call, [value, rest]: [u64; 2]) -> Result<Notice> {
     }
 }
 
-/// Closing a queue ends the process's subscription.
-fn has_open(call: &Call, process: &Arc<Process>, queue: &PosixQueue) -> bool {
+fn descriptors_of(call: &Call, process: &Arc<Process>, queue: &PosixQueue) -> Vec<Fd> {
     let threads = call.services.tasks.threads_of(process.pid);
     let threads = threads.iter().filter(|task| Arc::ptr_eq(&task.process, process));
-    threads.flat_map(|task| fd::read_table(task)).flatten().any(|(_, real)| real.id() == queue.id)
+    // A thread that has exited shows no table.
+    let table = threads.flat_map(|task| fd::read_table(task)).find(|table| !table.is_empty());
+    table
+        .into_iter()
+        .flatten()
+        .filter(|(_, real)| real.id() == queue.id)
+        .map(|(fd, _)| fd)
+        .collect()
 }
 
-fn tell(call: &Call, process: &Process, notice: Notice, why: u8) {
-    match notice {
+/// Does what Linux does when the subscriber closes a descriptor of the queue, if it has.
+fn end_lapsed_subscription(call: &Call, queue: &PosixQueue, state: &mut QueueState) {
+    let lapsed = state.subscriber.take_if(|subscriber| {
+        let open = descriptors_of(call, &subscriber.process, queue);
+        open.is_empty() || subscriber.descriptors.iter().any(|fd| !open.contains(fd))
+    });
+    lapsed.inspect(|subscriber| tell(call, subscriber, REMOVED));
+}
+
+fn tell(call: &Call, Subscriber { process, notice, .. }: &Subscriber, why: u8) {
+    match *notice {
         Notice::Nothing => {}
+        Notice::Signal { .. } if why == REMOVED => {}
         Notice::Signal { signal, value } => {
             let sender = (call.task.process.pid, call.identity.user.real);
             let send = |pid| host::queue_signal(pid, signal, libc::SI_MESGQ, sender, value);

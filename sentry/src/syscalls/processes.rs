@@ -14,6 +14,7 @@ use super::targets::{changeable, target};
 use crate::abi::numbers::register;
 use crate::abi::{Address, Pointer};
 use crate::exec::{self, abi};
+use crate::fd;
 use crate::host;
 use crate::protocol::Refused;
 use crate::task::{Reply, Role, Target, Task, TaskStat};
@@ -79,7 +80,9 @@ pub fn getppid(call: &Call) -> Result<Reply> {
 }
 
 fn exchange_limit(task: &Task, resource: u32, new: Option<[u64; 2]>) -> Result<[u64; 2]> {
-    if resource != libc::RLIMIT_CORE {
+    if resource == libc::RLIMIT_NOFILE {
+        return fd::limit::exchange(task, new);
+    } else if resource != libc::RLIMIT_CORE {
         return task.while_alive(|tid| host::exchange_limit(tid, resource, new));
     }
     let mut recorded = task.process.core_limit.lock();

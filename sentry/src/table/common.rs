@@ -43,23 +43,17 @@ pub(super) fn add(table: &mut Builder) {
     system(table);
 }
 
-/// One of these holds unless the first argument is among [`inotify::NUMBERS`].
-fn not_of_inotify() -> impl Iterator<Item = Test> {
-    let (first, last) = inotify::NUMBERS.into_inner();
-    let bits = (0..u32::BITS).rev().map(|bit| 1 << bit).filter(move |bit| first & bit != 0);
-    bits.map(|bit| Test::clear(0, bit.into())).chain([Test::above(0, last.into())])
-}
-
 fn descriptors(table: &mut Builder) {
     table.because("Moves data through a descriptor, within the rights that it was opened with");
-    table.pass_blocking(&[write, readv, writev, preadv2, pwritev2, sendfile, splice]);
+    table.pass_blocking(&[write, writev, pwritev2, sendfile, splice]);
     table.pass(&[pread64, pwrite64, preadv, pwritev, lseek, copy_file_range]);
 
     table.because("Passes, but on the descriptor numbers that inotify instances are given");
-    let row = table.check(read, inotify::read).blocks();
-    for test in not_of_inotify() {
-        row.pass_when([test]);
-    }
+    table.check(read, inotify::read).pass_unless_on(inotify::NUMBERS, &[]).blocks();
+    table.check(readv, inotify::readv).pass_unless_on(inotify::NUMBERS, &[]).blocks();
+    table.check(preadv2, inotify::preadv2).pass_unless_on(inotify::NUMBERS, &[]).blocks();
+    table.check(dup, inotify::dup).pass_unless_on(inotify::NUMBERS, &[]);
+    table.check(dup3, inotify::dup3).pass_unless_on(inotify::NUMBERS, &[]);
 
     table.because("Needs a descriptor open for writing, which is never one of a host file");
     table.pass(&[ftruncate]);
@@ -70,21 +64,24 @@ fn descriptors(table: &mut Builder) {
         .pass_when([Test::clear(1, libc::FALLOC_FL_KEEP_SIZE.cast_unsigned().into())]);
 
     table.because("Changes only the caller's descriptor table");
-    table.pass(&[close, close_range, dup, dup3, pipe2, signalfd4]);
+    table.pass(&[close, close_range, pipe2, signalfd4]);
 
     table.because("Waits on descriptors that the caller holds");
     table.pass_blocking(&[ppoll, pselect6, epoll_pwait, epoll_pwait2]);
     table.pass(&[epoll_ctl, timerfd_settime, timerfd_gettime]);
 
     table.because("Only requests that are harmless on any descriptor pass; the rest are served");
-    let row = table.check(ioctl, control::ioctl).pass_values(1, control::PASSED_IOCTLS).blocks();
-    for test in not_of_inotify() {
-        row.pass_when([Test::int(1, libc::FIONREAD), test]);
-    }
+    table
+        .check(ioctl, control::ioctl)
+        .pass_values(1, control::PASSED_IOCTLS)
+        .pass_unless_on(inotify::NUMBERS, &[Test::int(1, libc::FIONREAD)])
+        .blocks();
     table
         .check(fcntl, control::fcntl)
         .pass_values(1, control::PASSED_FCNTLS)
         .pass_when([Test::int(1, F_GETSIG), Test::equal(5, MARK)])
+        .pass_unless_on(inotify::NUMBERS, &[Test::int(1, libc::F_DUPFD_CLOEXEC)])
+        .pass_unless_on(inotify::NUMBERS, &[Test::int(1, libc::F_DUPFD)])
         .gaps("No leases and no F_NOTIFY; F_SETOWN_EX cannot name a thread");
 
     table.because("The sentry keeps the locks, so that none can block the host");
@@ -135,7 +132,7 @@ fn paths(table: &mut Builder) {
     table.because("Watches files of the overlay, for the guest's changes and the host's");
     table
         .serve(inotify_init1, inotify::inotify_init1)
-        .gaps("The descriptor is a pipe, with a number from 1,008 up if one can be had");
+        .gaps("The descriptor is a pipe, with a number from 1,008 up");
     table
         .serve(inotify_add_watch, inotify::inotify_add_watch)
         .gaps("The event of a write or a close comes just after that call returns");
@@ -255,10 +252,10 @@ fn tasks(table: &mut Builder) {
     table.serve(times, processes::times).repeatable();
 
     table.because("Names a task, which must be the sandbox's");
-    let row = table.serve(prlimit64, processes::prlimit).gaps("No limit brings core files");
-    for resource in [libc::RLIMIT_STACK, libc::RLIMIT_NOFILE] {
-        row.pass_when([Test::int(0, 0), Test::int(1, resource)]);
-    }
+    table
+        .serve(prlimit64, processes::prlimit)
+        .pass_when([Test::int(0, 0), Test::int(1, libc::RLIMIT_STACK)])
+        .gaps("No limit brings core files");
     table.serve(getpgid, processes::getpgid).repeatable();
     table.serve(getsid, processes::getsid).repeatable();
     table.serve(pidfd_open, processes::pidfd_open);

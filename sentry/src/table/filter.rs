@@ -1,5 +1,7 @@
 //! Compiles the table into the guest's seccomp filter: allow what passes, notify for all else.
 
+use std::cmp::Ordering;
+
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
     SeccompFilter, SeccompRule,
@@ -39,15 +41,14 @@ fn rules(row: &Row) -> Result<Vec<SeccompRule>, BackendError> {
 }
 
 fn condition(test: &Test) -> Result<SeccompCondition, BackendError> {
-    match test.above {
-        true => SeccompCondition::new(
-            test.argument,
-            SeccompCmpArgLen::Qword,
-            SeccompCmpOp::Gt,
-            test.value,
-        ),
-        false => masked_equal(test.argument, test.mask, test.value),
-    }
+    let comparison = match test.order {
+        Ordering::Equal => return masked_equal(test.argument, test.mask, test.value),
+        Ordering::Less => SeccompCmpOp::Lt,
+        Ordering::Greater => SeccompCmpOp::Gt,
+    };
+    let is_wide = test.mask == u64::MAX;
+    let width = if is_wide { SeccompCmpArgLen::Qword } else { SeccompCmpArgLen::Dword };
+    SeccompCondition::new(test.argument, width, comparison, test.value)
 }
 
 pub fn masked_equal(argument: u8, mask: u64, value: u64) -> Result<SeccompCondition, BackendError> {
@@ -83,6 +84,7 @@ pub mod tests {
                 0x05 => next += step.k as usize,
                 0x15 => next += branch(value == step.k),
                 0x25 => next += branch(value > step.k),
+                0x35 => next += branch(value >= step.k),
                 RETURN => return step.k,
                 other => panic!("instruction {other:#x}"),
             }

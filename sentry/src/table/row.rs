@@ -1,5 +1,8 @@
 //! One row of the table, and the builder that rows are written with.
 
+use std::cmp::Ordering;
+use std::ops::RangeInclusive;
+
 use nix::errno::Errno;
 use syscalls::Sysno;
 
@@ -61,20 +64,20 @@ pub(crate) struct Test {
     pub argument: u8,
     pub mask: u64,
     pub value: u64,
-    /// The argument must exceed the value rather than equal it.
-    pub above: bool,
+    /// How the masked argument must compare with the value, both unsigned.
+    pub order: Ordering,
 }
 
 impl Test {
     /// The `int` argument has this value.
     pub(super) fn int(argument: u8, value: impl TryInto<u32>) -> Self {
         let value = value.try_into().unwrap_or_else(|_| panic!("a row tests a negative value"));
-        Self { argument, mask: u32::MAX.into(), value: value.into(), above: false }
+        Self { argument, mask: u32::MAX.into(), value: value.into(), order: Ordering::Equal }
     }
 
     /// All 64 bits of the argument are these.
     pub(super) fn equal(argument: u8, value: u64) -> Self {
-        Self { argument, mask: u64::MAX, value, above: false }
+        Self { argument, mask: u64::MAX, value, order: Ordering::Equal }
     }
 
     /// The pointer argument is null.
@@ -84,17 +87,27 @@ impl Test {
 
     /// None of these bits is set in the argument.
     pub(super) fn clear(argument: u8, mask: u64) -> Self {
-        Self { argument, mask, value: 0, above: false }
+        Self { argument, mask, value: 0, order: Ordering::Equal }
     }
 
     /// The unsigned argument is greater than this.
     pub(super) fn above(argument: u8, value: u64) -> Self {
-        Self { argument, mask: u64::MAX, value, above: true }
+        Self { argument, mask: u64::MAX, value, order: Ordering::Greater }
+    }
+
+    /// One of these sets of tests holds unless the `int` argument is in one of the sorted `ranges`.
+    fn outside(argument: u8, ranges: &[RangeInclusive<u32>]) -> Vec<Vec<Self>> {
+        let bound = |order, value| Self { order, ..Self::int(argument, value) };
+        let mut gaps = vec![Vec::new()];
+        for (index, range) in ranges.iter().enumerate() {
+            gaps[index].push(bound(Ordering::Less, *range.start()));
+            gaps.push(vec![bound(Ordering::Greater, *range.end())]);
+        }
+        gaps
     }
 
     fn holds(&self, args: &[u64; 6]) -> bool {
-        let argument = args[usize::from(self.argument)] & self.mask;
-        if self.above { argument > self.value } else { argument == self.value }
+        (args[usize::from(self.argument)] & self.mask).cmp(&self.value) == self.order
     }
 }
 
@@ -136,6 +149,17 @@ impl Row {
         values: &[T],
     ) -> &mut Self {
         self.passes_when.extend(values.iter().map(|&value| vec![Test::int(argument, value)]));
+        self
+    }
+
+    /// Passes the call when `tests` hold and its descriptor has none of these `numbers`.
+    pub(super) fn pass_unless_on(
+        &mut self,
+        numbers: &[RangeInclusive<u32>],
+        tests: &[Test],
+    ) -> &mut Self {
+        let gaps = Test::outside(0, numbers);
+        self.passes_when.extend(gaps.iter().map(|gap| [tests, gap].concat()));
         self
     }
 

@@ -17,7 +17,7 @@ pub(super) fn add(table: &mut Builder) {
     table.pass_blocking(&[poll, select, epoll_wait]);
 
     table.because_of(dup3);
-    table.pass(&[dup2]);
+    table.check(dup2, inotify::dup3).pass_unless_on(inotify::NUMBERS, &[]);
 
     table.because_of(eventfd2);
     table.serve(eventfd, events::eventfd);

@@ -5,11 +5,12 @@
 //! files is never refused: the host's own size bounds that.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use nix::errno::Errno;
+use parking_lot::Mutex;
 
-use super::node::{Entry, Inode, Name, Place, State};
+use super::node::{Entry, Inode, Name, Place, State, WeakNode};
 use crate::Result;
 
 /// About three million files.
@@ -20,8 +21,10 @@ const OVERHEAD: usize = 64;
 pub(super) struct Budget {
     used: AtomicUsize,
     pub limit: AtomicUsize,
-    /// The store is over its limit on disk space.
-    pub is_full: AtomicBool,
+    /// How many bytes the store is over its limit on disk space.
+    pub excess: AtomicU64,
+    /// The files that were opened for writing all the same, and the space that each took then.
+    pub shrinking: Mutex<Vec<(WeakNode, u64)>>,
 }
 
 pub(super) struct Charge {
@@ -31,11 +34,12 @@ pub(super) struct Charge {
 
 impl Budget {
     pub fn new() -> Arc<Budget> {
-        Arc::new(Budget { used: 0.into(), limit: DEFAULT_LIMIT.into(), is_full: false.into() })
+        let (used, excess, shrinking) = Default::default();
+        Arc::new(Budget { used, limit: DEFAULT_LIMIT.into(), excess, shrinking })
     }
 
     pub fn check_disk(&self) -> Result<()> {
-        if self.is_full.load(Relaxed) { Err(Errno::ENOSPC) } else { Ok(()) }
+        if self.excess.load(Relaxed) > 0 { Err(Errno::ENOSPC) } else { Ok(()) }
     }
 
     pub fn check_room(&self) -> Result<()> {

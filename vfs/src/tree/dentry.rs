@@ -2,7 +2,7 @@
 
 use super::node::Place;
 use super::walk::{Last, Link, Walk};
-use super::{At, Node, Vfs};
+use super::{At, Node, Opened, Vfs};
 use crate::{Caller, Kind, NodePath};
 
 /// A node, and perhaps which of its names is meant.
@@ -42,6 +42,13 @@ impl Vfs {
         Dentry { node, place, is_host_name }
     }
 
+    /// The name by which `at` has just opened an executable file that has several.
+    pub fn name_of_program(&self, caller: &Caller, at: &At, opened: &Opened) -> Option<Dentry> {
+        let (Opened::File { node, .. } | Opened::Handle(node)) = opened else { return None };
+        let is_program = node.kind() == Kind::File && node.read().stat().mode & 0o111 != 0;
+        is_program.then(|| self.dentry(caller, at, node.clone())).filter(Dentry::has_name)
+    }
+
     /// `None` also if it has only one name.
     fn last_place(&self, caller: &Caller, at: &At, node: &Node) -> Option<Place> {
         if node.is_folder() || node.read().stat().nlink < 2 {
@@ -57,7 +64,11 @@ impl Vfs {
                 return (found == *node)
                     .then(|| Place { folder: parent.folder, name: name.into() });
             }
-            let Link::Path(target) = walk.link(&found).ok()? else { return None };
+            let target = match walk.link(&found).ok()? {
+                Link::Path(target) => target,
+                // Its text is the name that the descriptor or the program has.
+                Link::Magic(_) => self.read_link(caller, &found).ok()?,
+            };
             (start, path) = (parent.folder, target);
         }
     }

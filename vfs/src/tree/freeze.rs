@@ -9,11 +9,18 @@ use super::{Node, Vfs};
 use crate::bytes_path::{join, names, split};
 use crate::store::copier::Copier;
 use crate::store::frozen::Group;
-use crate::{Caller, Result};
+use crate::{Caller, FileId, Result};
 
 /// How often the group is gone through while the host keeps changing it. The last pass stands.
 const MOST_PASSES: u32 = 20;
 const PAUSE: Duration = Duration::from_millis(25);
+
+impl Node {
+    /// Whether the real file `id` is its frozen copy in the store.
+    pub fn has_frozen_copy(&self, id: FileId) -> bool {
+        self.read().frozen_copy.as_deref() == Some(&id)
+    }
+}
 
 impl Vfs {
     /// Names the files that are frozen together.

@@ -22,6 +22,7 @@ mod dentry;
 mod edit;
 mod facts;
 mod freeze;
+mod full;
 mod list;
 mod load;
 mod node;
@@ -112,11 +113,6 @@ impl Vfs {
     /// default is 2 GiB.
     pub fn limit_memory(&self, bytes: usize) {
         self.budget.limit.store(bytes, Ordering::Relaxed);
-    }
-
-    /// While the store is full, whatever would add to it fails with ENOSPC.
-    pub fn set_full(&self, is_full: bool) {
-        self.budget.is_full.store(is_full, Ordering::Relaxed);
     }
 
     fn lookup_as_root(&self, path: &[u8], follow: Follow) -> Result<Node> {

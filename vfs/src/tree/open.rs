@@ -203,7 +203,7 @@ impl Vfs {
             Kind::Fifo => Ok(Opened::Fifo(node)),
             Kind::Socket => Err(Errno::ENXIO),
             Kind::File if writes(flags) => {
-                self.budget.check_disk()?;
+                self.admit_writer(&node, flags)?;
                 let keep = if flags.contains(OFlag::O_TRUNC) { 0 } else { u64::MAX };
                 self.prepare_write(caller, &node, keep)?;
                 self.open_stored(node, flags & (STATUS_FLAGS | OFlag::O_TRUNC))

@@ -59,6 +59,12 @@ impl Registers {
         self.syscall().filter(|_| self.result() == -i64::from(libc::ENOSYS))
     }
 
+    /// At such a stop: the same, with another call's number.
+    pub fn entering_instead(mut self, number: i32) -> Self {
+        self.0.orig_rax = register(number);
+        self
+    }
+
     pub fn result(&self) -> i64 {
         self.0.rax.cast_signed()
     }

@@ -79,7 +79,8 @@ fn is_never_interrupted(task: &impl Probe, strace: Strace, call: Syscall) -> boo
     }
     // The last such call could sleep. This may be the next, caught before the sentry received it.
     let on_descriptor = row.is_some_and(|row| row.blocks && row.route() == Route::Checked);
-    let has_data = || call.is(Sysno::read) && task.is_readable(descriptor(call));
+    let has_data =
+        || call.is_among(&[Sysno::read, Sysno::readv]) && task.is_readable(descriptor(call));
     on_descriptor && (task.is_nonblocking(descriptor(call)) || has_data())
 }
 

@@ -77,7 +77,7 @@ struct Fake {
     repair: Cell<Option<Repair<FakeThread>>>,
     delivered: RefCell<Vec<i32>>,
     is_watched: Cell<bool>,
-    must_not_sleep: Cell<bool>,
+    entry: Cell<Entry>,
     rollback: Cell<Option<Rollback>>,
     is_fault: Cell<bool>,
 }
@@ -129,8 +129,8 @@ impl CallHooks<FakeThread> for Fake {
         self.is_watched.get()
     }
 
-    fn must_not_sleep(&self, _: &FakeThread, _: Syscall) -> bool {
-        self.must_not_sleep.get()
+    fn entering(&self, _: &FakeThread, _: Syscall) -> Entry {
+        self.entry.get()
     }
 
     fn roll_back(&self, _: &FakeThread, _: Registers) -> Option<Rollback> {
@@ -157,7 +157,7 @@ impl Fake {
             repair: None.into(),
             delivered: RefCell::default(),
             is_watched: false.into(),
-            must_not_sleep: false.into(),
+            entry: Entry::Run.into(),
             rollback: None.into(),
             is_fault: false.into(),
         }
@@ -355,12 +355,14 @@ fn an_exec_puts_the_signal_mask_back() {
 #[test]
 fn a_watched_call_is_interrupted_at_its_end_and_at_its_start_only_if_it_must_not_sleep() {
     let entering = encode(Err(Errno::ENOSYS));
-    for (result, must_not_sleep, is_interrupted) in
-        [(entering, false, false), (entering, true, true), (0, false, true)]
-    {
+    for (result, entry, is_interrupted) in [
+        (entering, Entry::Run, false),
+        (entering, Entry::RunWithoutSleeping, true),
+        (0, Entry::Run, true),
+    ] {
         let fake = Fake::leaving_with(result);
         fake.is_watched.set(true);
-        fake.must_not_sleep.set(must_not_sleep);
+        fake.entry.set(entry);
         fake.tracee().at_syscall(&fake);
         assert_eq!(fake.is_interrupted.get(), is_interrupted);
         assert_eq!(fake.resumed.get(), Some(Resume::RunToSyscall(0)));

@@ -6,6 +6,7 @@
 
 mod accept;
 mod addresses;
+pub mod holders;
 mod interfaces;
 mod message;
 mod options;

@@ -175,7 +175,7 @@ impl Socket<'_> {
         let header = memory.read(at)?;
         let mut control = header.read_control(memory)?;
         let items = message::items(&mut control)?;
-        let has_rights = self.note_rights(&items);
+        let has_rights = self.note_rights(&items)?;
         if !self.is_routed {
             return Ok(Reply::Continue);
         }
@@ -190,7 +190,7 @@ impl Socket<'_> {
 
     /// Keeps the files behind passed descriptors known while no task holds them. Returns whether
     /// there are any. A guest that changes the list afterwards loses only its own files.
-    fn note_rights(&self, items: &[Item]) -> bool {
+    fn note_rights(&self, items: &[Item]) -> Result<bool> {
         let is_rights =
             |item: &&Item| (item.level, item.kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS);
         let numbers = items
@@ -202,10 +202,14 @@ impl Socket<'_> {
         for &number in numbers {
             has_rights = true;
             if let Ok(descriptor) = self.call.descriptor(Fd(i32::from_ne_bytes(number))) {
+                // It would arrive under a number whose reads the sentry does not answer.
+                if descriptor.object::<vfs::Watcher>().is_some() {
+                    return Err(Errno::EINVAL);
+                }
                 self.call.services.files.note_sent(&descriptor);
             }
         }
-        has_rights
+        Ok(has_rights)
     }
 
     /// Only the task itself can send its descriptors. They come to the stack, which sends them on.

@@ -2,15 +2,17 @@
 
 use std::os::fd::AsFd;
 
-use netstack::{Address as Name, Description, Progress, SocketFile};
+use netstack::{Address as Name, Description, Kind, Progress, SocketFile, SocketId};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use vfs::Resolve;
 
 use super::addresses::file_id;
+use super::holders;
 use super::socket::{OpenFlags, Socket, peer};
 use crate::abi::{Address, Fd, Pointer};
+use crate::host::stat_file;
 use crate::syscalls::call::Call;
 use crate::task::{InjectedCall, Reply};
 
@@ -20,6 +22,10 @@ pub fn socket(call: &Call, domain: i32, kind: i32, protocol: i32) -> Result<Repl
     let flags = OpenFlags::decode(kind & !TYPE_MASK)?;
     let description = Description::new(domain, kind & TYPE_MASK, protocol)?;
     let end = call.services.network.lock()?.open(description, flags.nonblocking)?;
+    if description.kind == Kind::Datagram {
+        let id = SocketId(stat_file(&end)?.ino);
+        holders::add(&call.task.process, id, &*call.services.network.lock()?);
+    }
     call.add_descriptor(end, flags.close_on_exec).map(Reply::from)
 }
 
@@ -50,15 +56,16 @@ pub fn bind(call: &Call, fd: Fd, address: Address, length: i32) -> Result<Reply>
         if socket.stack()?.local_address(socket.id)? != Name::Unnamed {
             return Err(Errno::EINVAL);
         }
-        *file = Some(make_file(call, path)?);
+        *file = Some(make_file(call, fd, path)?);
     }
     socket.stack()?.bind(socket.id, name, call.task.process.pid.as_raw())?;
     Ok(Reply::OK)
 }
 
-fn make_file(call: &Call, path: &[u8]) -> Result<SocketFile> {
+fn make_file(call: &Call, fd: Fd, path: &[u8]) -> Result<SocketFile> {
     let location = call.location_of(Fd::CWD, path.to_vec(), Resolve::empty())?;
-    let mode = 0o777 & !call.task.fs().umask;
+    let own = call.files().stat(call.task, &call.descriptor(fd)?)?;
+    let mode = own.mode & 0o777 & !call.task.fs().umask;
     match call.vfs().mknod(&call.caller(), &location.at(), vfs::Kind::Socket, mode, 0) {
         Err(Errno::EEXIST) => Err(Errno::EADDRINUSE),
         made => file_id(call, &made?),
