@@ -4,8 +4,10 @@
 //! optional, runs natively and makes the host's files; `run` prints what it observes. Cases named
 //! `root-*` need uid 0. `USRUN_CASE=NAME` runs one.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::harness::{Execute, Host, Output, User};
 
@@ -87,6 +89,14 @@ fn prepared(user: User, script: &str) -> Host {
     host
 }
 
+/// What the case prints natively. Linux is asked once for each user.
+fn on_linux(user: User, script: &str) -> String {
+    type Answers = BTreeMap<(User, String), Arc<OnceLock<String>>>;
+    static ANSWERS: Mutex<Answers> = Mutex::new(BTreeMap::new());
+    let answer = ANSWERS.lock().unwrap().entry((user, script.into())).or_default().clone();
+    answer.get_or_init(|| call(prepared(user, script).command("sh"), "run").ok()).clone()
+}
+
 /// Runs the case in a sandbox, which must leave the host as it was.
 fn sandboxed(user: User, script: &str, options: &[&str], without: Option<&str>) -> Output {
     let host = prepared(user, script);
@@ -111,8 +121,7 @@ fn difference(name: &str, expected: &str, got: &Output) -> Option<String> {
 fn compare_all(subject: &str, user: User, options: &[&str], without: Option<&str>) {
     let failures: Vec<_> = chosen(subject)
         .filter_map(|(name, script)| {
-            let native = prepared(user, &script);
-            let expected = call(native.command("sh"), "run").ok();
+            let expected = on_linux(user, &script);
             difference(&name, &expected, &sandboxed(user, &script, options, without))
         })
         .collect();

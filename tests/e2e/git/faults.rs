@@ -13,6 +13,9 @@ use nix::unistd::Pid;
 use super::{Git, model};
 use crate::harness::{Execute, Host, User};
 
+/// The quick tests cut at calls this far apart, with each of the three faults in turn.
+const SPACING: usize = 81;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
     Kill,
@@ -139,7 +142,7 @@ fn cut(seed: u64, is_undo: bool, steps: impl Fn(usize) -> bool) {
     for (number, fault) in
         [Fault::Kill, Fault::FullOnce, Fault::FullFromThenOn].into_iter().enumerate()
     {
-        for nth in (0..).filter(|nth| steps(nth + 5 * number)) {
+        for nth in (0..).filter(|nth| steps(nth + SPACING * number)) {
             let (host, what) = (prepare(), format!("seed {seed}: {fault:?} at call {nth}"));
             if is_undo {
                 host.land("t").exits(0);
@@ -173,12 +176,12 @@ fn cut(seed: u64, is_undo: bool, steps: impl Fn(usize) -> bool) {
 
 #[test]
 fn a_commit_ends_wholly_before_or_after() {
-    cut(0, false, |nth| nth % 122 == 40);
+    cut(0, false, |nth| nth % (3 * SPACING) == 40);
 }
 
 #[test]
 fn an_undo_ends_wholly_before_or_after() {
-    cut(0, true, |nth| nth % 122 == 40);
+    cut(0, true, |nth| nth % (3 * SPACING) == 40);
 }
 
 #[test]

@@ -54,7 +54,7 @@ macro_rules! scenarios {
 const NOBODY: u32 = 65534;
 
 /// Who runs a scenario's commands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum User {
     /// Whoever runs the tests.
     Invoking,
