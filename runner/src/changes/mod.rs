@@ -106,6 +106,14 @@ impl Changes {
         change.git_dir.is_some() || self.store.as_ref().is_some_and(|it| it.reads_hidden(change))
     }
 
+    /// Drops the changes whose text would show what the sandbox cannot read, for one who is not the user.
+    pub fn without_hidden(mut self) -> Self {
+        if let Some(store) = &self.store {
+            self.set.changes.retain(|change| !store.reads_hidden(change));
+        }
+        self
+    }
+
     /// Whether any change lies in the project.
     pub fn touch_project(&self) -> bool {
         self.set.changes.iter().any(|change| change.in_project)

@@ -170,7 +170,8 @@ impl Builder {
         self
     }
 
-    /// Gives commands a symlink to the project at this absolute `path`, unless a file is there.
+    /// Gives commands a symlink to the project at this absolute `path`, unless a file or a folder
+    /// that is not empty is there.
     pub fn link_project(mut self, path: impl Into<String>) -> Self {
         self.project_link = Some(path.into());
         self

@@ -66,9 +66,9 @@ pub fn mount(
     Ok(())
 }
 
-/// Mounts each symlink whose path is free.
+/// Mounts each symlink whose path is free, or an empty folder.
 pub fn mount_links(vfs: &Vfs, links: &'static [(String, String)]) -> Result<()> {
-    let mut free = links.iter().filter(|(path, _)| !vfs.has(path.as_bytes()));
+    let mut free = links.iter().filter(|(path, _)| vfs.is_vacant(path.as_bytes()));
     free.try_for_each(|(path, text)| {
         vfs.mount(path.as_bytes(), Synthetic::link(path.as_str(), text).into_node())
     })

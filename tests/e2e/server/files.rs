@@ -13,6 +13,7 @@ scenarios!(
     commit_fork_and_discard,
     a_commit_stays_in_the_project,
     a_hidden_file_stays_out_of_the_changes,
+    a_redacted_credential_stays_out_of_the_patch,
 );
 
 const TEMPLATE: &str = "defaults.templates.app = 'project'";
@@ -180,5 +181,20 @@ fn a_hidden_file_stays_out_of_the_changes(host: &Host) {
     for form in ["changes.patch", "changes.tar"] {
         let text = ada.ask("GET", form).text();
         assert!(text.contains("own\n") && !text.contains("dummy"), "{text}");
+    }
+}
+
+fn a_redacted_credential_stays_out_of_the_patch(host: &Host) {
+    for name in [".npmrc", "sub/.npmrc"] {
+        host.write(name, "//registry.test/:_authToken=dummy-token\n");
+    }
+    let server = Server::start(host, TEMPLATE);
+    let ada = server.client("ada");
+    ada.post("/v1/sandboxes", json!({ "name": "box", "template": "app" })).is(201);
+    ada.shell("box", "echo a=b >> .npmrc; mv sub/.npmrc moved; echo other > new");
+    for form in ["patch", "tar"] {
+        let text = ada.ask("GET", &format!("changes.{form}")).body;
+        let text = String::from_utf8_lossy(&text);
+        assert!(text.contains("other") && !text.contains("dummy-token"), "{text}");
     }
 }

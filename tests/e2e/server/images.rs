@@ -10,8 +10,11 @@ use crate::harness::image::{LOGIN, Registry, layer, make_layout, tools_layer};
 scenarios!(a_tenant_runs_its_own_private_image, images_count_against_the_quota);
 
 fn a_tenant_runs_its_own_private_image(host: &Host) {
-    let accounts =
-        layer(&[("etc/passwd", 0o644, 0, "app:x:70:70::/app:\n"), ("app/", 0o755, 70, "")]);
+    let accounts = layer(&[
+        ("etc/passwd", 0o644, 0, "app:x:70:70::/app:\n"),
+        ("app/", 0o755, 70, ""),
+        ("workspace/", 0o755, 70, ""),
+    ]);
     let settings = json!({ "Env": ["FLAVOUR=own"], "User": "app", "WorkingDir": "/app" });
     let id = make_layout(host, "../layouts/app", settings, &[tools_layer(host), accounts]);
     let registry = Registry::start(&host.root.join("layouts"), true);

@@ -92,6 +92,12 @@ pub struct Vfs {
     audit_hook: OnceLock<audit::AuditHook>,
 }
 
+/// For what the tree does on nobody's behalf.
+fn as_root<T>(act: impl FnOnce(&Caller) -> T) -> T {
+    let credentials = Credentials { uid: 0, gid: 0, groups: Arc::new([]) };
+    act(&Caller { credentials: &credentials, pid: 0, tid: 0, before_slow_work: &|| {} })
+}
+
 impl Vfs {
     /// Names the paths whose files are copied to the host while the guest runs.
     pub fn with_persisted(mut self, paths: &[std::ffi::OsString]) -> Vfs {
@@ -116,14 +122,14 @@ impl Vfs {
     }
 
     fn lookup_as_root(&self, path: &[u8], follow: Follow) -> Result<Node> {
-        let credentials = Credentials { uid: 0, gid: 0, groups: Arc::new([]) };
-        let caller = Caller { credentials: &credentials, pid: 0, tid: 0, before_slow_work: &|| {} };
-        self.lookup(&caller, &At { start: self.root(), path, resolve: Resolve::empty() }, follow)
+        let at = At { start: self.root(), path, resolve: Resolve::empty() };
+        as_root(|caller| self.lookup(caller, &at, follow))
     }
 
-    /// Whether there is anything at `path`.
-    pub fn has(&self, path: &[u8]) -> bool {
-        self.lookup_as_root(path, Follow::No).is_ok()
+    /// Whether there is nothing at `path`, or only an empty folder.
+    pub fn is_vacant(&self, path: &[u8]) -> bool {
+        let Ok(node) = self.lookup_as_root(path, Follow::No) else { return true };
+        as_root(|caller| self.list(caller, &node)).is_ok_and(|with_dots| with_dots.len() == 2)
     }
 
     /// Puts `node` at `path` for this run, over whatever is there. Its folder must exist.

@@ -75,7 +75,7 @@ impl Registry {
             let Registry { client, reference, login, .. } = registry;
             registry.wait(client.auth(reference, login, RegistryOperation::Pull))
         };
-        match log_in(self) {
+        let token = match log_in(self) {
             // A server with a certificate speaks HTTPS, and would answer HTTP with a vaguer error.
             Err(Error::Registry(problem))
                 if is_loopback(self.reference.registry()) && !problem.contains("certificate") =>
@@ -85,6 +85,10 @@ impl Registry {
             }
             other => other,
         }?;
+        // oci-client panics at one that cannot stand in a header.
+        if token.is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
+            return Err(Error::Registry("the registry's token service gave no valid token".into()));
+        }
         Manifest::resolve(self.manifest_of(&self.reference)?, |kind, blob| match kind {
             Document::Config => self.config(blob),
             Document::Manifest => {
@@ -204,7 +208,17 @@ impl Registry {
             404 => {
                 Error::NotFound(format!("the registry has no {reference}; check its name and tag"))
             }
-            _ => self.unreachable(failure),
+            // After a redirect, a body may be that of a host which the user has no access to.
+            _ => self.unreachable(&std::io::Error::other(match failure {
+                Failure::ServerError { code, .. } => format!("it answered with status {code}"),
+                Failure::RegistryError { envelope, .. } => {
+                    format!(
+                        "it answered {:?}",
+                        Vec::from_iter(envelope.errors.iter().map(|it| &it.code))
+                    )
+                }
+                other => return self.unreachable(other),
+            })),
         }
     }
 

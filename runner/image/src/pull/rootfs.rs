@@ -53,7 +53,12 @@ impl Writer<'_> {
             return Err(invalid(path, "is too long a path"));
         }
         let on_host = as_path(&on_host);
-        let made = make(node, on_host).at("create", on_host)?;
+        let made = match make(node, on_host) {
+            Err(error) if error.kind() == io::ErrorKind::TooManyLinks => {
+                return Err(invalid(path, "has more names than this filesystem allows a file"));
+            }
+            made => made.at("create", on_host)?,
+        };
         let permissions = if let Content::Symlink(_) = node.content { made } else { permissions };
         let links = self.links[number];
         if (owner, permissions, links) != (folders_owner, made, 1) {

@@ -30,8 +30,13 @@ const ENTRY_COST: u64 = 512;
 pub fn packed_to_tar(packed: impl Read, tar: impl Write) -> Result<()> {
     let mut packed = BufReader::new(packed);
     let mut archive = Builder::new(tar);
-    let mut path = PathBuf::new();
+    let (mut path, mut open_folders) = (PathBuf::new(), 0);
     while let Some(record) = Record::read(&mut packed).at("pack", &path)? {
+        // A guest can write these records, and a name below a symlink could lead out when unpacked.
+        if record.head.depth > open_folders {
+            return Err(io::Error::from(io::ErrorKind::NotADirectory)).at("pack", &path);
+        }
+        open_folders = record.head.depth + u64::from(record.kind() == EntryKind::Directory);
         while path.iter().count() as u64 > record.head.depth {
             path.pop();
         }

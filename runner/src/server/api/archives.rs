@@ -17,7 +17,7 @@ use super::files::{PathQuery, RunningFileOp, store_upload, upload_limit};
 use super::route::TAR;
 use super::streams::{Source, Written, respond_when_ready};
 use crate::server::problem::{Outcome, Problem};
-use crate::server::tenant::blocking;
+use crate::server::tenant::{UploadSpace, blocking};
 
 const MAX_ARCHIVE: u64 = 1 << 30;
 
@@ -63,7 +63,8 @@ pub(super) async fn upload(
 ) -> Outcome<StatusCode> {
     let command = target.file_op(&tenant, &slot, FileOp::Unpack).await?;
     let limit = upload_limit(&tenant, &slot, MAX_ARCHIVE);
-    let (tar, permit) = store_upload(&tenant, body, limit).await?;
+    let mut space = UploadSpace::new(&tenant);
+    let (tar, permit) = store_upload(&tenant, &mut space, body, limit).await?;
     // All of it is checked first, so that a faulty archive changes nothing.
     let (writer, packed) = tenant.scratch_file()?;
     let convert = move || match tar_to_packed(tar, BufWriter::new(writer), limit) {
@@ -72,6 +73,10 @@ pub(super) async fn upload(
         }
         converted => Ok(converted.map(|()| permit)?),
     };
+    let turn = tenant.unpacking.lock().await;
+    space.add(0)?;
     let permit = blocking(convert).await?;
+    space.add(packed.metadata().to("store the archive")?.len())?;
+    drop(turn);
     target.run_to_end(tenant, slot, command.stdin(packed), permit).await
 }

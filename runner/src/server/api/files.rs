@@ -23,7 +23,7 @@ use super::streams::{PIECE_SIZE, Source, respond_when_ready};
 use super::users::as_user;
 use super::{Shared, timestamp};
 use crate::server::problem::{Outcome, Problem};
-use crate::server::tenant::{CountedProcess, Slot, Tenant};
+use crate::server::tenant::{CountedProcess, Slot, Tenant, UploadSpace};
 
 const MAX_FILE: u64 = 256 << 20;
 const MAX_PATH: usize = 4095;
@@ -31,7 +31,7 @@ const MAX_ENTRIES: usize = 100_000;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct PathQuery {
-    /// A path inside the sandbox. A relative one starts at the project.
+    /// A path inside the sandbox. A relative one starts where commands do.
     #[schemars(length(min = 1, max = 4095))]
     path: String,
     /// Who does it, as for a command.
@@ -149,6 +149,7 @@ pub(super) fn upload_limit(tenant: &Tenant, slot: &Slot, most: u64) -> u64 {
 /// file operation from the start.
 pub(super) async fn store_upload(
     tenant: &Tenant,
+    space: &mut UploadSpace,
     body: Body,
     limit: u64,
 ) -> Outcome<(File, OwnedSemaphorePermit)> {
@@ -157,6 +158,7 @@ pub(super) async fn store_upload(
     let (mut writer, reader) = tenant.scratch_file()?;
     let mut upload = Upload::new(body, limit);
     while let Some(bytes) = upload.next().await? {
+        space.add(bytes.len() as u64)?;
         writer.write_all(&bytes).to("store the upload")?;
     }
     Ok((reader, permit))
@@ -245,8 +247,9 @@ pub(super) async fn write(
         return Err(Problem::invalid("mode must be octal, such as 644 or 755"));
     }
     let command = target.file_op(&tenant, &slot, FileOp::Write { mode: parsed }).await?;
+    let mut space = UploadSpace::new(&tenant);
     let (content, permit) =
-        store_upload(&tenant, body, upload_limit(&tenant, &slot, MAX_FILE)).await?;
+        store_upload(&tenant, &mut space, body, upload_limit(&tenant, &slot, MAX_FILE)).await?;
     target.run_to_end(tenant, slot, command.stdin(content), permit).await
 }
 

@@ -111,12 +111,12 @@ pub(super) async fn patch(
     TheSandbox(slot): TheSandbox,
 ) -> Outcome<Response> {
     let changes = tenant.changes(&slot).await?;
-    respond_when_ready(PATCH, Written::by(move |to| changes.write_patch(to))).await
+    respond_when_ready(PATCH, Written::by(move |to| changes.without_hidden().write_patch(to))).await
 }
 
 pub(super) async fn tar(State(tenant): Shared, TheSandbox(slot): TheSandbox) -> Outcome<Response> {
     let changes = tenant.changes(&slot).await?;
-    respond_when_ready(TAR, Written::by(move |to| changes.write_tar(to))).await
+    respond_when_ready(TAR, Written::by(move |to| changes.without_hidden().write_tar(to))).await
 }
 
 pub(super) async fn commit(

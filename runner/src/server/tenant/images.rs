@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use usrun::image::{self, Image, Login, PullOptions, Source};
 
+use super::lifecycle::uncancellable;
 use super::{Tenant, blocking};
 use crate::server::problem::{Outcome, Problem};
 
@@ -46,7 +47,7 @@ impl Tenant {
 
     /// The stored image, or else a pulled one.
     pub(in crate::server) async fn image(
-        &self,
+        self: &Arc<Self>,
         reference: &str,
         auth: Option<RegistryAuth>,
     ) -> Outcome<Image> {
@@ -60,7 +61,7 @@ impl Tenant {
 
     /// Asks the registry which image `reference` is now, and stores that.
     pub(in crate::server) async fn pull(
-        &self,
+        self: &Arc<Self>,
         reference: &str,
         auth: Option<RegistryAuth>,
     ) -> Outcome<Image> {
@@ -72,7 +73,16 @@ impl Tenant {
             options.login = Login::Password { user, password };
         }
         self.check_not_draining()?;
-        let _permit = self.command_permit()?;
+        let (tenant, permit) = (Arc::clone(self), self.command_permit()?);
+        // What it stores must be counted, also if the client leaves.
+        uncancellable(async move {
+            let _permit = permit;
+            tenant.pull_in_turn(source, options).await
+        })
+        .await
+    }
+
+    async fn pull_in_turn(&self, source: Source, mut options: PullOptions) -> Outcome<Image> {
         // One at a time, since each may take all the storage that is left.
         let _turn = self.pulling.lock().await;
         let most = self.config.quota.sandboxes;

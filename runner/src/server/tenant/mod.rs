@@ -21,6 +21,7 @@ mod projects;
 mod record;
 mod slot;
 mod terminal;
+mod uploads;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
@@ -41,6 +42,7 @@ use self::projects::Projects;
 use self::record::Records;
 pub(super) use self::slot::{CountedProcess, Slot};
 pub(super) use self::terminal::TerminalSize;
+pub(super) use self::uploads::UploadSpace;
 use super::problem::{Outcome, Problem};
 use super::tenant_config::{Amounts, TenantConfig};
 use crate::folders::{make_private_folder, names_in};
@@ -65,6 +67,10 @@ pub(super) struct Tenant {
     storage: AtomicU64,
     /// Whether anything has run or been removed since.
     is_storage_stale: AtomicBool,
+    /// The bytes of uploads that are under way, which no measurement finds.
+    uploading: AtomicU64,
+    /// Held while an archive is unpacked to a scratch file, whose size is not known before.
+    pub(super) unpacking: tokio::sync::Mutex<()>,
     measuring: tokio::sync::Mutex<()>,
     pulling: tokio::sync::Mutex<()>,
     is_draining: AtomicBool,
@@ -109,6 +115,8 @@ impl Tenant {
             commands: Arc::new(Semaphore::new(config.quota.commands)),
             storage: AtomicU64::new(0),
             is_storage_stale: AtomicBool::new(true),
+            uploading: AtomicU64::new(0),
+            unpacking: Default::default(),
             measuring: Default::default(),
             pulling: Default::default(),
             is_draining: AtomicBool::new(false),

@@ -40,7 +40,10 @@ def unpack(file: IO[bytes], folder: LocalPath) -> None:
     with tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
             path = top / member.name
-            if path.name == ".." or not path.parent.resolve().is_relative_to(top):
+            # Not by `resolve`, which stops following symlinks once a path is too long.
+            is_inside = path.is_relative_to(top) and ".." not in path.parts
+            above = (folder for folder in path.parents if folder.is_relative_to(top))
+            if not is_inside or any(folder.is_symlink() for folder in above):
                 raise UsrunError(f"{member.name!r} leads out of {top}", "conflict")
             if path.is_symlink() or not path.is_dir():
                 path.unlink(missing_ok=True)
