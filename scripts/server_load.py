@@ -32,6 +32,8 @@ MAX_COMMANDS = 24
 CLIENTS = 20
 # The last sandboxes are started one at a time, to time a start on a full server.
 ALONE = 20
+# A sandbox with a process samples its limits all the time, so two cores do not carry 1,000 such.
+BUSY = 200
 POLICY = "[limits]\nmemory = '128M'\npids = 32\ncpus = 0.25\ndisk = '32M'\n"
 CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,"
@@ -295,9 +297,10 @@ def check_runaway(server: Server) -> None:
 
 def check_kill(server: Server) -> None:
     daemon = "trap '' TERM HUP; setsid sleep 600 & echo last > last"
-    for_each(BOXES, lambda box: expect(server.shell(box, daemon)["exit"]["code"], 0))
+    for_each(BOXES[BUSY:], lambda box: server.shell(box, "echo last > last"))
+    for_each(BOXES[:BUSY], lambda box: expect(server.shell(box, daemon)["exit"]["code"], 0))
     family, began = server.descendants(), time.monotonic()
-    expect(len(family) > 3 * len(BOXES), True)
+    expect(len(family) > 2 * len(BOXES) + BUSY, True)
     server.process.kill()
     server.process.wait()
     while family & set(living_processes()) and time.monotonic() < began + 30:
