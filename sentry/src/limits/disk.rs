@@ -55,6 +55,10 @@ impl Disk {
         self.used > self.limit
     }
 
+    pub fn headroom(&self) -> u64 {
+        self.limit.saturating_sub(self.used)
+    }
+
     pub fn has_room_now(&mut self) -> bool {
         self.count_closely();
         !self.is_full()
@@ -71,7 +75,7 @@ impl Disk {
             return self.files.vfs().has_grown_while_full() && !self.has_room_now();
         }
         let may_have_grown_by = self.free.saturating_sub(self.free_space());
-        let headroom = self.limit - self.used;
+        let headroom = self.headroom();
         if self.pace.is_due(headroom) || may_have_grown_by > headroom {
             self.count();
         }

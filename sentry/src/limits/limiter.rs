@@ -96,6 +96,10 @@ impl Limiter {
         }
     }
 
+    pub(super) fn disk_headroom(&self) -> u64 {
+        self.disk.lock().as_ref().map_or(u64::MAX, Disk::headroom)
+    }
+
     /// A call has failed with ENOSPC. Returns whether that was the limit's doing, and files have
     /// been removed since, so that the call may be tried again.
     pub fn has_room_again(&self) -> bool {

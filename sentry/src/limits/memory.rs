@@ -128,13 +128,17 @@ impl<'a> MemoryWatch<'a> {
         }
     }
 
+    pub fn headroom(&self) -> u64 {
+        self.limit.saturating_sub(self.used)
+    }
+
     /// Kills the largest processes, as Linux would choose, until the sandbox is within its limit.
     /// `before_kill` runs before each. Returns whether the guest's memory has grown.
     pub fn enforce(&mut self, before_kill: impl Fn()) -> bool {
         let [anonymous, shared] = host_figures("/proc/meminfo", ["AnonPages", "Shmem"]);
         self.rise.update(anonymous + shared);
         self.shared_rise.update(shared);
-        let headroom = self.limit.saturating_sub(self.used);
+        let headroom = self.headroom();
         if self.shared_rise.sum > headroom || self.files_pace.is_due(headroom) {
             self.find_memory_files();
         }

@@ -10,6 +10,7 @@ mod limiter;
 mod memory;
 mod pace;
 mod processor;
+mod rest;
 mod sampler;
 mod tasks;
 

@@ -10,6 +10,11 @@ const SHARE: u32 = 10;
 const FASTEST_GROWTH: u64 = 16 << 20;
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
+/// The least time in which a guest can take up so many bytes.
+pub fn time_to_use(bytes: u64) -> Duration {
+    Duration::from_millis(bytes / FASTEST_GROWTH)
+}
+
 #[derive(Default)]
 pub struct Pace {
     /// When the last measurement began, and how long it makes the next one wait.
@@ -19,7 +24,7 @@ pub struct Pace {
 impl Pace {
     /// With `headroom` bytes left below the limit, none is due before the guest can have used them.
     pub fn is_due(&self, headroom: u64) -> bool {
-        let safe_for = LONGEST_WAIT.min(Duration::from_millis(headroom / FASTEST_GROWTH));
+        let safe_for = LONGEST_WAIT.min(time_to_use(headroom));
         self.last.is_none_or(|(started, wait)| started.elapsed() >= wait.max(safe_for))
     }
 

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use super::disk::Disk;
 use super::limiter::Limiter;
 use super::memory::MemoryWatch;
+use super::pace::time_to_use;
 use super::processor::Throttle;
+use super::rest::Rest;
 use crate::fd::Files;
 use crate::host::send_signal;
 use crate::protocol::{Limit, Limits};
@@ -15,6 +17,8 @@ use crate::task::{Platform, Tasks};
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(20);
 /// While the guest's memory grows.
 const SHORT_INTERVAL: Duration = Duration::from_millis(4);
+/// While it sleeps, if it could not reach a limit sooner.
+const LONG_INTERVAL: Duration = Duration::from_millis(100);
 /// From the timeout's SIGTERM to its SIGKILL.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
@@ -37,20 +41,14 @@ impl Sampler<'_> {
         let mut memory = memory.map(|limit| {
             MemoryWatch::new(limit, self.tasks, self.files, self.platform, self.segment_bytes)
         });
-        let mut terminated = false;
+        let (mut terminated, mut rest) = (false, Rest::new());
         limiter.sampler.register();
         loop {
             let is_empty = !(self.has_commands)() && !self.has_guests();
-            let report = || limiter.report_kill(Limit::Memory);
-            let is_growing = memory.as_mut().is_some_and(|memory| memory.enforce(report));
-            if limiter.with_disk(Disk::is_exceeded) {
-                limiter.report_kill(Limit::Disk);
-                self.kill_all();
-            }
-            let mut pause = if is_growing { SHORT_INTERVAL } else { SAMPLE_INTERVAL };
-            if let Some(throttle) = &mut throttle {
-                throttle.hold_back(self.tasks, self.platform);
-            }
+            let mut pause = match rest.goes_on(self.tasks) {
+                true => self.pause_at_rest(memory.as_ref()),
+                false => self.sample(memory.as_mut(), throttle.as_mut()),
+            };
             match time.map(|allowed| (allowed, started.elapsed())) {
                 Some((allowed, spent)) if spent >= allowed.saturating_add(GRACE_PERIOD) => {
                     self.kill_all()
@@ -72,6 +70,30 @@ impl Sampler<'_> {
             }
             thread::sleep(pause);
         }
+    }
+
+    /// Enforces the limits, and returns how long the next sample may wait.
+    fn sample(
+        &self,
+        memory: Option<&mut MemoryWatch>,
+        throttle: Option<&mut Throttle>,
+    ) -> Duration {
+        let report = || self.limiter.report_kill(Limit::Memory);
+        let is_growing = memory.is_some_and(|memory| memory.enforce(report));
+        if self.limiter.with_disk(Disk::is_exceeded) {
+            self.limiter.report_kill(Limit::Disk);
+            self.kill_all();
+        }
+        if let Some(throttle) = throttle {
+            throttle.hold_back(self.tasks, self.platform);
+        }
+        if is_growing { SHORT_INTERVAL } else { SAMPLE_INTERVAL }
+    }
+
+    fn pause_at_rest(&self, memory: Option<&MemoryWatch>) -> Duration {
+        let of_memory = memory.map_or(u64::MAX, MemoryWatch::headroom);
+        let headroom = of_memory.min(self.limiter.disk_headroom());
+        time_to_use(headroom).clamp(SAMPLE_INTERVAL, LONG_INTERVAL)
     }
 
     fn has_guests(&self) -> bool {
