@@ -3,7 +3,7 @@
 
 use nix::unistd::AccessFlags;
 use parking_lot::Mutex;
-use vfs::{Node, Serial, Vfs};
+use vfs::{Kind, Node, Serial, Vfs};
 
 use super::publisher::Publisher;
 use super::shortcut::StubSymbols;
@@ -25,22 +25,24 @@ struct History {
     hits_wanted: Option<u64>,
 }
 
-/// The caller has made a trip for the status of a file in `folder`. `publish` publishes a node's.
+/// The caller has made a trip for the status of `node`, in `above`. `publish` publishes a node's.
 pub fn prefill(
     to: &Publisher,
     vfs: &Vfs,
     stub: &StubSymbols,
     call: &PendingCall,
-    folder: &Node,
+    (above, node): (&Node, &Node),
     publish: impl Fn(&Node),
 ) {
+    // One who goes through files asks about each folder first.
+    let folder = if node.kind() == Kind::Directory { node } else { above };
     let mut history = call.task.locals.get::<Mutex<History>>().lock();
     if std::mem::replace(&mut history.folder, folder.serial()) != folder.serial() {
         history.trips = 0;
     }
-    history.trips += 1;
+    history.trips += u64::from(folder == above);
     let allowance = match history.trips {
-        1 => {
+        0 | 1 => {
             let is_used = |&wanted: &u64| stub.hits(call.task).is_some_and(|hits| hits >= wanted);
             history.hits_wanted = history.hits_wanted.filter(is_used);
             history.hits_wanted.map_or(0, |_| ENTRIES_ON_TRUST)
@@ -49,13 +51,17 @@ pub fn prefill(
         _ => 0,
     };
     let allowance = allowance.min(MAX_ENTRIES);
-    if allowance == 0 || vfs.entries_at_most(folder) > 2 * allowance + SIZE_SLACK {
+    if allowance == 0
+        || folder.foreign().is_some()
+        || vfs.entries_at_most(folder) > 2 * allowance + SIZE_SLACK
+    {
         return;
     }
     // One who may only search the folder must not find its names in the table.
     let caller = call.caller();
-    let listing =
-        vfs.access(&caller, folder, AccessFlags::R_OK).and_then(|()| vfs.list(&caller, folder));
+    let listing = vfs
+        .access(&caller, folder, AccessFlags::R_OK | AccessFlags::X_OK)
+        .and_then(|()| vfs.list(&caller, folder));
     let Ok(listing) = listing else { return };
     // Without the dots.
     let entries = listing.get(2..).unwrap_or_default();
@@ -63,7 +69,7 @@ pub fn prefill(
         return;
     }
     for entry in entries {
-        vfs.publish_name(to, caller.credentials, folder, &entry.name).inspect(&publish);
+        vfs.publish_entry(to, caller.credentials, folder, entry).inspect(&publish);
     }
     let unasked = (entries.len() as u64).saturating_sub(history.trips);
     history.hits_wanted = stub.hits(call.task).map(|hits| hits.saturating_add(unasked / 2));

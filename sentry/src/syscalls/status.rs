@@ -48,8 +48,15 @@ fn ask(
     if wanted != Wanted::Name {
         publish(&node);
     }
-    if let Some(folder) = folder.filter(|_| wanted == Wanted::Status && node.kind() == Kind::File) {
-        answers::prefill(&to, call.vfs(), &call.services.stub.symbols, call, &folder, publish);
+    if let Some(folder) = folder.filter(|_| wanted == Wanted::Status) {
+        answers::prefill(
+            &to,
+            call.vfs(),
+            &call.services.stub.symbols,
+            call,
+            (&folder, &node),
+            publish,
+        );
     }
     Ok(node)
 }

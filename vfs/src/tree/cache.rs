@@ -26,6 +26,8 @@ use crate::{Credentials, FileId, Kind, Result, Stat, Time};
 const CACHED_NAMES: usize = 32 * 1024;
 /// The most folder listings that are remembered.
 const CACHED_LISTINGS: usize = 256;
+/// And of small ones, so that a tree whose files were all asked about is not then listed again.
+const CACHED_SMALL_LISTINGS: usize = 2048;
 
 /// Tells host files apart. The time of birth guards against a reused inode number.
 type LinkKey = (FileId, Option<Time>);
@@ -33,16 +35,19 @@ type LinkKey = (FileId, Option<Time>);
 pub(super) struct Caches {
     names: Ring<(WeakNode, Name)>,
     pub listings: Ring<Arc<Listing>>,
+    pub small_listings: Ring<Arc<Listing>>,
     /// The one node of each host file that has several names.
     linked: Mutex<FxHashMap<LinkKey, WeakNode>>,
 }
 
 impl Caches {
     pub fn new() -> Caches {
+        let listings = |count| Ring::without_stale(count, |it| Arc::weak_count(it) == 0);
         Caches {
             // A folder shares the name while it has it cached, and points to its current listing.
             names: Ring::without_stale(CACHED_NAMES, |(_, name)| Arc::strong_count(name) == 1),
-            listings: Ring::without_stale(CACHED_LISTINGS, |it| Arc::weak_count(it) == 0),
+            listings: listings(CACHED_LISTINGS),
+            small_listings: listings(CACHED_SMALL_LISTINGS),
             linked: Mutex::default(),
         }
     }

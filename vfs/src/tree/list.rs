@@ -15,6 +15,7 @@ use crate::{Caller, DirEntry, Kind, Result, host};
 
 /// Larger listings last only while a reader has them, which bounds the memory that the rest take.
 const LARGEST_CACHED: usize = 128 << 10;
+const LARGEST_SMALL: usize = 2 << 10;
 
 /// A folder's entries at one time.
 #[derive(Debug)]
@@ -96,8 +97,10 @@ impl Vfs {
         if let Some(names) = folder.write().folder.as_mut().filter(|f| f.version == version) {
             names.listing = Arc::downgrade(&listing);
         }
-        if listing.bytes() <= LARGEST_CACHED {
-            self.caches.listings.hold(Arc::clone(&listing));
+        match listing.bytes() {
+            ..=LARGEST_SMALL => self.caches.small_listings.hold(Arc::clone(&listing)),
+            bytes if bytes <= LARGEST_CACHED => self.caches.listings.hold(Arc::clone(&listing)),
+            _ => {}
         }
         Ok(listing)
     }

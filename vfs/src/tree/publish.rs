@@ -1,12 +1,13 @@
 //! Publishing the tree's facts. [`super::node::StateGuard`] withdraws them, and for a name,
 //! whatever changes it.
 
+use super::cache::has_other_names;
 use super::facts::{Fact, Publisher, Subject};
-use super::node::State;
-use super::permission::{READ, SEARCH, WRITE};
+use super::node::{State, new_serial};
+use super::permission::{self, READ, SEARCH, WRITE};
 use super::{Listing, Node, Vfs, access};
 use crate::lower::FRESH_FOR;
-use crate::{Credentials, FileId, host};
+use crate::{Credentials, DirEntry, FileId, Kind, host};
 
 /// An entry's share of a host folder's size, on the low side.
 const BYTES_PER_ENTRY: u64 = 24;
@@ -14,6 +15,10 @@ const BYTES_PER_ENTRY: u64 = 24;
 /// Facts that rest on nothing of the host's expire too, which bounds what a fault could cost.
 fn expiry(state: &State, now: i64) -> i64 {
     if state.origin.is_some() { state.expires } else { now + FRESH_FOR }
+}
+
+fn rights(is_granted: impl Fn(u32) -> bool) -> u32 {
+    [READ, WRITE, SEARCH].into_iter().filter(|&right| is_granted(right)).sum()
 }
 
 /// What the name stands for and until when, unless the host must be asked or the view withholds it.
@@ -46,6 +51,7 @@ pub(super) fn folder(to: &dyn Publisher, who: &Credentials, folder: &Node, now: 
 /// `found` is what a lookup has just made of the name.
 pub(super) fn name(to: &dyn Publisher, folder: &Node, name: &[u8], found: Option<&Node>, now: i64) {
     let subject = Subject::Name(folder.serial(), name);
+    // A record of a file without a node went when this one was made.
     if found.is_some_and(|node| node.foreign().is_some()) || to.has(subject, now) {
         return;
     }
@@ -96,23 +102,54 @@ impl Vfs {
             return;
         }
         let stat = content.map_or(*state.stat(), |content| state.attributes.with_content(&content));
-        let is_granted = |right: &u32| access::is_plainly_allowed(who, &state, *right);
-        let rights = [READ, WRITE, SEARCH].into_iter().filter(is_granted).sum();
+        let rights = rights(|right| access::is_plainly_allowed(who, &state, right));
         to.publish(subject, Fact::Status { stat: &stat, rights }, expiry(&state, now));
     }
 
-    /// Looks up a name in a folder that the caller may search, and publishes it.
-    pub fn publish_name(
+    /// Publishes a name and its status, in a folder that the caller may search. If that takes a
+    /// node, the node is returned, and its status is left to the caller.
+    pub fn publish_entry(
         &self,
         to: &dyn Publisher,
         who: &Credentials,
         folder: &Node,
-        entry: &[u8],
+        entry: &DirEntry,
     ) -> Option<Node> {
         let now = host::ticks();
-        let node = self.find(who, folder, entry, now).ok()?.node;
-        name(to, folder, entry, node.as_ref(), now);
+        if entry.kind == Kind::File
+            && self.publish_host_file(to, who, folder, &entry.name, now).is_some()
+        {
+            return None;
+        }
+        let node = self.find(who, folder, &entry.name, now).ok()?.node;
+        name(to, folder, &entry.name, node.as_ref(), now);
         node
+    }
+
+    /// Making a node costs more than asking the host. A file needs none until something changes or
+    /// opens it, and making one withdraws its name.
+    fn publish_host_file(
+        &self,
+        to: &dyn Publisher,
+        who: &Credentials,
+        folder: &Node,
+        name: &[u8],
+        now: i64,
+    ) -> Option<()> {
+        let untouched = |state: &State| {
+            let names = state.folder().ok().filter(|_| !state.unlinked)?;
+            let is_known = names.entries.contains_key(name) || names.cache.contains_key(name);
+            names.lower.clone().filter(|_| !is_known && names.mounted(name).is_none())
+        };
+        let lower = untouched(&folder.read())?;
+        let stat = self.lower.stat(&lower, name).ok()?;
+        let stat = stat.filter(|it| it.kind() == Kind::File && !has_other_names(it))?;
+        let (serial, expires) = (new_serial(), now + FRESH_FOR);
+        let rights = rights(|right| permission::check(who, &stat, right).is_ok());
+        to.publish(Subject::Status(serial), Fact::Status { stat: &stat, rights }, expires);
+        let state = folder.read_to_publish(to);
+        let fact = Fact::Node { serial, kind: Kind::File, target: &[] };
+        untouched(&state).map(|_| to.publish(Subject::Name(folder.serial(), name), fact, expires))
     }
 
     /// Publishes a folder's listing, if that is still its present one.
