@@ -25,24 +25,25 @@ struct History {
     hits_wanted: Option<u64>,
 }
 
-/// The caller has made a trip for the status of `node`, in `above`. `publish` publishes a node's.
+/// The caller has made a trip for the status of a file of this `kind` in `folder`. `publish` publishes a node's.
 pub fn prefill(
     to: &Publisher,
     vfs: &Vfs,
     stub: &StubSymbols,
     call: &PendingCall,
-    (above, node): (&Node, &Node),
+    (folder, kind): (&Node, Kind),
     publish: impl Fn(&Node),
 ) {
-    // One who goes through files asks about each folder first.
-    let folder = if node.kind() == Kind::Directory { node } else { above };
-    let mut history = call.task.locals.get::<Mutex<History>>().lock();
+    // `find` asks only about subfolders, so they and the other entries are filled in apart.
+    let wants_folders = kind == Kind::Directory;
+    let mut histories = call.task.locals.get::<Mutex<[History; 2]>>().lock();
+    let history = &mut histories[usize::from(wants_folders)];
     if std::mem::replace(&mut history.folder, folder.serial()) != folder.serial() {
         history.trips = 0;
     }
-    history.trips += u64::from(folder == above);
+    history.trips += 1;
     let allowance = match history.trips {
-        0 | 1 => {
+        1 => {
             let is_used = |&wanted: &u64| stub.hits(call.task).is_some_and(|hits| hits >= wanted);
             history.hits_wanted = history.hits_wanted.filter(is_used);
             history.hits_wanted.map_or(0, |_| ENTRIES_ON_TRUST)
@@ -59,19 +60,19 @@ pub fn prefill(
     }
     // One who may only search the folder must not find its names in the table.
     let caller = call.caller();
-    let listing = vfs
-        .access(&caller, folder, AccessFlags::R_OK | AccessFlags::X_OK)
-        .and_then(|()| vfs.list(&caller, folder));
+    let listing =
+        vfs.access(&caller, folder, AccessFlags::R_OK).and_then(|()| vfs.list(&caller, folder));
     let Ok(listing) = listing else { return };
     // Without the dots.
-    let entries = listing.get(2..).unwrap_or_default();
-    if entries.len() as u64 > allowance {
+    let entries = listing.iter().skip(2).filter(|it| (it.kind == Kind::Directory) == wants_folders);
+    let count = entries.clone().count() as u64;
+    if count > allowance {
         return;
     }
     for entry in entries {
         vfs.publish_entry(to, caller.credentials, folder, entry).inspect(&publish);
     }
-    let unasked = (entries.len() as u64).saturating_sub(history.trips);
+    let unasked = count.saturating_sub(history.trips);
     history.hits_wanted = stub.hits(call.task).map(|hits| hits.saturating_add(unasked / 2));
     history.folder = 0;
 }

@@ -52,7 +52,13 @@ impl Dispatcher {
                     let serving = self.services.serving.read();
                     self.serve(&task, notification, worker);
                     drop(serving);
-                    self.placement.after_call(&task, || self.add_worker(), || self.pool.shrink());
+                    let is_alive = |tid| self.services.tasks.get(tid).is_some();
+                    self.placement.after_call(
+                        task.tid,
+                        is_alive,
+                        || self.add_worker(),
+                        || self.pool.shrink(),
+                    );
                 }
                 // The tracer lists a task before it first runs, so this one has just died.
                 None => listener.answer(notification, encode(Err(Errno::ESRCH))),

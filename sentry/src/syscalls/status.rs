@@ -54,7 +54,7 @@ fn ask(
             call.vfs(),
             &call.services.stub.symbols,
             call,
-            (&folder, &node),
+            (&folder, node.kind()),
             publish,
         );
     }

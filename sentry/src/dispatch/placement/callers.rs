@@ -1,34 +1,43 @@
-//! Tells processes that run side by side from those that run one after the other.
+//! Tells tasks that run side by side from those that run one after the other.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 
-const REMEMBERED_CALLERS: usize = 32;
-/// Fewer also happen when nested shells return one after the other.
-const RETURNS_OF_A_ROTATION: u32 = 4;
+const REMEMBERED_CALLERS: usize = 16;
+/// Tasks count as running side by side for as long again as they have been seen to, within these.
+/// The parts of a pipeline start together and then mostly wait, while a build's jobs go on.
+const SHORTEST_SPELL: Duration = Duration::from_millis(4);
+const LONGEST_SPELL: Duration = Duration::from_millis(100);
 
-/// The processes that have called lately.
+/// The tasks that have called lately, the last one first.
 #[derive(Default)]
 pub struct RecentCallers {
-    last: Option<Pid>,
-    recent: VecDeque<Pid>,
-    returns_in_a_row: u32,
+    tasks: VecDeque<Pid>,
+    /// When they began to take turns, and when they last did.
+    turns: Option<(Instant, Instant)>,
 }
 
 impl RecentCallers {
-    /// Whether known processes keep coming back. A shell does between its children, but they do not.
-    pub fn is_rotation(&mut self, next: Pid) -> bool {
-        if self.last.replace(next) == Some(next) {
-            return false;
-        } else if self.recent.contains(&next) {
-            self.returns_in_a_row = self.returns_in_a_row.saturating_add(1);
-        } else {
-            self.returns_in_a_row = 0;
-            self.recent.truncate(REMEMBERED_CALLERS - 1);
-            self.recent.push_front(next);
+    /// Notes a call. A task takes turns if it comes back while one that called meanwhile is still
+    /// there. A shell comes back only when its child has ended.
+    pub fn note(&mut self, caller: Pid, now: Instant, is_alive: impl Fn(Pid) -> bool) {
+        if let Some(place) = self.tasks.iter().position(|&task| task == caller) {
+            if self.tasks.range(..place).copied().any(is_alive) {
+                let going_on = self.turns.filter(|&(_, last)| now - last < LONGEST_SPELL);
+                self.turns = Some((going_on.map_or(now, |(first, _)| first), now));
+            }
+            self.tasks.remove(place);
         }
-        self.returns_in_a_row >= RETURNS_OF_A_ROTATION
+        self.tasks.truncate(REMEMBERED_CALLERS - 1);
+        self.tasks.push_front(caller);
+    }
+
+    pub fn are_side_by_side(&self, now: Instant) -> bool {
+        self.turns.is_some_and(|(first, last)| {
+            now - last < (last - first).clamp(SHORTEST_SPELL, LONGEST_SPELL)
+        })
     }
 }
 
@@ -36,14 +45,26 @@ impl RecentCallers {
 mod tests {
     use super::*;
 
-    fn rotates(callers: &[i32]) -> bool {
-        let mut recent = RecentCallers::default();
-        callers.iter().any(|&pid| recent.is_rotation(Pid::from_raw(pid)))
+    /// The callers are a millisecond apart, and those above 9 have ended.
+    fn side_by_side_after(callers: &[i32], milliseconds: u64) -> bool {
+        let (mut recent, mut now) = (RecentCallers::default(), Instant::now());
+        for &caller in callers {
+            now += Duration::from_millis(1);
+            recent.note(Pid::from_raw(caller), now, |task| task.as_raw() < 10);
+        }
+        recent.are_side_by_side(now + Duration::from_millis(milliseconds))
     }
 
     #[test]
-    fn only_processes_that_run_side_by_side_rotate() {
-        assert!(rotates(&[1, 2, 1, 2, 1, 2]) && rotates(&[1, 2, 3, 1, 2, 3, 1]));
-        assert!(!rotates(&[1, 2, 1, 3, 1, 4, 1, 5, 1]) && !rotates(&[1; 9]));
+    fn a_shell_and_its_children_do_not_take_turns() {
+        assert!(side_by_side_after(&[1, 2, 1], 0));
+        assert!(!side_by_side_after(&[1, 11, 1, 12, 1], 0) && !side_by_side_after(&[1; 9], 0));
+    }
+
+    #[test]
+    fn turns_count_for_as_long_again_as_they_went_on() {
+        let build = [1, 2].repeat(30);
+        assert!(!side_by_side_after(&[1, 2, 1], 10) && side_by_side_after(&build, 50));
+        assert!(!side_by_side_after(&build, 70));
     }
 }

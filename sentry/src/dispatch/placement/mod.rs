@@ -5,9 +5,10 @@
 mod callers;
 mod pinning;
 
+use std::mem::replace;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::time::Instant;
 
 use nix::unistd::{Pid, getpid, gettid};
@@ -22,23 +23,25 @@ use crate::task::{NextStep, Task};
 
 /// How many calls are watched before the number of workers is reconsidered.
 const WINDOW: u32 = 256;
-/// How long processes count as running side by side after they last took turns.
-const SPREAD_WINDOWS: u32 = 3;
 
 pub struct Placement {
     listener: &'static Listener,
-    /// Whether synchronous wake-up may be used. Locked while the listener is told.
-    sync_wake_up: Mutex<bool>,
+    may_wake_synchronously: bool,
     pinning: CpuPinning,
-    /// Workers beyond the first that the load calls for.
-    extra_workers: AtomicUsize,
     last_caller: AtomicI32,
-    calls: AtomicU32,
-    /// How many of this window's calls came from another task than the one before.
-    switches: AtomicU32,
-    recent: Mutex<RecentCallers>,
-    /// For so many more windows, processes count as running side by side.
-    spread_for: AtomicU32,
+    /// Whether tasks run side by side. It changes under `load`'s lock.
+    is_spread: AtomicBool,
+    load: Mutex<Load>,
+}
+
+#[derive(Default)]
+struct Load {
+    callers: RecentCallers,
+    /// Workers beyond the first.
+    extra_workers: usize,
+    /// This window's calls, and those of them that came from another task than the one before.
+    calls: u32,
+    switches: u32,
 }
 
 impl Placement {
@@ -49,14 +52,11 @@ impl Placement {
         }
         Self {
             listener,
-            sync_wake_up: sync_wake_up.into(),
+            may_wake_synchronously: sync_wake_up,
             pinning: CpuPinning::new(timer),
-            extra_workers: 0.into(),
             last_caller: 0.into(),
-            calls: 0.into(),
-            switches: 0.into(),
-            recent: Mutex::default(),
-            spread_for: 0.into(),
+            is_spread: false.into(),
+            load: Mutex::default(),
         }
     }
 
@@ -75,7 +75,7 @@ impl Placement {
 
     /// Called on the worker that serves `task`.
     pub(super) fn prepare(&self, task: &Arc<Task>, step: NextStep) {
-        let calls_alone = || self.extra_workers.load(Relaxed) == 0;
+        let calls_alone = || !self.is_spread.load(Relaxed);
         match step {
             NextStep::AddDescriptor if !self.pinning.is_pinned() && calls_alone() => {
                 self.pinning.pin(task, &[gettid()]);
@@ -93,51 +93,47 @@ impl Placement {
         }
     }
 
-    /// Callers that keep taking turns want to run at once, and can be served at once.
+    /// Tasks that run side by side are served side by side, each on its own processor.
     pub(super) fn after_call(
         &self,
-        caller: &Task,
+        caller: Pid,
+        is_alive: impl Fn(Pid) -> bool,
         add_worker: impl Fn() -> bool,
         remove_worker: impl Fn(),
     ) {
-        let add_up_to = |most: usize| {
-            if self.extra_workers.load(Relaxed) < most.min(usable_cores() - 1) {
-                self.extra_workers.fetch_add(usize::from(add_worker()), Relaxed);
-            }
-        };
-        if self.last_caller.swap(caller.tid.as_raw(), Relaxed) != caller.tid.as_raw() {
-            self.switches.fetch_add(1, Relaxed);
-            let process = caller.process.pid;
-            if self.recent.try_lock().is_some_and(|mut recent| recent.is_rotation(process))
-                && self.spread_for.swap(SPREAD_WINDOWS, Relaxed) == 0
-            {
-                self.choose_wake_up();
-                add_up_to(1);
-            }
-        }
-        if self.calls.fetch_add(1, Relaxed) % WINDOW != WINDOW - 1 {
+        let is_switch = self.last_caller.swap(caller.as_raw(), Relaxed) != caller.as_raw();
+        if !is_switch && !self.is_spread.load(Relaxed) {
             return;
         }
-        if self.spread_for.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) == Ok(1) {
-            self.choose_wake_up();
+        // No worker waits for another here. One call more or less decides nothing.
+        let Some(mut load) = self.load.try_lock() else { return };
+        let now = Instant::now();
+        load.callers.note(caller, now, is_alive);
+        let is_spread = load.callers.are_side_by_side(now);
+        if self.is_spread.swap(is_spread, Relaxed) != is_spread {
+            // It would draw them all onto one processor, and leave the others idle.
+            _ = self.listener.wake_synchronously(self.may_wake_synchronously && !is_spread);
         }
-        let switches = self.switches.swap(0, Relaxed);
-        let fewest = usize::from(self.spread_for.load(Relaxed) > 0);
-        let one_fewer = |count: usize| count.checked_sub(1).filter(|&fewer| fewer >= fewest);
-        if switches > WINDOW / 2 {
-            add_up_to(usize::MAX);
-        } else if switches < WINDOW / 16
-            && self.extra_workers.fetch_update(Relaxed, Relaxed, one_fewer).is_ok()
-        {
-            remove_worker();
+        let wanted = load.extra_workers_wanted(is_spread, is_switch).min(usable_cores() - 1);
+        if load.extra_workers < wanted {
+            load.extra_workers += usize::from(add_worker());
+        } else {
+            (wanted..replace(&mut load.extra_workers, wanted)).for_each(|_| remove_worker());
         }
     }
+}
 
-    /// Synchronous wake-up would draw processes that run side by side onto one processor, and leave
-    /// the others idle. Threads that take turns do little between calls, and are better off so.
-    fn choose_wake_up(&self) {
-        let is_allowed = self.sync_wake_up.lock();
-        _ = self.listener.wake_synchronously(*is_allowed && self.spread_for.load(Relaxed) == 0);
+impl Load {
+    /// Every call wakes all workers that wait, so one is added only while most calls are another task's.
+    fn extra_workers_wanted(&mut self, is_spread: bool, is_switch: bool) -> usize {
+        (self.calls, self.switches) = (self.calls + 1, self.switches + u32::from(is_switch));
+        let mut wanted = self.extra_workers;
+        if self.calls == WINDOW {
+            wanted += usize::from(self.switches > WINDOW / 2);
+            wanted = wanted.saturating_sub(usize::from(self.switches < WINDOW / 16));
+            (self.calls, self.switches) = (0, 0);
+        }
+        if is_spread { wanted.max(1) } else { 0 }
     }
 }
 
