@@ -5,7 +5,7 @@
 //! them apart. The guest's shortcut cannot read tags, so up to 64 also have a *label*: a number of
 //! their own as the signal that `F_SETSIG` sets.
 //!
-//! Lock order: a directory's `listing`, the state, a directory's `label`.
+//! Lock order: a directory's `listing`, the state, a directory's `label` or `copy`.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -27,7 +27,7 @@ use crate::abi::Fd;
 use crate::answers::Answers;
 use crate::answers::layout::LISTING_END;
 use crate::host::{self, open_host_file, stat_file};
-use crate::task::Task;
+use crate::task::{Fields, Task};
 
 /// The most that a sandbox may have open. The next fails with ENFILE.
 const MAX_OPEN: usize = 65_536;
@@ -177,6 +177,18 @@ impl Directories {
         state.open.insert(tag, directory.clone());
         state.recent.push_back(directory.clone());
         Ok((directory, file))
+    }
+
+    /// Takes `file` as the directory's copy, if that is what it is. One that is in use keeps one so.
+    pub(super) fn keep_copy(&self, directory: &Arc<Directory>, file: OwnedFd) {
+        let info = host::read_host_file(&format!("/proc/self/fdinfo/{}", file.as_raw_fd()));
+        let is_same = stat_file(&file).is_ok_and(|real| real.id() == self.removed.real.id())
+            && info.is_ok_and(|info| tags::read(&Fields(info)) == Some(directory.tag));
+        if is_same && self.make_room().is_ok() {
+            let mut state = self.state.lock();
+            *directory.copy.lock() = Some(file.into());
+            state.recent.push_back(directory.clone());
+        }
     }
 
     /// Lets the shortcut know the directory by its label.

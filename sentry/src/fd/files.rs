@@ -120,6 +120,11 @@ impl Files {
         // Without one, another thread has just closed it.
         let directory = tag.and_then(|tag| self.directories.get(tag)).ok_or(Errno::EBADF)?;
         *last_directory(task, fd) = Arc::downgrade(&directory);
+        if self.kcmp.is_some() && directory.copy().is_none() {
+            self.borrow(task, fd)
+                .into_iter()
+                .for_each(|it| self.directories.keep_copy(&directory, it));
+        }
         self.directories.publish(&directory);
         Ok(Descriptor { fd, real, file: Some(OpenFile::Directory(directory)) })
     }

@@ -16,6 +16,8 @@ use crate::task::PendingCall;
 
 /// Older ones are left to the sweep.
 const MAX_WATCHED: usize = 16;
+/// Asking about so small a file costs more than its space is worth meanwhile.
+const LEFT_TO_THE_SWEEP: u64 = 16 << 10;
 /// Less than this may wait for the next flush of the journal.
 const FREED_BETWEEN_FLUSHES: u64 = 1 << 20;
 
@@ -31,6 +33,9 @@ impl Orphans {
     pub fn adopt(&self, vfs: &Vfs, table: &Table, call: &PendingCall, node: Node) {
         // A watcher would take the close of the probe for the guest's.
         if !node.is_orphan() || vfs.reports_readers_closing() {
+            return;
+        }
+        if vfs.stat(&node).is_ok_and(|stat| stat.blocks * 512 <= LEFT_TO_THE_SWEEP) {
             return;
         }
         let Ok(probe) = vfs.open_stored_content(&node) else { return };
