@@ -52,10 +52,7 @@ pub fn prefill(
         _ => 0,
     };
     let allowance = allowance.min(MAX_ENTRIES);
-    if allowance == 0
-        || folder.foreign().is_some()
-        || vfs.entries_at_most(folder) > 2 * allowance + SIZE_SLACK
-    {
+    if allowance == 0 || vfs.entries_at_most(folder) > 2 * allowance + SIZE_SLACK {
         return;
     }
     // One who may only search the folder must not find its names in the table.

@@ -23,6 +23,7 @@ mod edit;
 mod facts;
 mod freeze;
 mod full;
+mod guard;
 mod list;
 mod load;
 mod node;

@@ -8,17 +8,16 @@
 use std::any::Any;
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use nix::errno::Errno;
-use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
 use rustc_hash::FxHashMap;
 
-use super::acl;
 use super::budget::Charge;
-use super::facts::{Backing, Publisher, Serial, Subject, Subscriber};
+use super::facts::{Backing, Publisher, Serial, Subscriber};
+use super::guard::StateGuard;
 use super::list::Listing;
 use crate::lower::{HostFolder, Origin};
 use crate::store::contents::Contents;
@@ -299,8 +298,7 @@ impl Node {
 
     pub(super) fn write(&self) -> StateGuard<'_> {
         let state = self.0.state.write();
-        let published = self.0.subscriber.get().map(|&to| (to, Grounds::of(&state)));
-        StateGuard { serial: self.serial(), state, published }
+        StateGuard::new(self.serial(), state, self.0.subscriber.get().copied())
     }
 
     pub(super) fn lock_copying(&self) -> MutexGuard<'_, ()> {
@@ -319,88 +317,6 @@ impl Node {
 pub(super) fn new_serial() -> Serial {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
-}
-
-/// A node's write lock. Before it is released, it withdraws the facts that no longer hold.
-pub(super) struct StateGuard<'a> {
-    serial: Serial,
-    state: RwLockWriteGuard<'a, State>,
-    published: Option<(&'static dyn Subscriber, Grounds)>,
-}
-
-/// All that the facts about a node rest on, but for its names.
-struct Grounds {
-    attributes: Attributes,
-    has_acl: bool,
-    is_unlinked: bool,
-    above: Option<Serial>,
-    expires: i64,
-    uses: u32,
-    entries_version: Option<u64>,
-    real_files: [Option<(FileId, Backing)>; 2],
-}
-
-impl Grounds {
-    fn of(state: &State) -> Grounds {
-        Grounds {
-            attributes: state.attributes,
-            has_acl: state.xattrs.contains_key(acl::ACCESS),
-            is_unlinked: state.unlinked,
-            above: state.places.last().map(|place| place.folder.serial()),
-            expires: state.expires,
-            uses: state.uses,
-            entries_version: state.folder.as_ref().map(|folder| folder.version),
-            real_files: state.real_files(),
-        }
-    }
-
-    /// What decides whether a walk passes through a folder, and where its `..` leads.
-    fn passage(&self) -> impl PartialEq {
-        let Stat { mode, uid, gid, .. } = self.attributes.stat;
-        (mode, uid, gid, self.has_acl, self.is_unlinked, self.above)
-    }
-}
-
-impl StateGuard<'_> {
-    /// The name may stand for something else when this lock is released.
-    pub fn withdraw_name(&self, name: &[u8]) {
-        self.published.iter().for_each(|(to, _)| to.withdraw(Subject::Name(self.serial, name)));
-    }
-}
-
-impl Drop for StateGuard<'_> {
-    fn drop(&mut self) {
-        let Some((to, old)) = &self.published else { return };
-        let new = Grounds::of(&self.state);
-        let is_moved = new.expires < old.expires || new.passage() != old.passage();
-        if is_moved && old.entries_version.is_some() {
-            to.withdraw(Subject::Folder(self.serial));
-        }
-        if new.entries_version != old.entries_version {
-            to.withdraw(Subject::Listing(self.serial));
-        }
-        let is_changed = is_moved || new.attributes != old.attributes;
-        if is_changed || new.uses != old.uses {
-            to.withdraw(Subject::Status(self.serial));
-        }
-        if is_changed && old.entries_version.is_none() {
-            old.real_files.iter().flatten().for_each(|&(id, _)| to.withdraw(Subject::File(id)));
-        }
-    }
-}
-
-impl Deref for StateGuard<'_> {
-    type Target = State;
-
-    fn deref(&self) -> &State {
-        &self.state
-    }
-}
-
-impl DerefMut for StateGuard<'_> {
-    fn deref_mut(&mut self) -> &mut State {
-        &mut self.state
-    }
 }
 
 impl WeakNode {

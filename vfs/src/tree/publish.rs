@@ -1,4 +1,4 @@
-//! Publishing the tree's facts. [`super::node::StateGuard`] withdraws them, and for a name,
+//! Publishing the tree's facts. [`super::guard::StateGuard`] withdraws them, and for a name,
 //! whatever changes it.
 
 use super::cache::has_other_names;
