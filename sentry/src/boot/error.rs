@@ -35,7 +35,8 @@ fn explain(error: &FirstChildError) -> String {
              profile must allow ptrace, and usrun cannot run under strace -f, a debugger or usrun"
         ),
         FirstChildError::Filter(Errno::EBUSY) => "another seccomp listener already supervises \
-            this process, and Linux allows only one. Run usrun outside that sandbox or container"
+            this process, and Linux allows only one. Run usrun outside that sandbox or container. \
+            WSL2 has one in mirrored mode: set networkingMode=NAT in .wslconfig"
             .into(),
         FirstChildError::Filter(Errno::EMFILE) => {
             "too few descriptors are allowed to start a sandbox; raise `ulimit -n`".into()
