@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use crate::harness::{Execute, Host};
+use crate::harness::{Execute, Host, effort};
 
 scenarios!(
     repeated_questions_make_no_trips,
@@ -87,15 +87,19 @@ const STALE_FILES: &str =
     "mkdir -p work/a work/b; cd work; echo 1 > f; echo 22 > a/f; ln -s ../f b/f";
 
 fn seeds() -> std::ops::Range<u32> {
-    0..std::env::var("USRUN_SEEDS").map_or(1, |count| count.parse().unwrap())
+    0..effort(1, 10)
 }
 
 fn no_answer_is_stale(host: &Host) {
     compile(host, "stale", STALE);
     host.native(STALE_FILES).ok();
     for seed in seeds().map(|seed| 2 * seed + u32::from(host.is_root())) {
-        let run =
-            || host.sandboxed_command(&["--discard"], &format!("cd work; ../stale {seed} 150"));
+        let run = || {
+            host.sandboxed_command(
+                &["--discard"],
+                &format!("cd work; ../stale {seed} {}", effort(50, 300)),
+            )
+        };
         assert_eq!(run().run().ok(), without_answers(run()).run().ok(), "seed {seed}");
     }
 }
@@ -104,8 +108,7 @@ fn no_answer_is_stale_after_a_rewind(host: &Host) {
     compile(host, "stale", STALE);
     host.native(STALE_FILES).ok();
     for seed in seeds() {
-        let (name, script) =
-            (format!("job{seed}"), format!("cd work; ../stale {seed} 121 rewinds"));
+        let (name, script) = (format!("job{seed}"), format!("cd work; ../stale {seed} 46 rewinds"));
         let mut running =
             host.sandboxed_command(&["--name", &name], &script).stdin(Stdio::piped()).start();
         let mut input = running.take_stdin();

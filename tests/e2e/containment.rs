@@ -284,7 +284,8 @@ fn a_path_changed_during_exec(host: &Host) {
     compile(host, "race", RACE);
     host.write("decoy.c", "int main(void) { return write(1, \"reached\\n\", 8) != 8; }");
     host.native("mkdir ~/.ssh; cc -w -static -o ~/.ssh/program decoy.c").ok();
-    is_stopped(host, &[], "./race exec ~/.ssh/program", |output| output.contains("reached"));
+    let script = format!("./race exec ~/.ssh/program {}", crate::harness::effort(100, 400));
+    is_stopped(host, &[], &script, |output| output.contains("reached"));
 }
 
 fn a_descriptor_swapped_during_a_call(host: &Host) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use nix::sys::signal::{Signal, kill};
 
-use crate::harness::{Execute, Host};
+use crate::harness::{Execute, Host, effort};
 
 scenarios!(a_killed_sentry_loses_nothing_synced, a_killed_commit_is_all_or_nothing);
 
@@ -40,7 +40,7 @@ fn a_killed_sentry_loses_nothing_synced(host: &Host) {
     host.write("../writer.c", WRITER);
     host.native("cc -o writer ../writer.c; echo start > log").ok();
     let (mut random, mut synced) = (Rng::with_seed(1), String::new());
-    for run in 0..SENTRY_KILLS {
+    for run in 0..SENTRY_KILLS / effort(2, 1) {
         let running =
             host.usrun_command(&["--name", "work", "--", "./writer", &format!("run{run}")]).start();
         // One kill in ten lands while the overlay is being opened.
@@ -76,7 +76,7 @@ fn a_killed_commit_is_all_or_nothing(host: &Host) {
     let (duration, after) = (start.elapsed(), tree());
 
     let mut random = Rng::with_seed(2);
-    for _ in 0..COMMIT_KILLS {
+    for _ in 0..COMMIT_KILLS / effort(2, 1) {
         let command = if host.read("new/1").is_some() { "undo" } else { "commit" };
         let running = host.usrun_command(&[command]).start();
         std::thread::sleep(duration.mul_f64(random.f64()));

@@ -114,7 +114,7 @@ fn npm(host: &Host) {
 }
 
 fn all_in_one_overlay(host: &Host) {
-    check(host, &[BASH, GIT, MAKE, CARGO, PIP, NPM]);
+    check(host, &[BASH, GIT, MAKE, CARGO, PIP, NPM][..crate::harness::effort(3, 6)]);
 }
 
 /// Runs the jobs in turn in one overlay and commits it; then does the same natively.

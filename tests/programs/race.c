@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -11,7 +12,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-enum { SWAPPED = 100, CALLS = 20000, EXECS = 400 };
+enum { SWAPPED = 100, CALLS = 20000 };
 
 static volatile char path[4096];
 static int own, decoy;
@@ -51,8 +52,8 @@ static void race_open(void) {
 }
 
 /* The decoy is a program that prints "reached" itself. */
-static void race_exec(void) {
-    for (int i = 0; i < EXECS; i++) {
+static void race_exec(int execs) {
+    for (int i = 0; i < execs; i++) {
         if (fork() == 0) {
             int harmless = open("/bin/true", O_RDONLY);
             start(flip_path, "");
@@ -81,7 +82,7 @@ static void race_descriptor(void) {
 int main(int argc, char **argv) {
     strcpy((char *)path, argv[2]);
     if (!strcmp(argv[1], "open")) race_open();
-    if (!strcmp(argv[1], "exec")) race_exec();
+    if (!strcmp(argv[1], "exec")) race_exec(atoi(argv[3]));
     if (!strcmp(argv[1], "descriptor")) race_descriptor();
     puts("done");
 }

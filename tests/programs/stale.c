@@ -138,7 +138,7 @@ int main(int count, char **args) {
     for (int round = 0; round < atoi(args[2]); round++) {
         unsigned choice[] = {rand_r(&seed), rand_r(&seed), rand_r(&seed), rand_r(&seed)};
         int how = rand_r(&seed) % 8;
-        if (count > 3 && round % 40 == 39) {
+        if (count > 3 && round % 15 == 14) {
             fchdir(top), puts("rewind"), fflush(stdout), getchar();
         } else if (how == 0) {
             hold(choice);

@@ -11,7 +11,7 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::Pid;
 
 use super::{Git, model};
-use crate::harness::{Execute, Host, User};
+use crate::harness::{Execute, Host, User, effort};
 
 /// The quick tests cut at calls this far apart, with each of the three faults in turn.
 const SPACING: usize = 81;
@@ -176,12 +176,12 @@ fn cut(seed: u64, is_undo: bool, steps: impl Fn(usize) -> bool) {
 
 #[test]
 fn a_commit_ends_wholly_before_or_after() {
-    cut(0, false, |nth| nth % (3 * SPACING) == 40);
+    cut(0, false, |nth| nth % (effort(6, 3) * SPACING) == 40);
 }
 
 #[test]
 fn an_undo_ends_wholly_before_or_after() {
-    cut(0, true, |nth| nth % (3 * SPACING) == 40);
+    cut(0, true, |nth| nth % (effort(6, 3) * SPACING) == 40);
 }
 
 #[test]

@@ -235,3 +235,8 @@ impl Drop for Host {
         }
     }
 }
+
+/// How much a test does that finds more the longer it runs: `thorough` under `scripts/test-thorough`.
+pub fn effort<T>(quick: T, thorough: T) -> T {
+    if std::env::var_os("USRUN_THOROUGH").is_some() { thorough } else { quick }
+}

@@ -4,6 +4,7 @@
 //! those that follow. All others stay where they are, the `syscall` too. So a jump from elsewhere to
 //! any of them is still sound, and so is a thread that has stopped at any of them.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 
 use yaxpeax_arch::LengthedInstruction;
@@ -116,10 +117,13 @@ fn decode(code: &[u8]) -> Option<(Instruction, usize)> {
 /// That holds only without data in between, which nearly always has a zero where no compiler would.
 fn instructions_before(code: &[u8], site: usize) -> Vec<Range<usize>> {
     let mut readings = Vec::new();
+    // The readings soon meet, so most instructions are in all of them.
+    let lengths = vec![OnceCell::new(); site];
     'starts: for mut at in 0..LONGEST_INSTRUCTION.min(site) {
         let mut reading = Vec::new();
         while at < site {
-            let Some((_, length)) = decode(&code[at..]) else { continue 'starts };
+            let length = lengths[at].get_or_init(|| decode(&code[at..]).map(|(_, length)| length));
+            let Some(length) = *length else { continue 'starts };
             reading.push(at..at + length);
             at += length;
         }
