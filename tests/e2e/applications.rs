@@ -43,6 +43,7 @@ applications! {
 }
 
 fn works(user: User, options: &[&str], script: &str) {
+    assert!(!script.trim().is_empty(), "an empty script checks nothing");
     let host = Host::new(user);
     let before = host.snapshot();
     let output =
