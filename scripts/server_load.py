@@ -32,7 +32,7 @@ MAX_COMMANDS = 24
 CLIENTS = 20
 # The last sandboxes are started one at a time, to time a start on a full server.
 ALONE = 20
-# A sandbox with a process samples its limits all the time, so two cores do not carry 1,000 such.
+# A sandbox with a process samples its limits, so only this many have one at a time.
 BUSY = 200
 POLICY = "[limits]\nmemory = '128M'\npids = 32\ncpus = 0.25\ndisk = '32M'\n"
 CHECKS = (
