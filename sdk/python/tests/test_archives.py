@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,7 @@ from usrun._archives import unpack
 
 
 @pytest.mark.parametrize("name", ["link/file", "../file", "a/../../file", "/file"])
-def test_no_name_leads_out_or_through_a_symlink(tmp_path, name):
+def test_no_name_leads_out_or_through_a_symlink(tmp_path: Path, name: str) -> None:
     file = io.BytesIO()
     with tarfile.open(fileobj=file, mode="w") as archive:
         link = tarfile.TarInfo("link")
