@@ -109,6 +109,14 @@ struct Injected<T> {
     call: InjectedCall<T>,
     site: u64,
     is_entered: bool,
+    /// The tracer has interrupted it, which may have cut it short.
+    is_interrupted: bool,
+}
+
+impl<T> Injected<T> {
+    fn new(saved: Registers, mask: Option<u64>, call: InjectedCall<T>, site: u64) -> Box<Self> {
+        Box::new(Self { saved, mask, call, site, is_entered: false, is_interrupted: false })
+    }
 }
 
 impl<'a, T: Thread> Tracee<'a, T> {
@@ -128,6 +136,13 @@ impl<'a, T: Thread> Tracee<'a, T> {
 
     pub fn request(&mut self, injection: Injection<T>) {
         self.state = State::Requested(injection);
+    }
+
+    /// The tracer has asked for a stop.
+    pub fn note_interrupt(&mut self) {
+        if let State::Injected(injected) = &mut self.state {
+            injected.is_interrupted = true;
+        }
     }
 
     fn take_state(&mut self) -> State<T> {
@@ -231,9 +246,9 @@ impl<'a, T: Thread> Tracee<'a, T> {
                     .then(move |_, _| Outcome::Return(Err(errno)));
                 stopped.set_registers(&own.entering_instead(call.syscall.number));
                 self.task.set_injected(true);
-                let site = own.call_site();
-                let injected = Injected { saved: own, mask: None, call, site, is_entered: true };
-                self.state = State::Injected(Box::new(injected));
+                let mut injected = Injected::new(own, None, call, own.call_site());
+                injected.is_entered = true;
+                self.state = State::Injected(injected);
                 true
             }
         }
@@ -295,12 +310,11 @@ impl<'a, T: Thread> Tracee<'a, T> {
         }
         stopped.set_registers(&saved.calling(call.syscall, site));
         self.task.set_injected(true);
-        let injected = Injected { saved, mask, call, site, is_entered: false };
-        self.state = State::Injected(Box::new(injected));
+        self.state = State::Injected(Injected::new(saved, mask, call, site));
     }
 
     fn finish(&mut self, stopped: &impl StoppedTask, injected: Injected<T>) {
-        let Injected { saved, mask, call, site, .. } = injected;
+        let Injected { saved, mask, call, site, is_interrupted, .. } = injected;
         let Ok(result) = stopped.registers().map(|now| now.result()) else { return };
         let mut interrupted = None;
         let registers = if !asks_for_restart(result) {
@@ -322,7 +336,7 @@ impl<'a, T: Thread> Tracee<'a, T> {
         interrupted.inspect(|own| self.task.note_may_sleep(own.number));
         // The kernel restarts calls only where it looks for signals, and a stop sends it there.
         // That stop is also where a call that the tracer cut short is repaired.
-        if asks_for_restart(registers.result()) || site != saved.call_site() {
+        if asks_for_restart(registers.result()) || is_interrupted || site != saved.call_site() {
             stopped.interrupt();
         }
     }

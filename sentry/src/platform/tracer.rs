@@ -74,7 +74,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
                     Request::Inject(task, call, injection) => self.inject(&task, call, injection),
                     Request::Wake(tid) => self.unpark(tid),
                     Request::Interrupt(tids, done) => {
-                        tids.into_iter().for_each(ptrace::interrupt);
+                        tids.into_iter().for_each(|tid| self.interrupt(tid));
                         _ = done.send(());
                     }
                     Request::InterruptAt(tids, at) => {
@@ -133,6 +133,11 @@ impl<'a, T: Thread> Tracer<'a, T> {
         self.listener.answer(call, -ERESTARTNOINTR);
     }
 
+    fn interrupt(&mut self, tid: Pid) {
+        self.tracees.entry(tid).and_modify(Tracee::note_interrupt);
+        ptrace::interrupt(tid);
+    }
+
     fn unpark(&self, tid: Pid) {
         if self.tracees.get(&tid).is_some_and(Tracee::is_parked) {
             ptrace::interrupt(tid);
@@ -145,7 +150,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
             self.timers.remove(&(earlier, tid, Timer::EndPause));
         }
         self.timers.insert((deadline, tid, Timer::EndPause));
-        ptrace::interrupt(tid);
+        self.interrupt(tid);
     }
 
     fn set_held(&mut self, tid: Pid, is_held: bool) {
@@ -154,7 +159,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
         if !is_held {
             self.release(tid);
         } else if !self.held.contains_key(&tid) {
-            ptrace::interrupt(tid);
+            self.interrupt(tid);
         }
     }
 
@@ -165,7 +170,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
         let is_taken =
             |&tid: &Pid| self.held.contains_key(&tid) || self.rendezvous_of(tid).is_some();
         if members.contains(&leader) && !members.iter().any(is_taken) {
-            members.iter().copied().for_each(ptrace::interrupt);
+            members.iter().for_each(|&member| self.interrupt(member));
             self.rendezvous.push(Rendezvous::new(leader, members, action));
             self.timers.insert((Instant::now() + RENDEZVOUS_TIMEOUT, leader, Timer::EndRendezvous));
         }
@@ -215,7 +220,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
                 (Timer::EndRendezvous, _) if self.rendezvous.iter().any(|it| it.leader == tid) => {
                     self.disperse(tid);
                 }
-                (Timer::Interrupt, Some(_)) => ptrace::interrupt(tid),
+                (Timer::Interrupt, Some(_)) => self.interrupt(tid),
                 (Timer::CheckOrphan, None) if self.held.contains_key(&tid) => {
                     if self.lifecycle.is_orphan(tid) {
                         kill(tid);

@@ -314,6 +314,23 @@ fn a_repair_that_finishes_the_call_swallows_the_signal() {
 }
 
 #[test]
+fn a_repair_that_the_tracer_cuts_short_is_repaired_again() {
+    for is_interrupted in [false, true] {
+        let fake = Fake::leaving_with(5);
+        let mut tracee = fake.tracee();
+        let rest = InjectedCall::blocking(Sysno::write, [3]);
+        fake.repair.set(Some(Repair::Finish(InjectedCall { partial_result: Some(5), ..rest })));
+        tracee.at_signal(&fake, libc::SIGCHLD);
+        if is_interrupted {
+            tracee.note_interrupt();
+        }
+        fake.run_injected(&mut tracee, -ERESTARTSYS);
+        fake.assert_own_call_has(&tracee, 5);
+        assert_eq!(fake.is_interrupted.get(), is_interrupted);
+    }
+}
+
+#[test]
 fn a_refresh_makes_one_call_elsewhere_and_changes_no_register() {
     let fake = Fake::leaving_with(42);
     let mut tracee = fake.tracee();
