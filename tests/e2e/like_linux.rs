@@ -11,8 +11,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::harness::{Execute, Host, Output, User};
 
-/// What Linux 5.19 in a default container lacks, and the answers inside the guest.
-const OLD_HOST: &str = "answers,landlock,sync_wake_up,pidfd_getfd,kcmp,leases,reliable_answers";
+/// What Linux 5.10 in a default container lacks, and the answers inside the guest.
+const OLD_HOST: &str =
+    "answers,landlock,sync_wake_up,pidfd_getfd,kcmp,leases,cgroups,reliable_answers,killable_wait";
 /// Few cases make enough calls to be patched otherwise.
 const PATCH_AT_ONCE: Option<&str> = Some("lazy_patching");
 
@@ -51,6 +52,14 @@ subjects!(exec, fs, ipc, lock, net, proc, signal, task, tty, unix);
 fn isolated() {
     for subject in ["exec", "fs", "lock"] {
         compare_all(subject, User::LockedDown, &["--isolate"], PATCH_AT_ONCE);
+    }
+}
+
+/// Between Linux 5.19 and 6.18, and before 5.19 with patched sites.
+#[test]
+fn signals_on_other_kernels() {
+    for without in ["reliable_answers", "killable_wait,lazy_patching"] {
+        compare_all("signal", User::LockedDown, &[], Some(without));
     }
 }
 

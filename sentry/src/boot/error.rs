@@ -21,6 +21,11 @@ pub enum BootError {
          the sysctl vm.memfd_noexec must be 0 or 1"
     )]
     Stub(Errno),
+    #[error(
+        "this kernel's seccomp listener cannot give a process a descriptor ({0}). usrun needs \
+         Linux 5.10 or later"
+    )]
+    Listener(Errno),
     #[error("cannot {0}: {1}")]
     Host(&'static str, Errno),
 }
@@ -42,7 +47,7 @@ fn explain(error: &FirstChildError) -> String {
             "too few descriptors are allowed to start a sandbox; raise `ulimit -n`".into()
         }
         FirstChildError::Filter(errno) => format!(
-            "this kernel refused usrun's seccomp listener ({errno}). usrun needs Linux 5.19 or \
+            "this kernel refused usrun's seccomp listener ({errno}). usrun needs Linux 5.10 or \
              later, built with seccomp filters, and a container that allows the seccomp call"
         ),
     }

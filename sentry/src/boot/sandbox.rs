@@ -42,7 +42,6 @@ pub struct Parts {
 
 pub struct Sandbox {
     config: Config,
-    features: Features,
     landlock: bool,
     init: Pid,
     runner: &'static Runner,
@@ -104,18 +103,7 @@ impl Sandbox {
         let placement =
             leak(Placement::new(&platform.listener, features.sync_wake_up, housekeeping));
         let abort = Abort { vfs, audit, runner };
-        Self {
-            config,
-            features,
-            landlock,
-            init,
-            runner,
-            platform,
-            services,
-            placement,
-            housekeeping,
-            abort,
-        }
+        Self { config, landlock, init, runner, platform, services, placement, housekeeping, abort }
     }
 
     /// Runs the tracer on this thread until the runner ends the sandbox.
@@ -182,7 +170,6 @@ impl Sandbox {
             runner,
             abort,
             strace: self.config.strace,
-            has_reliable_answers: self.features.reliable_answers,
             pool: Default::default(),
             watchdog: Default::default(),
         });

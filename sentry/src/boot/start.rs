@@ -95,8 +95,10 @@ fn prepare(early: EarlyInit, config: &Config, runner: &'static Runner) -> Result
         && confine::restrict_sentry(&config.view, &config.store, removed.as_fd())?;
     let ruleset = if landlock { confine::guest_ruleset()? } else { None };
     let ruleset = ruleset.as_ref().map(AsFd::as_fd);
-    let child = host::start_first_child(stub.as_fd(), &guest_filter, ruleset, arch::BREAKPOINT)
-        .map_err(BootError::FirstChild)?;
+    let flags = features.filter_flags();
+    let child =
+        host::start_first_child(stub.as_fd(), &guest_filter, flags, ruleset, arch::BREAKPOINT)
+            .map_err(BootError::FirstChild)?;
     let init = child.pid;
 
     // Raised after the fork, so that the guest keeps the user's limit.
@@ -109,7 +111,8 @@ fn prepare(early: EarlyInit, config: &Config, runner: &'static Runner) -> Result
         .map_err(cannot("apply the limits"))?;
     let filtered = own_filters.iter().try_for_each(|program| seccompiler::apply_filter(program));
     // Where both fail, the child's error says more.
-    let listener = Listener::new(child.into_listener().map_err(BootError::FirstChild)?);
+    let listener = child.into_listener().map_err(BootError::FirstChild)?;
+    let listener = Listener::new(listener, &features).map_err(BootError::Listener)?;
     filtered?;
     let platform = Platform { listener, tracer };
     Ok(Parts { vfs, stub, removed, platform, features, limiter, housekeeping, landlock, init })

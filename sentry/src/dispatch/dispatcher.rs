@@ -28,8 +28,6 @@ pub struct Dispatcher {
     pub runner: &'static Runner,
     pub abort: Abort,
     pub strace: Strace,
-    /// The kernel never drops an answer that races with a signal.
-    pub has_reliable_answers: bool,
     pub pool: Pool,
     pub watchdog: Watchdog,
 }
@@ -61,7 +59,7 @@ impl Dispatcher {
                     );
                 }
                 // The tracer lists a task before it first runs, so this one has just died.
-                None => listener.answer(notification, encode(Err(Errno::ESRCH))),
+                None => self.platform.answer(notification, encode(Err(Errno::ESRCH))),
             }
             self.housekeeping.note_activity();
             if state.end_call() {
@@ -83,7 +81,7 @@ impl Dispatcher {
     }
 
     fn serve(&self, task: &Arc<Task>, notification: Notification, worker: Worker) {
-        let Platform { listener, tracer } = self.platform;
+        let platform @ Platform { listener, tracer } = self.platform;
         let row = table::row(notification.syscall.number);
         let pending = PendingCall::new(self.platform, task, &notification, worker);
         let call = Call { pending, services: self.services };
@@ -91,12 +89,13 @@ impl Dispatcher {
             if !task.is_injected() {
                 // Its own call comes again once its descriptors are replaced.
                 tracer.interrupt(vec![task.tid]);
-                return listener.answer(notification, -ERESTARTNOINTR);
+                return platform.answer(notification, -ERESTARTNOINTR);
             } else if notification.syscall.is(REFRESH_CALL) {
                 copy_up::refresh(call.files(), &call);
             }
         }
-        if !self.has_reliable_answers && row.is_some_and(|row| !row.repeatable) {
+        let is_repeatable = row.is_none_or(|row| row.repeatable);
+        if !is_repeatable {
             listener.secure_answer(&notification, self.services.stub.as_fd());
         }
         let line = (self.strace != Strace::Off).then(|| strace::Line::begin(&call, row));
@@ -112,17 +111,21 @@ impl Dispatcher {
         let is_missing = matches!(reply, Err(Errno::ENOENT));
         self.services.patcher.note_trip(task, notification.syscall, notification.site, is_missing);
 
+        let answer = match is_repeatable || is_missing {
+            true => Platform::answer_repeatable,
+            false => Platform::answer,
+        };
         match reply {
-            Err(errno) => listener.answer(notification, encode(Err(errno))),
-            Ok(Reply::Value(value)) => listener.answer(notification, value),
+            Err(errno) => answer(platform, notification, encode(Err(errno))),
+            Ok(Reply::Value(value)) => answer(platform, notification, value),
             Ok(Reply::Continue) => {
                 if row.is_some_and(|row| row.blocks) {
                     task.note_may_sleep(notification.syscall.number);
                 }
-                listener.let_run(notification);
+                platform.let_run(notification);
             }
             Ok(Reply::ContinueOn(target)) => match target.keep_id_for(task) {
-                Some(_id_kept) => listener.let_run(notification),
+                Some(_id_kept) => platform.let_run(notification),
                 // It ended just now, and the handler knows what that means for this call.
                 None => self.serve(task, notification, worker),
             },

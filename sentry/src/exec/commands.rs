@@ -126,11 +126,11 @@ impl Commands {
         match prepare_init(self.files, &mut call, &command, usual, stdio) {
             Ok(()) => {
                 self.state.lock().forking = Some(id);
-                self.platform.listener.answer(request, 0);
+                self.platform.answer(request, 0);
             }
             Err(failure) => {
                 self.not_started(id, failure);
-                self.platform.listener.answer(request, encode(Err(Errno::EAGAIN)));
+                self.platform.answer(request, encode(Err(Errno::EAGAIN)));
             }
         }
     }

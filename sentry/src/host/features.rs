@@ -3,6 +3,11 @@
 //! `USRUN_WITHOUT`, a list with commas, switches them off by name, so that the paths that older
 //! kernels and containers take can be tested anywhere.
 
+use super::seccomp;
+
+const KILLABLE_LISTENER: libc::c_ulong =
+    libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+
 /// Which optional features the sentry may try. One that the host refuses is done without as well.
 pub struct Features {
     pub answers: bool,
@@ -13,6 +18,8 @@ pub struct Features {
     pub pidfd_getfd: bool,
     pub kcmp: bool,
     pub leases: bool,
+    /// Once its call is received, only SIGKILL ends a task's wait.
+    pub killable_wait: bool,
     /// The kernel never drops an answer that races with a signal.
     pub reliable_answers: bool,
 }
@@ -29,8 +36,16 @@ impl Features {
             pidfd_getfd: wanted("pidfd_getfd"),
             kcmp: wanted("kcmp"),
             leases: wanted("leases"),
+            killable_wait: wanted("killable_wait")
+                && seccomp::knows_filter_flags(KILLABLE_LISTENER),
+            // A fix with no flag to ask for. Doing without it is only slower.
             reliable_answers: wanted("reliable_answers") && kernel_version() >= Some((6, 18)),
         }
+    }
+
+    /// What the guest's filter is installed with.
+    pub fn filter_flags(&self) -> libc::c_ulong {
+        if self.killable_wait { KILLABLE_LISTENER } else { libc::SECCOMP_FILTER_FLAG_NEW_LISTENER }
     }
 }
 

@@ -28,6 +28,8 @@ pub enum FirstChildError {
 pub struct Breakpoint {
     pub raise: fn(u64, i64),
     pub read: fn(&Stopped) -> nix::Result<(u64, i64)>,
+    /// Moves the task past it.
+    pub pass: fn(&Stopped),
 }
 
 const CONFINE_STEP: u64 = 1;
@@ -42,21 +44,22 @@ pub struct FirstChild {
     _pipe: (OwnedFd, OwnedFd),
 }
 
-/// Starts the stub under `filter` and the Landlock `ruleset`, which must stay open until the
+/// Starts the stub under `filter`, with `flags`, and the Landlock `ruleset`, which must stay open until the
 /// listener is taken. The calling thread is its tracer, and must be the process's only thread.
 pub fn start_first_child(
     stub: BorrowedFd<'_>,
     filter: &[sock_filter],
+    flags: libc::c_ulong,
     ruleset: Option<BorrowedFd<'_>>,
     breakpoint: Breakpoint,
 ) -> Result<FirstChild, FirstChildError> {
     let sentry = getpid();
     let (reader, writer) = pipe().map_err(FirstChildError::Fork)?;
-    let flags = libc::c_long::from(libc::CLONE_FILES | libc::SIGCHLD);
+    let sharing = libc::c_long::from(libc::CLONE_FILES | libc::SIGCHLD);
     // SAFETY: without CLONE_VM this is a fork, and the child only makes raw syscalls.
-    let cloned = unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) };
+    let cloned = unsafe { libc::syscall(libc::SYS_clone, sharing, 0, 0, 0, 0) };
     let child = match Errno::result(cloned).map_err(FirstChildError::Fork)? {
-        0 => run_child(sentry, reader.as_raw_fd(), stub, filter, ruleset, breakpoint),
+        0 => run_child(sentry, reader.as_raw_fd(), stub, filter, flags, ruleset, breakpoint),
         pid => Pid::from_raw(crate::abi::numbers::low_i32(pid.cast_unsigned())),
     };
     ptrace::seize(child).and_then(|()| write(&writer, b"!")).map_err(|errno| {
@@ -86,6 +89,7 @@ fn take_listener(child: Pid, breakpoint: Breakpoint) -> Result<OwnedFd, FirstChi
         _ => {
             // SAFETY: the child made this descriptor in our table, and never uses it.
             let listener = unsafe { descriptors::own(result) }.map_err(FirstChildError::Filter)?;
+            (breakpoint.pass)(&stopped);
             stopped.run(0);
             Ok(listener)
         }
@@ -97,6 +101,7 @@ fn run_child(
     reader: i32,
     stub: BorrowedFd<'_>,
     filter: &[sock_filter],
+    flags: libc::c_ulong,
     ruleset: Option<BorrowedFd<'_>>,
     breakpoint: Breakpoint,
 ) -> ! {
@@ -104,8 +109,6 @@ fn run_child(
         len: u16::try_from(filter.len()).unwrap_or(0),
         filter: filter.as_ptr().cast_mut().cast(),
     };
-    let flags =
-        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
     let (args, env) = ([c"usrun-init".as_ptr(), std::ptr::null()], [std::ptr::null::<u8>()]);
     let mut byte = 0u8;
     // SAFETY: every pointer is to a live local of the type that its call takes.

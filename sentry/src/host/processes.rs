@@ -72,6 +72,12 @@ pub fn send_signal(pid: Pid, signal: i32) -> Result<()> {
     done(unsafe { libc::kill(pid.as_raw(), signal) }.into())
 }
 
+/// `tgkill`.
+pub fn signal_thread(pid: Pid, tid: Pid, signal: i32) -> Result<()> {
+    // SAFETY: the call takes no pointer.
+    done(unsafe { libc::syscall(libc::SYS_tgkill, pid.as_raw(), tid.as_raw(), signal) })
+}
+
 /// `rt_sigqueueinfo`, with the process and user that the signal is to name as its sender.
 pub fn queue_signal(
     pid: Pid,

@@ -8,8 +8,11 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
+use super::processes::SignalInfo;
 use crate::abi::Exit;
 use crate::abi::numbers::to_usize;
+
+const WORD: usize = size_of::<usize>();
 
 /// What a task has to report.
 pub enum Report {
@@ -43,7 +46,7 @@ pub struct Stopped(Pid);
 
 /// # Safety
 /// `address` and `data` must be what `request` takes.
-unsafe fn ptrace(request: libc::c_uint, tid: Pid, address: usize, data: usize) -> Result<()> {
+pub unsafe fn ptrace(request: libc::c_uint, tid: Pid, address: usize, data: usize) -> Result<()> {
     // SAFETY: the caller's promise.
     let result = unsafe { libc::syscall(libc::SYS_ptrace, request, tid.as_raw(), address, data) };
     Errno::result(result).map(drop)
@@ -114,19 +117,31 @@ impl Stopped {
         info.is_ok_and(|it| [libc::SIGSEGV, libc::SIGBUS].contains(&it.si_signo) && it.si_code > 0)
     }
 
+    pub fn signal_info(&self) -> Result<SignalInfo> {
+        // SAFETY: this request fills a `siginfo_t`.
+        unsafe { self.get(libc::PTRACE_GETSIGINFO) }
+    }
+
+    pub fn set_signal_info(&self, info: &SignalInfo) {
+        // SAFETY: this request reads a `siginfo_t`.
+        unsafe { self.set(libc::PTRACE_SETSIGINFO, info) }
+    }
+
+    /// The word at an aligned address.
+    pub fn read_code(&self, address: u64) -> Result<[u8; WORD]> {
+        let mut word = [0; WORD];
+        let data = word.as_mut_ptr().expose_provenance();
+        // SAFETY: this request fills one word.
+        unsafe { ptrace(libc::PTRACE_PEEKTEXT, self.0, to_usize(address), data) }.map(|()| word)
+    }
+
     /// Writes to a private mapping, also to one that the task itself cannot write.
     pub fn write_code(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        const WORD: usize = size_of::<usize>();
         let (mut at, mut rest) = (to_usize(address), bytes);
         while !rest.is_empty() {
             let (start, skipped) = (at - at % WORD, at % WORD);
             let count = rest.len().min(WORD - skipped);
-            let mut word = [0; WORD];
-            if count < WORD {
-                let data = word.as_mut_ptr().expose_provenance();
-                // SAFETY: this request fills one word.
-                unsafe { ptrace(libc::PTRACE_PEEKTEXT, self.0, start, data) }?;
-            }
+            let mut word = if count < WORD { self.read_code(start as u64)? } else { [0; WORD] };
             word[skipped..][..count].copy_from_slice(&rest[..count]);
             // SAFETY: this request takes the word itself.
             unsafe { ptrace(libc::PTRACE_POKETEXT, self.0, start, usize::from_ne_bytes(word)) }?;

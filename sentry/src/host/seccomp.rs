@@ -7,10 +7,26 @@ use nix::errno::Errno;
 
 const RECEIVE: libc::Ioctl = libc::_IOWR::<libc::seccomp_notif>(b'!' as u32, 0);
 const SEND: libc::Ioctl = libc::_IOWR::<libc::seccomp_notif_resp>(b'!' as u32, 1);
+const IS_VALID: libc::Ioctl = libc::_IOW::<u64>(b'!' as u32, 2);
 const ADD_DESCRIPTOR: libc::Ioctl = libc::_IOW::<libc::seccomp_notif_addfd>(b'!' as u32, 3);
 const SET_FLAGS: libc::Ioctl = libc::_IOW::<u64>(b'!' as u32, 4);
 /// The requests that are made of the listener while it serves.
-pub const LISTENER_REQUESTS: [libc::Ioctl; 4] = [RECEIVE, SEND, ADD_DESCRIPTOR, SET_FLAGS];
+pub const LISTENER_REQUESTS: [libc::Ioctl; 5] =
+    [RECEIVE, SEND, IS_VALID, ADD_DESCRIPTOR, SET_FLAGS];
+
+/// Whether the kernel knows these flags of a filter. It checks them before it reads the program.
+pub fn knows_filter_flags(flags: libc::c_ulong) -> bool {
+    let (mode, none) = (libc::SECCOMP_SET_MODE_FILTER, std::ptr::null::<libc::sock_fprog>());
+    // SAFETY: without a program, the call only fails.
+    let result = unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, none) };
+    Errno::result(result) == Err(Errno::EFAULT)
+}
+
+/// Whether the task of a notification still waits for its answer.
+pub fn is_waiting(listener: BorrowedFd<'_>, id: u64) -> bool {
+    // SAFETY: this request reads an id.
+    unsafe { libc::ioctl(listener.as_raw_fd(), IS_VALID, &raw const id) == 0 }
+}
 
 pub fn set_flags(listener: BorrowedFd<'_>, flags: u64) -> Result<()> {
     // SAFETY: this request takes an integer.

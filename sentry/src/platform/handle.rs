@@ -21,6 +21,7 @@ pub type StoppedAction<T> = Box<dyn FnOnce(&T, &Stopped) + Send>;
 pub(super) enum Request<T> {
     Inject(Arc<T>, Notification, Injection<T>),
     Wake(Pid),
+    FetchAnswer(Pid),
     Interrupt(Vec<Pid>, mpsc::Sender<()>),
     InterruptAt(Vec<Pid>, Instant),
     Pause(Vec<Pid>, Instant),
@@ -58,6 +59,11 @@ impl<T: Thread> TracerHandle<T> {
 
     pub(super) fn take_requests(&self) -> Vec<Request<T>> {
         std::mem::take(&mut self.requests.lock())
+    }
+
+    /// Has the task stop for the answer that the listener keeps for it.
+    pub(super) fn fetch_answer(&self, tid: Pid) {
+        self.send(Request::FetchAnswer(tid));
     }
 
     /// Has the task sleep, open to signals, until its waker is woken or `until`.

@@ -17,6 +17,9 @@ pub trait Thread: Sized + Send + Sync + 'static {
     fn tid(&self) -> Pid;
     /// Equal for threads that share their memory.
     fn address_space(&self) -> u64;
+    /// Whether it has a handler for `signal`.
+    fn catches(&self, signal: i32) -> bool;
+    fn send_signal(&self, signal: i32);
     /// It starts or stops running calls of the sentry's choosing.
     fn set_injected(&self, is_injected: bool);
     /// Its own call, of this number, goes on to where a signal may end it.

@@ -8,9 +8,10 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
+use super::waits::{Arrival, AtStop, Waits};
 use crate::abi::Syscall;
 use crate::arch::SYSCALL_INSTRUCTION_LENGTH;
-use crate::host::seccomp;
+use crate::host::{Features, seccomp};
 
 const SYNC_WAKE_UP: u64 = 1;
 const CONTINUE: u32 = 1;
@@ -26,14 +27,41 @@ pub struct Notification {
     pub site: u64,
 }
 
+impl Notification {
+    fn arrival(&self) -> Arrival {
+        let Self { id, tid, syscall, site } = *self;
+        Arrival { id, tid, syscall, site }
+    }
+}
+
+/// Who gives a task its answer.
+#[must_use]
+#[derive(PartialEq, Eq)]
+pub(super) enum Delivery {
+    Sent,
+    /// The tracer does, once it has interrupted the task.
+    AtStop,
+}
+
 pub struct Listener {
     file: OwnedFd,
     is_closed: AtomicBool,
+    has_reliable_answers: bool,
+    /// Only where a signal can end the wait of a call that has been received.
+    waits: Option<Waits>,
 }
 
 impl Listener {
-    pub fn new(file: OwnedFd) -> Self {
-        Self { file, is_closed: AtomicBool::new(false) }
+    /// Fails on a kernel whose listener cannot add descriptors.
+    pub fn new(file: OwnedFd, features: &Features) -> Result<Self> {
+        let has_reliable_answers = features.reliable_answers;
+        let waits = (!features.killable_wait).then(Waits::default);
+        let listener = Self { file, is_closed: false.into(), has_reliable_answers, waits };
+        // No call has been received, so a kernel that knows the request finds none for it.
+        match listener.add_with_id(0, listener.file.as_fd(), None, true) {
+            Err(errno @ (Errno::EINVAL | Errno::ENOTTY)) => Err(errno),
+            _ => Ok(listener),
+        }
     }
 
     /// Every task is being killed.
@@ -48,6 +76,16 @@ impl Listener {
 
     /// Waits for a call. `None` once the tracer shuts down.
     pub fn receive(&self) -> Result<Option<Notification>> {
+        while let Some(call) = self.receive_any()? {
+            let is_waiting = || seccomp::is_waiting(self.file.as_fd(), call.id);
+            if self.waits.as_ref().is_none_or(|waits| waits.begin(call.arrival(), is_waiting)) {
+                return Ok(Some(call));
+            }
+        }
+        Ok(None)
+    }
+
+    fn receive_any(&self) -> Result<Option<Notification>> {
         let raw = loop {
             match seccomp::receive(self.file.as_fd()) {
                 // With no task left the request fails at once, and a loop would delay the tracer.
@@ -68,22 +106,29 @@ impl Listener {
     }
 
     /// Ends the call with this value in its result register.
-    pub fn answer(&self, call: Notification, value: i64) {
-        seccomp::send(
-            self.file.as_fd(),
-            libc::seccomp_notif_resp { id: call.id, val: value, error: 0, flags: 0 },
-        );
+    pub(super) fn answer(&self, call: Notification, value: i64) -> Delivery {
+        let Some(waits) = &self.waits else { return self.send(call, Some(value)) };
+        waits.answer_at_stop(&call.arrival(), value);
+        Delivery::AtStop
     }
 
-    /// Lets the kernel run the call, on whatever the guest's memory and descriptors then hold.
-    pub fn let_run(&self, call: Notification) {
-        seccomp::send(
-            self.file.as_fd(),
-            libc::seccomp_notif_resp { id: call.id, val: 0, error: 0, flags: CONTINUE },
-        );
+    /// Ends the call with `value`, or with none has the kernel run it. A signal may undo that, and
+    /// the task then makes the call again.
+    pub(super) fn send(&self, call: Notification, value: Option<i64>) -> Delivery {
+        let (val, flags) = value.map_or((0, CONTINUE), |value| (value, 0));
+        let send = |id| {
+            seccomp::send(self.file.as_fd(), libc::seccomp_notif_resp { id, val, error: 0, flags });
+        };
+        match &self.waits {
+            None => send(call.id),
+            Some(waits) if waits.try_send(&call.arrival(), value, send) => {}
+            Some(_) => return Delivery::AtStop,
+        }
+        Delivery::Sent
     }
 
-    /// Gives the caller a copy of `file`, at `number` or else at its lowest free one.
+    /// Gives the caller a copy of `file`, at `number` or else at its lowest free one. If the call must
+    /// be received anew for that, `before_waiting` has another thread do so.
     ///
     /// `SECCOMP_ADDFD_FLAG_SEND` would save the separate answer. But if the sentry is stopped or
     /// frozen while it waits, all but recent kernels end the call with 0.
@@ -93,9 +138,24 @@ impl Listener {
         file: BorrowedFd<'_>,
         number: Option<RawFd>,
         close_on_exec: bool,
+        before_waiting: &dyn Fn(),
+    ) -> Result<RawFd> {
+        let add = |id| self.add_with_id(id, file, number, close_on_exec);
+        match &self.waits {
+            Some(waits) => waits.request(&call.arrival(), before_waiting, add),
+            None => add(call.id),
+        }
+    }
+
+    fn add_with_id(
+        &self,
+        id: u64,
+        file: BorrowedFd<'_>,
+        number: Option<RawFd>,
+        close_on_exec: bool,
     ) -> Result<RawFd> {
         let request = libc::seccomp_notif_addfd {
-            id: call.id,
+            id,
             flags: if number.is_some() { AT_GIVEN_NUMBER } else { 0 },
             srcfd: file.as_raw_fd().cast_unsigned(),
             newfd: number.unwrap_or(0).cast_unsigned(),
@@ -110,6 +170,21 @@ impl Listener {
     /// again, and then repeated its call. A request that the task itself must refuse makes it run
     /// and go back to a sleep that only SIGKILL ends.
     pub fn secure_answer(&self, call: &Notification, any_file: BorrowedFd<'_>) {
-        _ = self.add_descriptor(call, any_file, Some(RawFd::MAX), true);
+        if !self.has_reliable_answers && self.waits.is_none() {
+            _ = self.add_with_id(call.id, any_file, Some(RawFd::MAX), true);
+        }
+    }
+
+    /// Whether the tracer may have blocked the caller's signals since this call arrived.
+    pub fn has_stopped(&self, call: &Notification) -> bool {
+        self.waits.as_ref().is_some_and(|waits| waits.has_stopped(&call.arrival()))
+    }
+
+    pub(super) fn at_stop(&self, tid: Pid, may_answer: bool) -> AtStop {
+        self.waits.as_ref().map_or(AtStop::Free, |waits| waits.at_stop(tid, may_answer))
+    }
+
+    pub(super) fn forget(&self, tid: Pid) {
+        self.waits.iter().for_each(|waits| waits.forget(tid));
     }
 }

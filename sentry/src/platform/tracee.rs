@@ -9,78 +9,18 @@ mod tests;
 use std::sync::Arc;
 use std::time::Instant;
 
-use nix::Result;
 use syscalls::Sysno;
 
+use super::deferral::DeferredSignal;
 use super::hooks::{CallHooks, Entry, Repair, Thread};
 use super::injection::{InjectedCall, Injection, Outcome};
+use super::stop::{Resume, StoppedTask};
 use crate::abi::{ERESTARTNOINTR, ERESTARTSYS, Syscall, asks_for_restart, decode, encode};
-use crate::arch::{Registers, VectorRegisters};
-use crate::host::ptrace::{self, Stopped};
+use crate::arch::{Registers, SignalFrames};
+use crate::host::ptrace::Stop;
 
 /// The served call by which a task that is due a refresh reaches a worker.
 pub const REFRESH_CALL: Sysno = Sysno::getuid;
-
-/// A task in a ptrace stop. Tests supply one that is no process.
-pub trait StoppedTask {
-    fn registers(&self) -> Result<Registers>;
-    fn set_registers(&self, registers: &Registers);
-    fn set_vectors(&self, vectors: &VectorRegisters);
-    /// Whether the signal that it has stopped for is a fault of its own.
-    fn is_fault(&self) -> bool;
-    fn blocked_signals(&self) -> Result<u64>;
-    fn set_blocked_signals(&self, signals: u64);
-    /// Makes it stop again before it runs in user mode.
-    fn interrupt(&self);
-    fn resume(self, how: Resume);
-}
-
-/// How a stop ends. The number is a signal to deliver, or 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Resume {
-    Run(i32),
-    RunToSyscall(i32),
-    /// It stays in its group stop until SIGCONT.
-    Listen,
-}
-
-impl StoppedTask for Stopped {
-    fn registers(&self) -> Result<Registers> {
-        Registers::read(self)
-    }
-
-    fn set_registers(&self, registers: &Registers) {
-        registers.write(self);
-    }
-
-    fn set_vectors(&self, vectors: &VectorRegisters) {
-        vectors.write(self);
-    }
-
-    fn is_fault(&self) -> bool {
-        Stopped::is_fault(self)
-    }
-
-    fn blocked_signals(&self) -> Result<u64> {
-        Stopped::blocked_signals(self)
-    }
-
-    fn set_blocked_signals(&self, signals: u64) {
-        Stopped::set_blocked_signals(self, signals);
-    }
-
-    fn interrupt(&self) {
-        ptrace::interrupt(self.tid());
-    }
-
-    fn resume(self, how: Resume) {
-        match how {
-            Resume::Run(signal) => self.run(signal),
-            Resume::RunToSyscall(signal) => self.run_to_syscall(signal),
-            Resume::Listen => self.listen(),
-        }
-    }
-}
 
 /// The tracer's own state for one task.
 pub struct Tracee<'a, T> {
@@ -89,8 +29,12 @@ pub struct Tracee<'a, T> {
     pub paused_until: Option<Instant>,
     pub is_held: bool,
     pub is_job_stopped: bool,
+    pub deferred: Option<Box<DeferredSignal>>,
     hooks: &'a dyn CallHooks<T>,
     state: State<T>,
+    /// Its own registers, if they were written with a restart that the kernel has yet to learn of.
+    restarting: Option<Box<Registers>>,
+    frames: SignalFrames,
 }
 
 enum State<T> {
@@ -111,18 +55,33 @@ struct Injected<T> {
     is_entered: bool,
     /// The tracer has interrupted it, which may have cut it short.
     is_interrupted: bool,
+    /// Its result, if that has come at another stop than its exit.
+    answer: Option<i64>,
 }
 
 impl<T> Injected<T> {
     fn new(saved: Registers, mask: Option<u64>, call: InjectedCall<T>, site: u64) -> Box<Self> {
-        Box::new(Self { saved, mask, call, site, is_entered: false, is_interrupted: false })
+        let (is_entered, is_interrupted, answer) = Default::default();
+        Box::new(Self { saved, mask, call, site, is_entered, is_interrupted, answer })
     }
 }
 
 impl<'a, T: Thread> Tracee<'a, T> {
     pub fn new(task: Arc<T>, hooks: &'a dyn CallHooks<T>) -> Self {
         let (parked_until, paused_until, is_held, is_job_stopped) = Default::default();
-        Self { task, parked_until, paused_until, is_held, is_job_stopped, hooks, state: State::Own }
+        let (state, (deferred, restarting, frames)) = (State::Own, Default::default());
+        Self {
+            task,
+            parked_until,
+            paused_until,
+            is_held,
+            is_job_stopped,
+            deferred,
+            hooks,
+            state,
+            restarting,
+            frames,
+        }
     }
 
     /// Whether no injection is requested or under way.
@@ -149,7 +108,17 @@ impl<'a, T: Thread> Tracee<'a, T> {
         std::mem::replace(&mut self.state, State::Own)
     }
 
-    pub fn resume(&self, stopped: impl StoppedTask, signal: i32) {
+    pub fn resume(&mut self, stopped: impl StoppedTask, mut signal: i32) {
+        if self.restart_through_exit(&stopped, signal) {
+            signal = 0;
+        } else if signal != 0 {
+            self.frames.note(|| stopped.registers().ok());
+            self.hooks.delivering(&self.task, signal);
+        }
+        let is_masked = matches!(&self.state, State::Injected(it) if it.mask.is_some());
+        if let Some(deferred) = self.deferred.as_mut().filter(|_| !is_masked) {
+            deferred.send(&*self.task, &stopped);
+        }
         // Every stop clears a pending interrupt, and a task that is due a refresh needs one.
         if !matches!(self.state, State::Injected(_)) && self.task.refresh_site().is_some() {
             stopped.interrupt();
@@ -159,6 +128,50 @@ impl<'a, T: Thread> Tracee<'a, T> {
             State::Own if self.hooks.is_watched(&self.task) => Resume::RunToSyscall(signal),
             _ => Resume::Run(signal),
         });
+    }
+
+    /// Where a restart can be set only at the exit of a call, has the task make one that does nothing.
+    /// Returns whether it will. Its `signal` is then put off until afterwards.
+    fn restart_through_exit(&mut self, stopped: &impl StoppedTask, signal: i32) -> bool {
+        let own = self.restarting.take().filter(|own| own.needs_exit_stop(signal != 0));
+        let Some(own) = own.filter(|_| self.is_free()) else { return false };
+        if signal != 0 {
+            let Some(mut deferred) = DeferredSignal::take(&*self.task, stopped, signal) else {
+                return false;
+            };
+            deferred.is_repaired = true;
+            self.deferred = Some(deferred);
+        }
+        self.inject(stopped, *own, None, without_effect(Sysno::getpid, &own), own.call_site());
+        true
+    }
+
+    /// Sends a task whose call is still being served back into it. See [`super::waits`].
+    pub fn keep_waiting(&mut self, stopped: impl StoppedTask, why: Stop) {
+        let mut signal = 0;
+        if let Stop::Signal(taken) = why {
+            match DeferredSignal::take(&*self.task, &stopped, taken)
+                .filter(|_| self.deferred.is_none())
+            {
+                Some(deferred) => self.deferred.insert(deferred).block_others(&stopped),
+                None => signal = taken,
+            }
+        }
+        // This stop may have taken the place of the one that brings the answer.
+        if !matches!(why, Stop::Interrupt | Stop::Group(_)) {
+            stopped.interrupt();
+        }
+        stopped.resume(Resume::Run(signal));
+    }
+
+    /// Ends such a wait: the task is now leaving `call`, made at `site`, with `result`.
+    pub fn answer(&mut self, stopped: &impl StoppedTask, call: Syscall, site: u64, result: i64) {
+        self.deferred.iter_mut().for_each(|deferred| deferred.unblock_others(stopped));
+        if let State::Injected(injected) = &mut self.state {
+            injected.answer = Some(result);
+        } else if let Some(own) = stopped.registers().ok().filter(|own| own.is_at(site)) {
+            stopped.set_registers(&own.calling(call, site).returned(result));
+        }
     }
 
     pub fn at_interrupt(&mut self, stopped: impl StoppedTask) {
@@ -180,6 +193,10 @@ impl<'a, T: Thread> Tracee<'a, T> {
     }
 
     pub fn at_signal(&mut self, stopped: impl StoppedTask, mut signal: i32) {
+        let mut is_repaired = false;
+        if let Some(mut deferred) = self.deferred.take_if(|it| it.is_carried_by(signal)) {
+            (signal, is_repaired) = (deferred.arrive(&stopped), deferred.is_repaired);
+        }
         match self.take_state() {
             // A signal that cannot be blocked: it stops or kills, and runs no handler.
             State::Injected(injected) if injected.mask.is_some() => {
@@ -195,14 +212,12 @@ impl<'a, T: Thread> Tracee<'a, T> {
             State::Parked(saved) => self.restore(&stopped, &saved, None),
             // The call restarts by itself, and asks again.
             State::Requested(_) => {}
+            State::Own if is_repaired => self.restarting = None,
             State::Own => {
                 if self.leave_shortcut(&stopped) || self.repair(&stopped, Some(signal)) {
                     signal = 0;
                 }
             }
-        }
-        if signal != 0 {
-            self.hooks.delivering(&self.task, signal);
         }
         self.resume(stopped, signal);
     }
@@ -242,7 +257,7 @@ impl<'a, T: Thread> Tracee<'a, T> {
             Some(Entry::Run) => true,
             Some(Entry::Fail(errno)) => {
                 // A call that is skipped would still reach the filter, so a harmless one runs.
-                let call = InjectedCall::new(Sysno::getpid, [])
+                let call = without_effect(Sysno::getpid, &own)
                     .then(move |_, _| Outcome::Return(Err(errno)));
                 stopped.set_registers(&own.entering_instead(call.syscall.number));
                 self.task.set_injected(true);
@@ -262,7 +277,7 @@ impl<'a, T: Thread> Tracee<'a, T> {
         self.task.set_injected(false);
     }
 
-    /// Starts a requested injection, or ends parking.
+    /// Starts a requested injection, or ends parking or an injected call that has its answer.
     fn advance(&mut self, stopped: &impl StoppedTask) {
         match self.take_state() {
             State::Requested(injection) => {
@@ -279,6 +294,9 @@ impl<'a, T: Thread> Tracee<'a, T> {
                 }
             }
             State::Parked(saved) => self.restore(stopped, &saved, None),
+            State::Injected(injected) if injected.answer.is_some() => {
+                self.finish(stopped, *injected)
+            }
             other => self.state = other,
         }
     }
@@ -286,7 +304,7 @@ impl<'a, T: Thread> Tracee<'a, T> {
     /// A wake-up after the check is queued for this thread, and so finds the task parked.
     fn park(&mut self, stopped: &impl StoppedTask, saved: Registers) {
         if self.task.is_woken() {
-            return stopped.set_registers(&saved);
+            return self.set_own(stopped, &saved);
         }
         self.task.set_injected(true);
         stopped.set_registers(&saved.calling(Syscall::new(Sysno::ppoll, []), saved.call_site()));
@@ -314,8 +332,13 @@ impl<'a, T: Thread> Tracee<'a, T> {
     }
 
     fn finish(&mut self, stopped: &impl StoppedTask, injected: Injected<T>) {
-        let Injected { saved, mask, call, site, is_interrupted, .. } = injected;
-        let Ok(result) = stopped.registers().map(|now| now.result()) else { return };
+        let Injected { saved, mask, call, site, is_interrupted, answer, .. } = injected;
+        let Some(result) = answer.or_else(|| Some(stopped.registers().ok()?.result())) else {
+            return;
+        };
+        let first_argument = |call: Syscall| call.args[0];
+        let is_like_own_exit = answer.is_none()
+            && saved.syscall().map(first_argument) == Some(first_argument(call.syscall));
         let mut interrupted = None;
         let registers = if !asks_for_restart(result) {
             match (call.then)(&self.task, decode(result)) {
@@ -333,6 +356,7 @@ impl<'a, T: Thread> Tracee<'a, T> {
             saved
         };
         self.restore(stopped, &registers, mask);
+        self.restarting.take_if(|_| is_like_own_exit);
         interrupted.inspect(|own| self.task.note_may_sleep(own.number));
         // The kernel restarts calls only where it looks for signals, and a stop sends it there.
         // That stop is also where a call that the tracer cut short is repaired.
@@ -341,8 +365,13 @@ impl<'a, T: Thread> Tracee<'a, T> {
         }
     }
 
-    fn restore(&self, stopped: &impl StoppedTask, registers: &Registers, mask: Option<u64>) {
+    fn set_own(&mut self, stopped: &impl StoppedTask, registers: &Registers) {
         stopped.set_registers(registers);
+        self.restarting = registers.needs_exit_stop(true).then(|| Box::new(*registers));
+    }
+
+    fn restore(&mut self, stopped: &impl StoppedTask, registers: &Registers, mask: Option<u64>) {
+        self.set_own(stopped, registers);
         mask.into_iter().for_each(|mask| stopped.set_blocked_signals(mask));
         self.task.set_injected(false);
     }
@@ -351,20 +380,30 @@ impl<'a, T: Thread> Tracee<'a, T> {
     /// that the worker has left for it.
     fn refresh(&mut self, stopped: &impl StoppedTask, site: u64) {
         let Ok(saved) = stopped.registers() else { return };
-        let harmless = InjectedCall::new(REFRESH_CALL, [])
+        let harmless = without_effect(REFRESH_CALL, &saved)
             .then(|task: &T, _| task.take_refresh_call().map_or(Outcome::Again, Outcome::Inject));
         self.inject(stopped, saved, None, harmless, site);
     }
 
     /// Undoes what being traced did to the task's call. Returns whether that takes an injection.
     fn repair(&mut self, stopped: &impl StoppedTask, signal: Option<i32>) -> bool {
-        let Ok(own) = stopped.registers() else { return false };
+        let Some(own) = stopped.registers().ok().filter(|own| !self.frames.has_returned_to(own))
+        else {
+            return false;
+        };
         let repair = |call| self.hooks.repair(&self.task, call, own.result(), signal);
         match own.syscall().and_then(repair) {
             None => {}
-            Some(Repair::Result(result)) => stopped.set_registers(&own.with_result(result)),
+            Some(Repair::Result(result)) => self.set_own(stopped, &own.with_result(result)),
             Some(Repair::Finish(rest)) => self.inject(stopped, own, None, rest, own.call_site()),
         }
         !self.is_free()
     }
+}
+
+/// A call that ignores its arguments. It gets the first of the task's own call, since arm64's kernel
+/// keeps the last call's for a restart.
+fn without_effect<T>(name: Sysno, own: &Registers) -> InjectedCall<T> {
+    let first = own.syscall().map_or(0, |call| call.args[0]);
+    InjectedCall::new(name, [first]).then(|_, _| Outcome::Again)
 }

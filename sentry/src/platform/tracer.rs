@@ -17,6 +17,7 @@ use super::injection::Injection;
 use super::listener::{Listener, Notification};
 use super::rendezvous::Rendezvous;
 use super::tracee::Tracee;
+use super::waits::AtStop;
 use crate::abi::{ERESTARTNOINTR, Exit, encode};
 use crate::arch::{self, Registers};
 use crate::host::ptrace::{self, Report, Stop, Stopped};
@@ -73,6 +74,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
                 match request {
                     Request::Inject(task, call, injection) => self.inject(&task, call, injection),
                     Request::Wake(tid) => self.unpark(tid),
+                    Request::FetchAnswer(tid) => self.interrupt(tid),
                     Request::Interrupt(tids, done) => {
                         tids.into_iter().for_each(|tid| self.interrupt(tid));
                         _ = done.send(());
@@ -119,7 +121,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
         let tid = task.tid();
         let is_free = |tracee: &&mut Tracee<T>| Arc::ptr_eq(&tracee.task, task) && tracee.is_free();
         let Some(tracee) = self.tracees.get_mut(&tid).filter(is_free) else {
-            return self.listener.answer(call, encode(Err(Errno::EAGAIN)));
+            return self.answer_and_stop(call, encode(Err(Errno::EAGAIN)));
         };
         if let Some(at) = tracee.parked_until.take() {
             self.timers.remove(&(at, tid, Timer::Unpark));
@@ -129,8 +131,12 @@ impl<'a, T: Thread> Tracer<'a, T> {
             self.timers.insert((at, tid, Timer::Unpark));
         }
         tracee.request(injection);
-        ptrace::interrupt(tid);
-        self.listener.answer(call, -ERESTARTNOINTR);
+        self.answer_and_stop(call, -ERESTARTNOINTR);
+    }
+
+    fn answer_and_stop(&mut self, call: Notification, value: i64) {
+        self.interrupt(call.tid);
+        _ = self.listener.answer(call, value);
     }
 
     fn interrupt(&mut self, tid: Pid) {
@@ -251,6 +257,14 @@ impl<'a, T: Thread> Tracer<'a, T> {
             self.held.insert(tid, (stopped, why));
             return self.check_orphan_later(tid);
         };
+        match self.listener.at_stop(tid, matches!(why, Stop::Interrupt | Stop::Group(_))) {
+            // At an exec, the call is that of the leader whose id another thread has taken.
+            AtStop::StillServed if why != Stop::Exec => return tracee.keep_waiting(stopped, why),
+            AtStop::Answered(call, value) => {
+                tracee.answer(&stopped, call.syscall, call.site, value)
+            }
+            _ => {}
+        }
         if !matches!(why, Stop::Clone) {
             tracee.task.note_stopped();
         }
@@ -291,15 +305,18 @@ impl<'a, T: Thread> Tracer<'a, T> {
             self.adopt(child);
             self.release(tid);
         }
-        self.tracees[&parent].resume(stopped, 0);
+        if let Some(tracee) = self.tracees.get_mut(&parent) {
+            tracee.resume(stopped, 0);
+        }
     }
 
     fn executed(&mut self, stopped: Stopped) {
         let pid = stopped.tid();
         // A thread that took over its leader's id answers to ptrace only once this is done.
         stopped.acknowledge();
-        // Any stop that is held under that id was the old leader's.
+        // Any stop or call under that id was the old leader's.
         self.held.remove(&pid);
+        self.listener.forget(pid);
         self.disperse(pid);
         let (Ok(former), Ok(registers)) = (stopped.event_task(), Registers::read(&stopped)) else {
             return;
@@ -308,12 +325,14 @@ impl<'a, T: Thread> Tracer<'a, T> {
             return kill(pid);
         };
         tracee.at_exec(&stopped);
-        let mut task = tracee.task.clone();
+        let (mut task, mut deferred) = (tracee.task.clone(), tracee.deferred.take());
         if former != pid {
             self.forget(former);
             task = self.lifecycle.became_leader(&task);
             self.adopt(task.clone());
         }
+        deferred.iter_mut().for_each(|deferred| deferred.send(&*task, &stopped));
+        self.tracees.entry(pid).and_modify(|tracee| tracee.deferred = deferred);
         match self.lifecycle.executed(&task, registers.call_site(), registers.stack_pointer()) {
             true => stopped.run(0),
             false => kill(pid),
@@ -330,6 +349,7 @@ impl<'a, T: Thread> Tracer<'a, T> {
     fn forget(&mut self, tid: Pid) -> Option<Arc<T>> {
         self.held.remove(&tid);
         self.disperse(tid);
+        self.listener.forget(tid);
         let Tracee { task, parked_until, paused_until, .. } = self.tracees.remove(&tid)?;
         parked_until.inspect(|&at| _ = self.timers.remove(&(at, tid, Timer::Unpark)));
         paused_until.inspect(|&at| _ = self.timers.remove(&(at, tid, Timer::EndPause)));

@@ -108,6 +108,9 @@ pub fn tgkill(call: &Call, pid: i32, tid: i32, signal: i32) -> Result<Reply> {
 
 pub fn sigpending(call: &Call, out: Address, size: usize) -> Result<Reply> {
     let status = Fields(call.task.read_proc("status")?);
+    if call.may_have_signals_blocked() {
+        return Ok(call.restart());
+    }
     let set = |name| status.number(name, 16).unwrap_or(0);
     let pending = ((set("SigPnd") | set("ShdPnd")) & set("SigBlk")).to_ne_bytes();
     call.memory().write_bytes(out, pending.get(..size).ok_or(Errno::EINVAL)?).map(|()| Reply::OK)

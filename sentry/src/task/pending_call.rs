@@ -1,7 +1,7 @@
 //! A call whose task waits for the answer, and the ways to end it.
 
 use std::any::Any;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
@@ -122,14 +122,22 @@ impl<'a> PendingCall<'a> {
 
     /// Gives the caller `file` at its lowest free number, and closes the sentry's copy.
     pub fn add_descriptor(&self, file: impl AsFd, close_on_exec: bool) -> Result<Fd> {
-        let listener = &self.platform.listener;
-        listener.add_descriptor(self.notification, file.as_fd(), None, close_on_exec).map(Fd)
+        self.give(file.as_fd(), None, close_on_exec)
     }
 
     /// Gives the caller `file` in place of whatever `fd` is.
     pub fn set_descriptor(&self, fd: Fd, file: BorrowedFd<'_>, close_on_exec: bool) -> Result<()> {
-        let listener = &self.platform.listener;
-        listener.add_descriptor(self.notification, file, Some(fd.0), close_on_exec).map(drop)
+        self.give(file, Some(fd.0), close_on_exec).map(drop)
+    }
+
+    fn give(&self, file: BorrowedFd<'_>, number: Option<RawFd>, close_on_exec: bool) -> Result<Fd> {
+        let (listener, replace) = (&self.platform.listener, self.worker.before_slow_work);
+        listener.add_descriptor(self.notification, file, number, close_on_exec, replace).map(Fd)
+    }
+
+    /// Whether the signal mask that `/proc` shows may be the tracer's, and not the task's own.
+    pub fn may_have_signals_blocked(&self) -> bool {
+        self.platform.listener.has_stopped(self.notification)
     }
 
     /// Returns once none of these tasks can run on in user mode without stopping first.

@@ -2,7 +2,9 @@
 
 use nix::unistd::Pid;
 
+use super::inspect::Fields;
 use super::thread::Task;
+use crate::host::signal_thread;
 use crate::platform::{InjectedCall, Thread};
 
 impl Thread for Task {
@@ -12,6 +14,15 @@ impl Thread for Task {
 
     fn address_space(&self) -> u64 {
         self.process.address_space()
+    }
+
+    fn catches(&self, signal: i32) -> bool {
+        let caught = self.read_proc("status").ok().and_then(|it| Fields(it).number("SigCgt", 16));
+        caught.is_some_and(|set| set >> (signal - 1) & 1 != 0)
+    }
+
+    fn send_signal(&self, signal: i32) {
+        _ = self.while_alive(|tid| signal_thread(self.process.pid, tid, signal));
     }
 
     fn set_injected(&self, is_injected: bool) {

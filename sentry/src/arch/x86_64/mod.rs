@@ -14,7 +14,8 @@ pub use self::frame::ANSWERED;
 pub use self::layouts::{epoll_event, semid_tail};
 pub use self::patch::{BYTES_AFTER_SITE, BYTES_BEFORE_SITE, Patch, TRAMPOLINE_SIZE};
 pub use self::registers::{
-    BREAKPOINT, REGISTER_REQUESTS, Registers, SYSCALL_INSTRUCTION_LENGTH, VectorRegisters,
+    BREAKPOINT, REGISTER_REQUESTS, Registers, SYSCALL_INSTRUCTION_LENGTH, SignalFrames,
+    VectorRegisters,
 };
 pub use self::rollback::{GuestMemory, Rollback, Shortcut};
 pub use self::stat::RawStat;

@@ -21,6 +21,7 @@ pub const BREAKPOINT: Breakpoint = Breakpoint {
     // SAFETY: the instruction changes nothing, and only stops the task for its tracer.
     raise: |step, value| unsafe { asm!("int3", in("rax") value, in("rdi") step, options(nostack)) },
     read: |stopped| Registers::read(stopped).map(|all| (all.0.rdi, all.result())),
+    pass: |_| {},
 };
 
 #[derive(Clone, Copy)]
@@ -90,6 +91,35 @@ impl Registers {
         (all.rip, all.rax, all.orig_rax) = (site, register(syscall.number), u64::MAX);
         self
     }
+
+    /// What the kernel makes of [`Self::calling`] once the call has ended with `result`.
+    pub fn returned(mut self, result: i64) -> Self {
+        self.0.orig_rax = self.0.rax;
+        self.0.rip += SYSCALL_INSTRUCTION_LENGTH;
+        self.with_result(result)
+    }
+
+    /// Whether the task is leaving a call at `site`, or is about to make it again.
+    pub fn is_at(&self, site: u64) -> bool {
+        self.0.rip == site || self.call_site() == site
+    }
+
+    /// The kernel looks at the result after every stop, so any stop will do for a restart.
+    pub fn needs_exit_stop(&self, _before_handler: bool) -> bool {
+        false
+    }
+}
+
+/// Nothing need be kept: after a handler's return, the registers show that no call is under way.
+#[derive(Default)]
+pub struct SignalFrames;
+
+impl SignalFrames {
+    pub fn note(&mut self, _at_signal: impl FnOnce() -> Option<Registers>) {}
+
+    pub fn has_returned_to(&self, _now: &Registers) -> bool {
+        false
+    }
 }
 
 #[cfg(test)]
@@ -97,12 +127,5 @@ impl Registers {
     pub fn zeroed() -> Self {
         // SAFETY: the structure holds only integers.
         Self(unsafe { std::mem::zeroed() })
-    }
-
-    /// What the kernel makes of [`Self::calling`] once the call has ended with `result`.
-    pub fn returned(mut self, result: i64) -> Self {
-        self.0.orig_rax = self.0.rax;
-        self.0.rip += SYSCALL_INSTRUCTION_LENGTH;
-        self.with_result(result)
     }
 }

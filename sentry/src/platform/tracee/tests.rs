@@ -2,12 +2,14 @@
 
 use std::cell::{Cell, RefCell};
 
+use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 use super::*;
-use crate::arch::Rollback;
+use crate::arch::{Rollback, VectorRegisters};
+use crate::host::SignalInfo;
 
 const SITE: u64 = 0x1000;
 const OWN_MASK: u64 = 0b100;
@@ -17,6 +19,7 @@ struct Flags {
     is_injected: bool,
     is_woken: bool,
     may_sleep: Option<i32>,
+    sent: Vec<i32>,
     refresh_site: Option<u64>,
     refresh_call: Option<InjectedCall<FakeThread>>,
 }
@@ -31,6 +34,14 @@ impl Thread for FakeThread {
 
     fn address_space(&self) -> u64 {
         1
+    }
+
+    fn catches(&self, signal: i32) -> bool {
+        signal == libc::SIGTTIN
+    }
+
+    fn send_signal(&self, signal: i32) {
+        self.0.lock().sent.push(signal);
     }
 
     fn set_injected(&self, is_injected: bool) {
@@ -80,6 +91,7 @@ struct Fake {
     entry: Cell<Entry>,
     rollback: Cell<Option<Rollback>>,
     is_fault: Cell<bool>,
+    info: Cell<SignalInfo>,
 }
 
 impl StoppedTask for &Fake {
@@ -95,6 +107,14 @@ impl StoppedTask for &Fake {
 
     fn is_fault(&self) -> bool {
         self.is_fault.get()
+    }
+
+    fn signal_info(&self) -> Result<SignalInfo> {
+        Ok(self.info.get())
+    }
+
+    fn set_signal_info(&self, info: &SignalInfo) {
+        self.info.set(*info);
     }
 
     fn blocked_signals(&self) -> Result<u64> {
@@ -160,6 +180,7 @@ impl Fake {
             entry: Entry::Run.into(),
             rollback: None.into(),
             is_fault: false.into(),
+            info: Cell::default(),
         }
     }
 
@@ -338,7 +359,7 @@ fn a_refresh_makes_one_call_elsewhere_and_changes_no_register() {
     tracee.resume(&fake, 0);
     assert!(fake.is_interrupted.take());
     tracee.at_interrupt(&fake);
-    assert_eq!(fake.next_call(), (Syscall::new(Sysno::getuid, []), 0x9000));
+    assert_eq!(fake.next_call(), (Syscall::new(Sysno::getuid, [3]), 0x9000));
     fake.run_injected(&mut tracee, 1000);
     fake.assert_own_call_has(&tracee, 42);
     assert_eq!(tracee.task.refresh_site(), None);
@@ -358,7 +379,36 @@ fn a_task_runs_nothing_of_its_own_between_the_steps_of_a_refresh() {
     fake.assert_own_call_has(&tracee, 42);
     assert!(fake.is_interrupted.take());
     tracee.at_interrupt(&fake);
-    assert_eq!(fake.next_call(), (Syscall::new(Sysno::getuid, []), 0x9000));
+    assert_eq!(fake.next_call(), (Syscall::new(Sysno::getuid, [3]), 0x9000));
+}
+
+#[test]
+fn a_signal_that_ends_a_served_wait_comes_after_the_answer_and_before_any_other() {
+    let fake = Fake::leaving_with(-ERESTARTSYS);
+    let mut tracee = fake.tracee();
+    fake.info.set([7; 16]);
+    tracee.keep_waiting(&fake, Stop::Signal(libc::SIGALRM));
+    assert_eq!((fake.resumed.get(), fake.mask.get()), (Some(Resume::Run(0)), u64::MAX));
+
+    tracee.answer(&&fake, own_call(), SITE, 9);
+    tracee.at_interrupt(&fake);
+    let carrier = tracee.task.0.lock().sent.pop().unwrap();
+    assert_eq!(!fake.mask.get(), 1 << (carrier - 1));
+    fake.info.take();
+    tracee.at_signal(&fake, carrier);
+    fake.assert_own_call_has(&tracee, 9);
+    assert_eq!((fake.resumed.get(), fake.info.get()), (Some(Resume::Run(libc::SIGALRM)), [7; 16]));
+}
+
+#[test]
+fn a_signal_that_only_stops_is_not_put_off() {
+    for (signal, delivered) in
+        [(libc::SIGSTOP, true), (libc::SIGTSTP, true), (libc::SIGTTIN, false)]
+    {
+        let fake = Fake::leaving_with(-ERESTARTSYS);
+        fake.tracee().keep_waiting(&fake, Stop::Signal(signal));
+        assert_eq!(fake.resumed.get(), Some(Resume::Run(if delivered { signal } else { 0 })));
+    }
 }
 
 #[test]
