@@ -13,6 +13,19 @@ pub fn landlock_abi() -> Option<u32> {
     sentry::landlock_abi()
 }
 
+/// The kernel's features that only make usrun faster, each with whether it can be used here. The
+/// names are those that `USRUN_WITHOUT` takes.
+pub fn kernel_features() -> Vec<(&'static str, bool)> {
+    let sentry::Features { killable_wait, sync_wake_up, pidfd_getfd, kcmp, .. } =
+        sentry::Features::probe();
+    vec![
+        ("killable_wait", killable_wait),
+        ("sync_wake_up", sync_wake_up),
+        ("pidfd_getfd", pidfd_getfd),
+        ("kcmp", kcmp),
+    ]
+}
+
 /// An absolute path with its symlinks followed, as far as it exists.
 pub fn resolve(path: &Path) -> PathBuf {
     vfs::view::resolve(path)

@@ -43,5 +43,5 @@ pub use boot::{launch, main_if_sentry};
 /// For the fuzz targets.
 #[doc(hidden)]
 pub use exec::{elf, script};
-pub use host::landlock_abi;
+pub use host::{Features, landlock_abi};
 pub use protocol::Channel;

@@ -2,8 +2,8 @@
 //!
 //! CMD gets uid and gid 65534 if root started it, no_new_privs, and a filter that refuses the
 //! calls of interest to a sandbox among those that Docker's default profile refuses. The options
-//! take more away: `--no-landlock`, `--no-ptrace`, `--old-kernel` (seccomp as before Linux 5.19) and
-//! `--listener` (a seccomp listener exists already).
+//! take more away: `--no-landlock`, `--no-ptrace`, `--no-process-vm`, `--no-killable-wait` and
+//! `--no-notify` (seccomp as before Linux 5.19 and 5.0), and `--listener` (one exists already).
 
 #![allow(unsafe_code)]
 
@@ -16,7 +16,7 @@ use nix::errno::Errno;
 use nix::unistd::{Gid, Uid, geteuid, setgroups, setresgid, setresuid};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule, TargetArch,
+    SeccompRule,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -57,7 +57,14 @@ fn main() -> Result<()> {
                 libc::SYS_landlock_restrict_self,
             ])),
             Some("--no-ptrace") => refused.extend(always(&[libc::SYS_ptrace])),
-            Some("--old-kernel") => {
+            Some("--no-process-vm") => {
+                refused.extend(always(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev]));
+            }
+            Some("--no-notify") => {
+                let flag = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+                invalid.insert(libc::SYS_seccomp, vec![with_flag(1, flag)?]);
+            }
+            Some("--no-killable-wait") => {
                 let flag = libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
                 invalid.insert(libc::SYS_seccomp, vec![with_flag(1, flag)?]);
             }
@@ -96,7 +103,8 @@ fn with_flag(argument: u8, flag: u64) -> Result<SeccompRule> {
 
 fn install(rules: Rules, errno: i32) -> Result<()> {
     let fail = SeccompAction::Errno(errno.try_into()?);
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, fail, TargetArch::x86_64)?;
+    let arch = std::env::consts::ARCH.try_into()?;
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, fail, arch)?;
     Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
 }
 

@@ -1,7 +1,7 @@
 //! Limits that a delegated cgroup enforces.
 //!
 //! These make cgroups below the root one, so they belong in the virtual machine:
-//! `scripts/test-old-kernel --ignored cgroups::`.
+//! `scripts/test-vm 6.1 --ignored cgroups::`.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, chown};

@@ -9,6 +9,7 @@ scenarios!(
     bash_pipelines,
     git,
     make,
+    a_build_is_committed_and_undone,
     cargo,
     pip,
     npm,
@@ -99,6 +100,16 @@ fn git(host: &Host) {
 
 fn make(host: &Host) {
     check(host, &[MAKE]);
+}
+
+fn a_build_is_committed_and_undone(host: &Host) {
+    host.native(MAKE.prepare).ok();
+    let before = host.project_snapshot().without_times();
+    assert_eq!(host.sandboxed(&[], MAKE.script).ok(), MAKE.prints);
+    host.usrun(&["commit"]).ok();
+    assert_eq!(host.native("c/main").ok(), MAKE.prints);
+    host.usrun(&["undo"]).ok();
+    host.project_snapshot().without_times().assert_equals(&before);
 }
 
 fn cargo(host: &Host) {

@@ -16,8 +16,22 @@ fn assert_refused(lack: &str, reason: &str) {
 }
 
 #[test]
-fn an_old_kernel() {
-    assert_refused("--old-kernel", "5.19");
+fn a_kernel_without_user_notify() {
+    assert_refused("--no-notify", "5.10");
+}
+
+#[test]
+fn a_childs_memory_is_out_of_reach() {
+    assert_refused("--no-process-vm", "process_vm_readv");
+}
+
+#[test]
+fn without_the_killable_wait_it_runs_and_the_doctor_says_so() {
+    let host = Host::new(User::LockedDown);
+    assert_eq!(run_on(&host, "--no-killable-wait").ok(), "ran\n");
+    let mut usrun = host.locked_down_command(&["--no-killable-wait"], host.usrun_binary());
+    let findings = usrun.arg("doctor").run().ok();
+    assert!(findings.contains("missing   killable_wait"), "{findings}");
 }
 
 #[test]
@@ -27,7 +41,7 @@ fn ptrace_is_forbidden() {
 
 #[test]
 fn another_seccomp_listener() {
-    assert_refused("--listener", "listener");
+    assert_refused("--listener", "networkingMode=NAT");
 }
 
 #[test]
@@ -40,7 +54,7 @@ fn too_few_descriptors_are_named_as_the_cause() {
     let errors: Vec<String> = errors.filter(|error| !error.is_empty()).collect();
     assert!(!errors.is_empty());
     for error in errors {
-        assert!(!error.contains("not found") && !error.contains("5.19"), "{error}");
+        assert!(!error.contains("not found") && !error.contains("5.10"), "{error}");
     }
 }
 

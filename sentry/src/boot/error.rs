@@ -2,7 +2,7 @@
 
 use nix::errno::Errno;
 
-use crate::host::FirstChildError;
+use crate::host::{FirstChildError, read_host_file};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BootError {
@@ -34,10 +34,21 @@ fn explain(error: &FirstChildError) -> String {
     match error {
         FirstChildError::Fork(errno) => format!("cannot start a process: {errno}"),
         FirstChildError::Confine(errno) => format!("cannot drop the guest's privileges: {errno}"),
-        FirstChildError::Trace(errno) => format!(
-            "this host forbids ptrace ({errno}), which usrun needs to follow the guest's \
-             processes. The sysctl kernel.yama.ptrace_scope must be 0 or 1, a container's seccomp \
-             profile must allow ptrace, and usrun cannot run under strace -f, a debugger or usrun"
+        FirstChildError::Trace(errno) => match strict_yama_scope() {
+            Some(scope) => format!(
+                "the sysctl kernel.yama.ptrace_scope is {scope}, which forbids the ptrace that usrun \
+                 follows the guest's processes with. Set it to 1; from 3, that takes a reboot"
+            ),
+            None => format!(
+                "this host forbids ptrace ({errno}), which usrun needs to follow the guest's \
+                 processes. Allow it in the container's seccomp, AppArmor or SELinux profile. \
+                 usrun also cannot run under strace -f, a debugger or usrun"
+            ),
+        },
+        FirstChildError::Memory(errno) => format!(
+            "this host forbids reading and writing a child's memory ({errno}), which usrun needs \
+             to serve its calls. Allow process_vm_readv and process_vm_writev in the container's \
+             seccomp profile"
         ),
         FirstChildError::Filter(Errno::EBUSY) => "another seccomp listener already supervises \
             this process, and Linux allows only one. Run usrun outside that sandbox or container. \
@@ -51,6 +62,11 @@ fn explain(error: &FirstChildError) -> String {
              later, built with seccomp filters, and a container that allows the seccomp call"
         ),
     }
+}
+
+fn strict_yama_scope() -> Option<char> {
+    let scope = read_host_file("/proc/sys/kernel/yama/ptrace_scope").ok()?;
+    scope.first().map(|&digit| char::from(digit)).filter(|&digit| digit > '1')
 }
 
 pub fn cannot(what: &'static str) -> impl Fn(Errno) -> BootError {

@@ -3,6 +3,11 @@
 //! `USRUN_WITHOUT`, a list with commas, switches them off by name, so that the paths that older
 //! kernels and containers take can be tested anywhere.
 
+use std::os::fd::{AsFd, AsRawFd};
+
+use nix::unistd::getpid;
+
+use super::descriptors::{pidfd_getfd, pidfd_open, same_description};
 use super::seccomp;
 
 const KILLABLE_LISTENER: libc::c_ulong =
@@ -10,13 +15,19 @@ const KILLABLE_LISTENER: libc::c_ulong =
 
 /// Which optional features the sentry may try. One that the host refuses is done without as well.
 pub struct Features {
+    /// Answers inside the guest.
     pub answers: bool,
     /// A process is patched only once that pays, and not at its first question.
     pub lazy_patching: bool,
+    /// Landlock domains for the sentry and the guest.
     pub landlock: bool,
+    /// A call and its answer share one processor.
     pub sync_wake_up: bool,
+    /// Borrowing a guest's descriptor.
     pub pidfd_getfd: bool,
+    /// Comparing two descriptors.
     pub kcmp: bool,
+    /// Asking whether a file is open.
     pub leases: bool,
     /// Once its call is received, only SIGKILL ends a task's wait.
     pub killable_wait: bool,
@@ -25,7 +36,7 @@ pub struct Features {
 }
 
 impl Features {
-    pub fn detect() -> Self {
+    pub(crate) fn detect() -> Self {
         let without = std::env::var("USRUN_WITHOUT").unwrap_or_default();
         let wanted = |name| !without.split(',').any(|unwanted| unwanted.trim() == name);
         Self {
@@ -43,8 +54,21 @@ impl Features {
         }
     }
 
+    /// Those that are not switched off, less those of the kernel's calls that fail when tried.
+    pub fn probe() -> Self {
+        let (mut features, own) = (Self::detect(), getpid());
+        let process = pidfd_open(own, 0);
+        let any = process.as_ref().map_or(0, AsRawFd::as_raw_fd);
+        features.pidfd_getfd &=
+            process.as_ref().is_ok_and(|it| pidfd_getfd(it.as_fd(), any).is_ok());
+        features.kcmp &= same_description((own, any), (own, any)).is_ok();
+        features.sync_wake_up &= seccomp::spare_listener()
+            .is_some_and(|it| seccomp::set_flags(it.as_fd(), seccomp::SYNC_WAKE_UP).is_ok());
+        features
+    }
+
     /// What the guest's filter is installed with.
-    pub fn filter_flags(&self) -> libc::c_ulong {
+    pub(crate) fn filter_flags(&self) -> libc::c_ulong {
         if self.killable_wait { KILLABLE_LISTENER } else { libc::SECCOMP_FILTER_FLAG_NEW_LISTENER }
     }
 }

@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
+use nix::sys::uio::{process_vm_readv, process_vm_writev};
 use nix::unistd::{Pid, getpid, pipe, write};
 use seccompiler::sock_filter;
 
@@ -19,6 +20,7 @@ use super::{descriptors, processes};
 pub enum FirstChildError {
     Fork(Errno),
     Trace(Errno),
+    Memory(Errno),
     Confine(Errno),
     Filter(Errno),
 }
@@ -89,6 +91,10 @@ fn take_listener(child: Pid, breakpoint: Breakpoint) -> Result<OwnedFd, FirstChi
         _ => {
             // SAFETY: the child made this descriptor in our table, and never uses it.
             let listener = unsafe { descriptors::own(result) }.map_err(FirstChildError::Filter)?;
+            // With nothing to copy, these fail only where the calls themselves are forbidden.
+            process_vm_readv(child, &mut [], &[])
+                .and(process_vm_writev(child, &[], &[]))
+                .map_err(FirstChildError::Memory)?;
             (breakpoint.pass)(&stopped);
             stopped.run(0);
             Ok(listener)

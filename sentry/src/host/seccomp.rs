@@ -1,9 +1,13 @@
 //! The ioctls of a seccomp listener.
 
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use nix::Result;
 use nix::errno::Errno;
+
+use super::descriptors::own;
+
+pub const SYNC_WAKE_UP: u64 = 1;
 
 const RECEIVE: libc::Ioctl = libc::_IOWR::<libc::seccomp_notif>(b'!' as u32, 0);
 const SEND: libc::Ioctl = libc::_IOWR::<libc::seccomp_notif_resp>(b'!' as u32, 1);
@@ -20,6 +24,20 @@ pub fn knows_filter_flags(flags: libc::c_ulong) -> bool {
     // SAFETY: without a program, the call only fails.
     let result = unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, none) };
     Errno::result(result) == Err(Errno::EFAULT)
+}
+
+/// A listener to try requests on. Its filter allows everything, and its thread has ended.
+pub fn spare_listener() -> Option<OwnedFd> {
+    let install = || {
+        let code = (libc::BPF_RET | libc::BPF_K).try_into().ok()?;
+        let mut allow = libc::sock_filter { code, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW };
+        let program = libc::sock_fprog { len: 1, filter: &raw mut allow };
+        let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+        nix::sys::prctl::set_no_new_privs().ok()?;
+        // SAFETY: the kernel reads the program and its one instruction, and makes a descriptor.
+        unsafe { own(libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program)) }.ok()
+    };
+    std::thread::Builder::new().spawn(install).ok()?.join().ok()?
 }
 
 /// Whether the task of a notification still waits for its answer.

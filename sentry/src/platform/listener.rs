@@ -13,7 +13,6 @@ use crate::abi::Syscall;
 use crate::arch::SYSCALL_INSTRUCTION_LENGTH;
 use crate::host::{Features, seccomp};
 
-const SYNC_WAKE_UP: u64 = 1;
 const CONTINUE: u32 = 1;
 const AT_GIVEN_NUMBER: u32 = 1;
 
@@ -71,7 +70,7 @@ impl Listener {
 
     /// Makes caller and sentry hand one core back and forth. Linux 6.6 added it.
     pub fn wake_synchronously(&self, is_on: bool) -> Result<()> {
-        seccomp::set_flags(self.file.as_fd(), if is_on { SYNC_WAKE_UP } else { 0 })
+        seccomp::set_flags(self.file.as_fd(), if is_on { seccomp::SYNC_WAKE_UP } else { 0 })
     }
 
     /// Waits for a call. `None` once the tracer shuts down.

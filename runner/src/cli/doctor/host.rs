@@ -22,6 +22,8 @@ pub(super) fn findings(scratch: &Scratch) -> Vec<Finding> {
         ("seccomp", outer_filter()),
         ("cgroups", cgroups()),
     ];
+    let features = started.iter().flat_map(|_| usrun::host::kernel_features());
+    verdicts.extend(features.map(|(name, is_usable)| (name, feature(name, is_usable))));
     verdicts.extend(started.iter().map(|&has_landlock| {
         ("landlock", landlock(usrun::host::landlock_abi().filter(|_| has_landlock)))
     }));
@@ -75,21 +77,32 @@ fn answers(scratch: &Scratch) -> Verdict {
     }
 }
 
+/// The version decides nothing, since distributions add features to old kernels.
 fn kernel() -> Verdict {
     let release = sysctl("kernel/osrelease").unwrap_or_default();
-    let version: Vec<u32> = release.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
-    match &version[..] {
-        version if version < &[5, 19][..] => {
-            (Status::Failed, format!("Linux {release}; usrun needs 5.19 or later"))
-        }
-        version if version < &[6, 6][..] => (
-            Status::Missing,
-            format!(
-                "Linux {release} lacks synchronous wake-up, so file calls are several times slower; 6.6 has it"
-            ),
+    ok(format!("Linux {release} on {}", std::env::consts::ARCH))
+}
+
+fn feature(name: &str, is_usable: bool) -> Verdict {
+    let (with, without) = match name {
+        "killable_wait" => (
+            "a signal waits until a served call is done",
+            "opening and changing files is slower, and no less safe; Linux 5.19 has it",
         ),
-        _ => ok(format!("Linux {release}")),
-    }
+        "sync_wake_up" => (
+            "a call and its answer share a processor",
+            "served calls are several times slower; Linux 6.6 has it",
+        ),
+        "pidfd_getfd" => (
+            "the sentry can borrow a guest's socket",
+            "accepting and receiving are slower; Docker's default profile refuses it",
+        ),
+        _ => (
+            "the sentry can compare descriptors",
+            "calls on open folders are slower; Docker's default profile refuses it",
+        ),
+    };
+    if is_usable { ok(with) } else { (Status::Missing, without.into()) }
 }
 
 fn yama() -> Verdict {
@@ -166,8 +179,8 @@ fn landlock(abi: Option<u32>) -> Verdict {
         (6, "6.12", "signals and abstract sockets"),
     ];
     let Some(abi) = abi else {
-        let detail =
-            "the syscall filter is the only layer; add landlock to the kernel's lsm= parameter";
+        let detail = "the syscall filter is the only layer: a guest that took over the sentry could read and \
+             change all your files. It needs Linux 5.13, with landlock in the lsm= parameter";
         return (Status::Missing, detail.into());
     };
     let lacking = ADDED.iter().filter(|(since, ..)| abi < *since);

@@ -60,7 +60,7 @@ fn table(findings: &[Finding]) -> String {
             Status::Untested => "untested",
             Status::Failed => "FAILED",
         };
-        format!("  {status:<8}  {name:<12}  {detail}\n")
+        format!("  {status:<8}  {name:<13}  {detail}\n")
     };
     let sections = findings.chunk_by(|one, next| one.section == next.section);
     sections
