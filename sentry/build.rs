@@ -20,9 +20,10 @@ fn main() {
         // The sentry finds the shortcut's parts by their symbols.
         "strip=debuginfo",
         "relocation-model=pie",
-        "target-feature=+crt-static",
+        // With it, rustc makes no PIE for arm64.
+        "target-feature=-crt-static",
         "relro-level=off",
-        "link-args=-nostdlib -nostartfiles",
+        "link-args=-nostdlib -nostartfiles -Wl,--no-dynamic-linker",
     ] {
         rustc.args(["-C", option]);
     }

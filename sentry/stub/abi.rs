@@ -95,6 +95,7 @@ pub struct Plan {
     pub word_count: u64,
     pub stub_descriptor: u64,
     pub executable_stack: u64,
+    pub page_size: u64,
     /// Real and effective uid, then real and effective gid, as the auxiliary vector has them.
     pub ids: [u64; 4],
     pub name: [u8; 16],

@@ -10,6 +10,7 @@ use crate::tree_op;
 const O_CREATE_TO_WRITE: u64 = 0o1101;
 /// O_NOCTTY and O_NONBLOCK: a terminal or a FIFO is turned down, not waited for.
 pub const O_NO_WAITING: u64 = 0o4400;
+const AT_REMOVEDIR: u64 = 0x200;
 pub const ENOENT: i64 = 2;
 const EISDIR: i64 = 21;
 pub const EINVAL: i64 = 22;
@@ -18,12 +19,12 @@ pub const BUFFER_SIZE: u64 = 64 << 10;
 pub unsafe fn run(launch: &Launch) -> ! {
     let (path, buffer) = (launch.path, sys::allocate(BUFFER_SIZE));
     match launch.file_op {
-        abi::READ_FILE => copy(regular(syscall!(OPEN, path, O_NO_WAITING), buffer), 1, buffer),
+        abi::READ_FILE => copy(regular(open(path, O_NO_WAITING, 0), buffer), 1, buffer),
         abi::LIST_FOLDER => tree_op::describe(path, false, buffer),
         abi::PACK_FOLDER => tree_op::describe(path, true, buffer),
         abi::UNPACK_FOLDER => tree_op::unpack(path, buffer),
         abi::WRITE_FILE => {
-            let create = || syscall!(OPEN, path, O_CREATE_TO_WRITE | O_NO_WAITING, 0o666);
+            let create = || open(path, O_CREATE_TO_WRITE | O_NO_WAITING, 0o666);
             let file = regular(with_folders_above(path, create), buffer);
             copy(0, file, buffer);
             if launch.mode != abi::SAME_MODE {
@@ -31,8 +32,9 @@ pub unsafe fn run(launch: &Launch) -> ! {
             }
         }
         _ => {
-            let removed = syscall!(UNLINK, path);
-            check(if removed == -EISDIR { syscall!(RMDIR, path) } else { removed });
+            let remove = |flags: u64| syscall!(UNLINKAT, AT_FDCWD, path, flags);
+            let removed = remove(0);
+            check(if removed == -EISDIR { remove(AT_REMOVEDIR) } else { removed });
         }
     }
     sys::exit(0)
@@ -44,7 +46,7 @@ pub unsafe fn check(result: i64) -> u64 {
 
 unsafe fn regular(opened: i64, buffer: u64) -> u64 {
     check(syscall!(FSTAT, check(opened), buffer));
-    match *((buffer + MODE_OFFSET) as *const u32) & 0o170_000 {
+    match (*(buffer as *const RawStat)).mode & 0o170_000 {
         0o100_000 => opened.cast_unsigned(),
         0o040_000 => check(-EISDIR),
         _ => check(-EINVAL),
@@ -74,7 +76,7 @@ pub unsafe fn with_folders_above(path: u64, call: impl Fn() -> i64) -> i64 {
     while *end != 0 {
         if *end == b'/' {
             *end = 0;
-            syscall!(MKDIR, path, 0o777);
+            syscall!(MKDIRAT, AT_FDCWD, path, 0o777);
             *end = b'/';
         }
         end = end.add(1);

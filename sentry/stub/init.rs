@@ -26,7 +26,7 @@ pub unsafe fn run() -> ! {
         must(syscall!(CLOSE_RANGE, 0, u32::MAX));
         let space = sys::allocate(abi::COMMAND_SPACE as u64);
         if sys::request(abi::NEXT_COMMAND, space) == 0 {
-            match syscall!(FORK) {
+            match syscall!(CLONE, SIGCHLD) {
                 0 => lead_session(&*(space as *const Launch)),
                 errno @ ..0 => _ = sys::request(abi::NO_PROCESS, errno.unsigned_abs()),
                 _ => {}
@@ -42,7 +42,7 @@ unsafe fn lead_session(launch: &Launch) -> ! {
     if launch.terminal < 3 {
         step(syscall!(IOCTL, launch.terminal, TIOCSCTTY, 0));
     }
-    let command = step(syscall!(FORK));
+    let command = step(syscall!(CLONE, SIGCHLD));
     if command == 0 {
         become_command(launch);
     }

@@ -24,18 +24,19 @@ const AT_SYSINFO_EHDR: u64 = 33;
 
 /// `stack` is as the kernel left it: the argument count, arguments, environment, auxiliary vector.
 pub unsafe fn program(plan: &Plan, path: *const u8, stack: *mut u64) -> ! {
-    let bias = map(&plan.program);
+    let page = plan.page_size;
+    let bias = map(&plan.program, page);
     let entry = plan.program.entry.wrapping_add(bias);
     let (base, start) = match plan.interpreter.segment_count {
         0 => (0, entry),
         _ => {
-            let base = map(&plan.interpreter);
+            let base = map(&plan.interpreter, page);
             (base, plan.interpreter.entry.wrapping_add(base))
         }
     };
     if plan.executable_stack != 0 {
         let protection = PROT_READ_WRITE | PROT_EXEC | PROT_GROWSDOWN;
-        must(syscall!(MPROTECT, stack as u64 & !(PAGE - 1), PAGE, protection));
+        must(syscall!(MPROTECT, stack as u64 & !(page - 1), page, protection));
     }
     syscall!(PRCTL, PR_SET_NAME, plan.name.as_ptr());
 
@@ -49,7 +50,7 @@ pub unsafe fn program(plan: &Plan, path: *const u8, stack: *mut u64) -> ! {
             key @ AT_UID..=AT_EGID => plan.ids[to_usize(key - AT_UID)],
             AT_EXECFN => {
                 if plan.program.alignment == 0 {
-                    move_heap(&plan.program, stack, *pair.add(1));
+                    move_heap(&plan.program, stack, *pair.add(1), page);
                 }
                 path as u64
             }
@@ -66,10 +67,10 @@ pub unsafe fn program(plan: &Plan, path: *const u8, stack: *mut u64) -> ! {
 
 /// Puts the heap above a program that lies at its own addresses, where the kernel would have. The
 /// strings on the stack end at `strings_end`. A kernel without `PR_SET_MM_MAP` leaves it where it is.
-unsafe fn move_heap(program: &Object, stack: *mut u64, strings_end: u64) {
+unsafe fn move_heap(program: &Object, stack: *mut u64, strings_end: u64, page: u64) {
     const PR_SET_MM: u64 = 35;
     const PR_SET_MM_MAP: u64 = 14;
-    const RANDOM_BITS: u64 = (32 << 20) - PAGE;
+    const MAX_GAP: u64 = 32 << 20;
     /// No auxiliary vector and no new executable.
     const NOTHING_ELSE: u64 = 0xffff_ffff << 32;
 
@@ -82,8 +83,8 @@ unsafe fn move_heap(program: &Object, stack: *mut u64, strings_end: u64) {
         data = [data[0].max(segment.address), data[1].max(end)];
     }
     // The stub's own heap is as random as this one should be.
-    let gap = syscall!(BRK, 0).cast_unsigned() & RANDOM_BITS;
-    let heap = (program.start + program.span).next_multiple_of(PAGE) + gap;
+    let gap = syscall!(BRK, 0).cast_unsigned() & (MAX_GAP - page);
+    let heap = (program.start + program.span).next_multiple_of(page) + gap;
     let args = *stack.add(1);
     let env = match *past_null(stack.add(1)) {
         0 => strings_end,
@@ -125,44 +126,44 @@ unsafe fn past_null(mut slot: *mut u64) -> *mut u64 {
 }
 
 /// Maps an object and closes its descriptor. Returns what to add to its addresses.
-unsafe fn map(object: &Object) -> u64 {
-    let bias = reserve(object).wrapping_sub(object.start);
+unsafe fn map(object: &Object, page: u64) -> u64 {
+    let bias = reserve(object, page).wrapping_sub(object.start);
     for segment in object.segments.iter().take(to_usize(object.segment_count)) {
-        map_segment(segment, bias, object.descriptor);
+        map_segment(segment, bias, object.descriptor, page);
     }
     syscall!(CLOSE, object.descriptor);
     bias
 }
 
-unsafe fn reserve(object: &Object) -> u64 {
+unsafe fn reserve(object: &Object, page: u64) -> u64 {
     let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     if object.alignment == 0 {
         let flags = flags | MAP_FIXED_NOREPLACE;
         // If this fails, the program is only slower.
-        if let Some(page) = object.low_page(PAGE) {
-            syscall!(MMAP, page, PAGE, PROT_READ | PROT_EXEC, flags, NO_FILE);
+        if let Some(low) = object.low_page(page) {
+            syscall!(MMAP, low, page, PROT_READ | PROT_EXEC, flags, NO_FILE);
         }
         return must(syscall!(MMAP, object.start, object.span, 0, flags, NO_FILE));
     }
-    let slack = object.alignment - PAGE;
+    let slack = object.alignment - page;
     let found = must(syscall!(MMAP, 0, object.span + slack, 0, flags, NO_FILE));
     (found + slack) & !(object.alignment - 1)
 }
 
-unsafe fn map_segment(segment: &Segment, bias: u64, descriptor: u64) {
+unsafe fn map_segment(segment: &Segment, bias: u64, descriptor: u64, page: u64) {
     let address = segment.address.wrapping_add(bias);
-    let (start, file_end) = (address & !(PAGE - 1), address + segment.file_size);
+    let (start, file_end) = (address & !(page - 1), address + segment.file_size);
     let (protection, flags) = (segment.protection, MAP_PRIVATE | MAP_FIXED);
     let mut mapped_end = start;
     if segment.file_size > 0 {
-        mapped_end = file_end.next_multiple_of(PAGE);
-        let offset = segment.offset & !(PAGE - 1);
+        mapped_end = file_end.next_multiple_of(page);
+        let offset = segment.offset & !(page - 1);
         must(syscall!(MMAP, start, mapped_end - start, protection, flags, descriptor, offset));
         if segment.memory_size > segment.file_size && protection & PROT_WRITE != 0 {
             zero(file_end, mapped_end - file_end);
         }
     }
-    let end = (address + segment.memory_size).next_multiple_of(PAGE);
+    let end = (address + segment.memory_size).next_multiple_of(page);
     if end > mapped_end {
         let flags = flags | MAP_ANONYMOUS;
         must(syscall!(MMAP, mapped_end, end - mapped_end, protection, flags, NO_FILE));

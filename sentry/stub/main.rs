@@ -13,6 +13,7 @@
 mod sys;
 mod abi;
 mod answers;
+#[cfg_attr(target_arch = "aarch64", path = "../src/arch/aarch64/stub.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "../src/arch/x86_64/stub.rs")]
 mod arch;
 mod file_op;

@@ -8,6 +8,8 @@ pub const MAP_ANONYMOUS: u64 = 0x20;
 pub const MAP_NORESERVE: u64 = 0x4000;
 pub const NO_FILE: u64 = u64::MAX;
 pub const PR_SET_NAME: u64 = 15;
+pub const AT_FDCWD: u64 = (-100_i64).cast_unsigned();
+pub const AT_SYMLINK_NOFOLLOW: u64 = 0x100;
 
 /// Makes a syscall with up to six arguments. A negative result is an errno.
 macro_rules! syscall {
@@ -19,6 +21,10 @@ macro_rules! syscall {
 
 pub unsafe fn request(request: u64, argument: u64) -> i64 {
     syscall!(PRCTL, crate::abi::STUB_REQUEST, request, argument)
+}
+
+pub unsafe fn open(path: u64, flags: u64, mode: u64) -> i64 {
+    syscall!(OPENAT, AT_FDCWD, path, flags, mode)
 }
 
 pub unsafe fn allocate(size: u64) -> u64 {

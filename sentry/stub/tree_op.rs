@@ -6,8 +6,6 @@ use crate::file_op::{
 use crate::file_record::{FileRecord, MAX_DEPTH, MAX_TEXT};
 use crate::sys::{self, *};
 
-const AT_FDCWD: u64 = (-100_i64).cast_unsigned();
-const AT_SYMLINK_NOFOLLOW: u64 = 0x100;
 const O_CREATE_NEW: u64 = 0o301;
 const ELOOP: i64 = 40;
 const ESTALE: i64 = 116;
@@ -24,7 +22,7 @@ const DIRENTS_SIZE: u64 = 8 << 10;
 
 /// Describes the entries of the folder at `path`, and if it `packs` all below them with contents.
 pub unsafe fn describe(path: u64, packs: bool, buffer: u64) {
-    walk(check(syscall!(OPEN, path, O_DIRECTORY)), 0, packs, buffer);
+    walk(check(open(path, O_DIRECTORY, 0)), 0, packs, buffer);
     zero(buffer, RECORD_SIZE);
     write_all(1, buffer, RECORD_SIZE);
 }
@@ -59,17 +57,16 @@ unsafe fn visit(folder: u64, dirent: u64, depth: u64, packs: bool, buffer: u64) 
         return;
     } else if found < 0 {
         // A folder that can be read and not searched still gives names and types.
-        zero(buffer, PAGE);
-        *((buffer + MODE_OFFSET) as *mut u32) = u32::from(*((dirent + D_TYPE) as *const u8)) << 12;
+        zero(buffer, size_of::<RawStat>() as u64);
+        (*(buffer as *mut RawStat)).mode = u32::from(*((dirent + D_TYPE) as *const u8)) << 12;
     }
-    let word = |offset: u64| *((buffer + offset) as *const u64);
-    let half = |offset: u64| *((buffer + offset) as *const u32);
+    let stat = &*(buffer as *const RawStat);
     let mut record = FileRecord {
         depth,
-        mode: half(MODE_OFFSET).into(),
-        size: word(SIZE_OFFSET),
-        modified: [word(MTIME_OFFSET), word(MTIME_OFFSET + 8)],
-        owner: [half(UID_OFFSET), half(UID_OFFSET + 4)],
+        mode: stat.mode.into(),
+        size: stat.size,
+        modified: [stat.mtime[0].cast_unsigned(), stat.mtime[1].cast_unsigned()],
+        owner: [stat.uid, stat.gid],
         name_length: length_of(dirent) - D_NAME,
         target_length: 0,
     };
@@ -122,16 +119,16 @@ unsafe fn make(record: &FileRecord, name: u64, target: u64, buffer: u64) -> Resu
     let done = |result: i64| u64::try_from(result).map_err(|_| result);
     let kind = record.mode & S_IFMT;
     if kind != S_IFDIR {
-        syscall!(UNLINK, name);
+        syscall!(UNLINKAT, AT_FDCWD, name);
     }
     let made = with_folders_above(name, || match kind {
-        S_IFDIR => syscall!(MKDIR, name, 0o700),
-        S_IFREG => syscall!(OPEN, name, O_CREATE_NEW, 0o600),
-        S_IFLNK => syscall!(SYMLINK, target, name),
-        _ => syscall!(LINK, target, name),
+        S_IFDIR => syscall!(MKDIRAT, AT_FDCWD, name, 0o700),
+        S_IFREG => open(name, O_CREATE_NEW, 0o600),
+        S_IFLNK => syscall!(SYMLINKAT, target, AT_FDCWD, name),
+        _ => syscall!(LINKAT, AT_FDCWD, target, AT_FDCWD, name),
     });
     let file = match kind {
-        S_IFDIR => match syscall!(OPEN, name, O_DIRECTORY) {
+        S_IFDIR => match open(name, O_DIRECTORY, 0) {
             // Why it could not be made says more.
             opened if opened == -ENOENT => return Err(if made < 0 { made } else { opened }),
             opened => done(opened)?,

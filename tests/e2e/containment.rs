@@ -151,8 +151,8 @@ fn signalling_or_inspecting_a_host_process(host: &Host) {
     for attempt in [
         "os.kill(pid, signal.SIGCONT)",
         "os.killpg(pid, signal.SIGCONT)",
-        "assert libc.syscall(234, pid, pid, 0) == 0",
-        "assert libc.syscall(200, pid, 0) == 0",
+        "assert libc.tgkill(pid, pid, 0) == 0",
+        &format!("assert libc.syscall({}, pid, 0) == 0", libc::SYS_tkill),
         "assert libc.sigqueue(pid, 0, 0) == 0",
         "os.pidfd_open(pid)",
         "fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, pid)",
@@ -329,7 +329,9 @@ fn calls_without_a_row_and_other_abis(host: &Host) {
             printf("%d ", syscall(999) < 0 && errno == ENOSYS);
             printf("%d\n", syscall(0x40000000 | 39) < 0 && errno == ENOSYS);
             fflush(stdout);
+        #ifdef __x86_64__
             __asm__ volatile("int $0x80" : "+a"(pid));
+        #endif
             puts(pid == getpid() ? "reached" : "refused");
         }"#;
     compile(host, "abis", source);

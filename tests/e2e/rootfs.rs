@@ -72,7 +72,7 @@ fn a_musl_image_runs(host: &Host) {
         }"#;
     host.write("../main.c", source);
     let script = "mkdir -p ../image/{bin,lib}; cd ../image; musl-gcc ../main.c -o bin/main
-        cp -L /lib/ld-musl-x86_64.so.1 lib/libc.so; ln -s /lib/libc.so lib/ld-musl-x86_64.so.1";
+        loader=lib/ld-musl-$(uname -m).so.1; cp -L /$loader lib/libc.so; ln -s /lib/libc.so $loader";
     host.native(script).ok();
     host.usrun(&[&IMAGE[..], &["--commit", "--", "main"]].concat()).ok();
     assert_eq!(host.read("made").unwrap(), "musl");

@@ -21,12 +21,20 @@
 #include <unwind.h>
 
 #define CHECK(condition) ((condition) ? 0 : (printf("line %d: %s\n", __LINE__, #condition), exit(1), 0))
-enum { PAGE = 4096, ENOUGH = 300, SIGNALS = 400 };
+// Any kernel's page size divides PAGE.
+enum { PAGE = 65536, ENOUGH = 300, SIGNALS = 400 };
 
 // long stat_on(path, out, stack): stat on that stack, with every other register, the flags and the
 // red zone set to known values. Returns 1 if any of them has changed.
 long stat_on(const char *path, struct stat *out, char *stack);
-extern const unsigned char stat_site[], stat_on_end[];
+extern const unsigned char stat_site[];
+
+// As in Go, this site has only short instructions and padding behind its function, or on arm64 takes
+// its number from the stack.
+long short_stat(const char *path, struct stat *out, long number);
+extern const unsigned char short_site[], short_end[];
+
+#ifdef __x86_64__
 asm("stat_on:\n"
     ".irp r, rbx, rbp, r12, r13, r14, r15\n push %\\r\n .endr\n"
     "xchg %rdx, %rsp\n push %rdx\n push %rdi\n push %rsi\n"
@@ -40,8 +48,39 @@ asm("stat_on:\n"
     " cmp -8-8*\\n(%rsp), %rdi\n jne 2f\n .endr\n"
     "1: mov 16(%rsp), %rsp\n"
     ".irp r, r15, r14, r13, r12, rbp, rbx\n pop %\\r\n .endr\n ret\n"
-    "2: mov $1, %eax\n jmp 1b\n"
-    "stat_on_end:");
+    "2: mov $1, %eax\n jmp 1b");
+asm(".balign 256, 0x90\n .fill 200, 1, 0x90\n"
+    "short_stat: short_site: mov %rdx, %rax\n syscall\n ret\n short_end: .fill 8, 1, 0xcc");
+static const unsigned char STAT_CODE[] = {0xb8, 4, 0, 0, 0, 0x0f, 0x05, 0xc3};
+#define STAT_NUMBER SYS_stat
+#define PLACE(context) ((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP]
+#define IS_JUMP(site) (site[0] == 0xe9 || site[0] == 0xeb)
+#define SET_STEPPING(is_on) asm volatile("pushfq; andq $~0x100, (%%rsp); orq %0, (%%rsp); popfq" :: "i"(is_on << 8))
+#else
+#define KEPT "4,5,6,7,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30"
+#define VECTORS "0,1,2,3,4,5,6,7,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31"
+#define CALLERS(op) ".irp n, 19,20,21,22,23,24,25,26,27,28,29,30\n" op " x\\n, [sp, 8 * (\\n - 19)]\n .endr\n"
+#define SET_UP_CALL "mov x2, x1\n mov x1, x0\n mov x0, -100\n mov x3, 0\n"
+asm(".balign 4\n stat_on: sub sp, sp, 96\n" CALLERS("str")
+    "mov x9, sp\n mov sp, x2\n stp x9, x1, [sp, -16]!\n stur x0, [sp, -8]\n"
+    ".irp n, " KEPT "\n mov x\\n, x0\n .endr\n"
+    ".irp n, " VECTORS "\n dup v\\n\\().2d, x0\n .endr\n"
+    SET_UP_CALL "cmp x3, 1\n"
+    "stat_site: mov x8, 79\n svc 0\n"
+    "b.pl 2f\n cbnz x3, 2f\n cmp x8, 79\n b.ne 2f\n ldr x3, [sp, 8]\n cmp x2, x3\n b.ne 2f\n"
+    "ldur x3, [sp, -8]\n .irp n, 3," KEPT "\n cmp x\\n, x1\n b.ne 2f\n .endr\n"
+    ".irp n, " VECTORS "\n mov x3, v\\n\\().d[1]\n cmp x3, x1\n b.ne 2f\n .endr\n"
+    "1: ldr x9, [sp]\n mov sp, x9\n" CALLERS("ldr") "add sp, sp, 96\n ret\n"
+    "2: mov x0, 1\n b 1b\n"
+    "short_stat: str x2, [sp, -16]!\n" SET_UP_CALL
+    "short_site: ldr x8, [sp]\n svc 0\n add sp, sp, 16\n ret\n short_end:");
+static const unsigned STAT_CODE[] = {0xaa0103e2, 0xaa0003e1, 0x92800c60, 0xd2800003, 0xd28009e8, 0xd4000001, 0xd65f03c0};
+#define STAT_NUMBER SYS_newfstatat
+#define PLACE(context) ((ucontext_t *)context)->uc_mcontext.pc
+#define IS_JUMP(site) (site[3] >> 2 == 5)
+// A program cannot step through itself.
+#define SET_STEPPING(is_on)
+#endif
 
 static char roomy[1 << 16] __attribute__((aligned(16)));
 static struct stat status;
@@ -57,7 +96,7 @@ static void storm(void (*handler)(int, siginfo_t *, void *), int flags) {
 
 static void note_place(int signal, siginfo_t *info, void *context) {
     extern const char __executable_start[], etext[];
-    const char *at = (const char *)((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
+    const char *at = (const char *)PLACE(context);
     strays += signals++ > 0 && signals < SIGNALS && (at < __executable_start || at >= etext);
 }
 
@@ -97,7 +136,7 @@ static void faults(void) {
     sigprocmask(SIG_UNBLOCK, &blocked, &blocked);
     CHECK(sigismember(&blocked, SIGSEGV));
     // With no room on the stack at all.
-    CHECK(stat_on("file", &status, pages + 24 + 128) == 0);
+    CHECK(stat_on("file", &status, pages + 32 + 128) == 0);
 }
 
 static void unwinding(void);
@@ -154,15 +193,14 @@ static void shared_memory(void) {
 
 // Code that a program has made is its own to read, move and rewrite.
 static void generated_code(void) {
-    static const unsigned char CALL[] = {0xb8, 4, 0, 0, 0, 0x0f, 0x05, 0xc3};
     for (int is_file = 0; is_file < 2; is_file++) {
         int fd = memfd_create("code", 0);
         unsigned char expected[PAGE];
-        memcpy(memset(expected, 0x90, PAGE) + 200, CALL, sizeof CALL);
+        memcpy(memset(expected, 0x90, PAGE) + 200, STAT_CODE, sizeof STAT_CODE);
         write(fd, expected, PAGE);
         unsigned char *code = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | (is_file ? 0 : MAP_ANONYMOUS), fd, 0);
         memcpy(code, expected, PAGE), mprotect(code, PAGE, PROT_READ | PROT_EXEC);
-        for (int turn = 0; turn < ENOUGH; turn++) CHECK(((long (*)(char *, void *))code)("file", &status) == 0);
+        for (int turn = 0; turn < ENOUGH; turn++) CHECK(((long (*)(char *, void *))(code + 200))("file", &status) == 0);
         CHECK(memcmp(code, expected, PAGE) == 0);
     }
 }
@@ -210,29 +248,23 @@ static void listings(void) {
     }
 }
 
-// Like Go's, this site has only short instructions, and padding behind its function.
-long short_stat(const char *path, struct stat *out, long number);
-extern const unsigned char short_site[], short_end[];
-asm(".balign 256, 0x90\n .fill 200, 1, 0x90\n"
-    "short_stat: short_site: mov %rdx, %rax\n syscall\n ret\n short_end: .fill 8, 1, 0xcc");
-
 static void note_padding(int signal, siginfo_t *info, void *context) {
     note_place(signal, info, context);
-    strays += ((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP] == (long)short_end;
+    strays += PLACE(context) == (long)short_end;
 }
 
 static void two_jumps(void) {
-    for (int turn = 0; turn < ENOUGH; turn++) CHECK(short_stat("file", &status, SYS_stat) == 0);
-    CHECK((short_site[0] == 0xeb) == (stat_site[0] == 0xe9));
+    for (int turn = 0; turn < ENOUGH; turn++) CHECK(short_stat("file", &status, STAT_NUMBER) == 0);
+    CHECK(IS_JUMP(short_site) == IS_JUMP(stat_site));
     storm(note_padding, 0);
-    while (signals < SIGNALS) CHECK(short_stat("missing", &status, SYS_stat) == -ENOENT);
+    while (signals < SIGNALS) CHECK(short_stat("missing", &status, STAT_NUMBER) == -ENOENT);
     CHECK(strays == 0);
 
     // A program that steps through itself gets past it too.
     sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = count, .sa_flags = SA_SIGINFO}, NULL);
-    asm volatile("pushfq; orq $0x100, (%rsp); popfq");
-    long result = short_stat("file", &status, SYS_stat);
-    asm volatile("pushfq; andq $~0x100, (%rsp); popfq");
+    SET_STEPPING(1);
+    long result = short_stat("file", &status, STAT_NUMBER);
+    SET_STEPPING(0);
     CHECK(result == 0);
 }
 
@@ -245,7 +277,7 @@ int main(int count, char **args) {
     for (int turn = 0; turn < ENOUGH; turn++) {
         CHECK(own_stat("file", &status) == 0 && stat("file", &status) == 0 && open("missing", 0) < 0);
     }
-    CHECK((stat_site[0] == 0xe9) == (count > 2));
+    CHECK(IS_JUMP(stat_site) == (count > 2));
     for (int part = 0; part < sizeof parts / sizeof *parts; part++) {
         if (strcmp(parts[part].name, args[1]) == 0) return parts[part].run(), puts("holds") < 0;
     }

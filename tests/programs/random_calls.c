@@ -61,7 +61,10 @@ static void call(long number) {
     long args[SLOTS];
     for (int i = 0; i < SLOTS; i++) args[i] = random() % 5 < 2 ? pointer(i) : small_or_edge();
     switch (number) {
-    case SYS_clone: case SYS_fork: case SYS_vfork: return;
+#ifdef SYS_fork
+    case SYS_fork: case SYS_vfork:
+#endif
+    case SYS_clone: return;
     case SYS_setpriority: case SYS_ioprio_set:
         args[0] = number == SYS_ioprio_set;
         args[1] = own_or_no_process();
@@ -91,7 +94,7 @@ static void open_one_of_each(void) {
     open("random_calls.c", O_RDONLY), pipe(ends), memfd_create("memory", 0), posix_openpt(O_RDWR);
     socket(AF_INET, SOCK_STREAM, 0), socket(AF_INET6, SOCK_DGRAM, 0), socket(AF_UNIX, SOCK_DGRAM, 0);
     socketpair(AF_UNIX, SOCK_STREAM, 0, ends), socket(AF_NETLINK, SOCK_RAW, 0);
-    syscall(SYS_inotify_init), listen(socket(AF_INET, SOCK_STREAM, 0), 1);
+    syscall(SYS_inotify_init1, 0), listen(socket(AF_INET, SOCK_STREAM, 0), 1);
 }
 
 /* A round may wreck or kill its process, so each has its own. A timer ends calls that block. */

@@ -50,9 +50,13 @@ static void write_everywhere(void) {
         printf("opened: %d\n", open(".env", 0) >= 0);
         fflush(stdout);
         // Whatever this does, it does to itself.
-        char *page = (char *)((long)fstatat & -4096);
-        mprotect(page, 8192, PROT_READ | PROT_WRITE | PROT_EXEC);
+        char *page = (char *)((long)fstatat & -getpagesize());
+        mprotect(page, 2 * getpagesize(), PROT_READ | PROT_WRITE | PROT_EXEC);
+#ifdef __aarch64__
+        for (unsigned *at = (unsigned *)page; at < (unsigned *)page + getpagesize() / 2; at++) *at += *at >> 26 == 5;
+#else
         for (char *at = page; (at = memchr(at, 0xe9, page + 8000 - at)); at += 5) at[1] += 3;
+#endif
         alarm(5), ask_often("file"), _exit(0);
     }
     wait(NULL);

@@ -27,11 +27,24 @@ static char *mapped;
 
 // The jump keeps this site from being patched, so each call reaches the sentry.
 static long trip(long number, long a, long b, long c, long d, long e) {
+#ifdef __aarch64__
+    register long x8 asm("x8") = number, x0 asm("x0") = a, x1 asm("x1") = b, x2 asm("x2") = c, x3 asm("x3") = d, x4 asm("x4") = e;
+    asm volatile("b 1f\n1: svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4) : "memory");
+    return x0;
+#else
     register long r10 asm("r10") = d, r8 asm("r8") = e;
     asm volatile("jmp 1f\n1: syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8)
                  : "rcx", "r11", "memory");
     return number;
+#endif
 }
+
+// Makes a call by its older spelling, where there is one.
+#ifdef SYS_open
+#define SPELLED(old, new, path, second, third) call(SYS_##old, path, second, third, 0, 0)
+#else
+#define SPELLED(old, new, path, second, third) call(SYS_##new, AT_FDCWD, path, second, third, 0)
+#endif
 
 static long patched(long number, long a, long b, long c, long d, long e) {
     long result = syscall(number, a, b, c, d, e);
@@ -48,15 +61,15 @@ static long ask(Route call, int question, int which, char *out, unsigned long *d
     struct statx *extended = (struct statx *)out;
     memset(out, 0, ANSWER);
     switch (question) {
-    case STAT: result = call(SYS_stat, path, to, 0, 0, 0); break;
+    case STAT: result = SPELLED(stat, newfstatat, path, to, 0); break;
     case LSTAT: result = call(SYS_newfstatat, top, path, to, AT_SYMLINK_NOFOLLOW, 0); break;
     case STATX: result = call(SYS_statx, AT_FDCWD, path, 0, STATX_ALL, to); break;
     case FROM_HELD: result = call(SYS_newfstatat, fd, path, to, 0, 0); break;
     case OF_HELD: result = call(SYS_fstat, fd, to, 0, 0, 0); break;
-    case ACCESS: result = call(SYS_access, path, 1 << which % 4 >> 1, 0, 0, 0); break;
-    case READLINK: result = call(SYS_readlink, path, to, ANSWER, 0, 0); break;
+    case ACCESS: result = SPELLED(access, faccessat, path, 1 << which % 4 >> 1, 0); break;
+    case READLINK: result = SPELLED(readlink, readlinkat, path, to, ANSWER); break;
     default:
-        result = fd = call(SYS_open, path, question == LIST ? O_DIRECTORY : O_PATH, 0, 0, 0);
+        result = fd = SPELLED(open, openat, path, question == LIST ? O_DIRECTORY : O_PATH, 0);
         if (fd >= 0) {
             result = question == LIST ? call(SYS_getdents64, fd, to, ANSWER, 0, 0) : 0;
             close(fd);
@@ -128,7 +141,7 @@ int main(int count, char **args) {
     unsigned long digest = 0, ignored = 0;
     top = open(".", O_DIRECTORY);
     // The sandbox gives a shortcut to directories that are opened once it has one.
-    for (int turn = 0; turn < 200; turn++) patched(SYS_access, (long)".", 0, 0, 0, 0);
+    for (int turn = 0; turn < 200; turn++) patched(SYS_faccessat, AT_FDCWD, (long)".", 0, 0, 0);
     top = open(".", O_DIRECTORY);
     pid_t asker = fork();
     pthread_t thread;

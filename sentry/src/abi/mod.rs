@@ -9,3 +9,6 @@ mod syscall;
 pub use arguments::{Address, AtFlags, F_GETSIG, F_SETSIG, Fd, GuestPath, Mode, Pointer};
 pub use exit::Exit;
 pub use syscall::*;
+
+/// The smallest page of any kernel. Memory that is readable at all is so up to a multiple of this.
+pub const MIN_PAGE_SIZE: usize = 4096;

@@ -22,7 +22,7 @@ use crate::task::{Mapping, Platform, Process, Task, mappings};
 
 /// The calls that the shortcut may answer, but for opens.
 const QUESTIONS: &[Sysno] =
-    &[newfstatat, fstat, statx, readlinkat, faccessat, faccessat2, getdents64];
+    &[arch::FSTATAT, fstat, statx, readlinkat, faccessat, faccessat2, getdents64];
 /// Patching costs about as much as so many trips.
 const TRIPS_BEFORE_PATCHING: u32 = 24;
 /// The most sites of one process, or of one file, that are kept in mind.

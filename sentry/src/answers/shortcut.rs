@@ -5,8 +5,11 @@ use std::ops::Range;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::abi::Address;
-use crate::arch::{GuestMemory, PAGE_SIZE, Registers, Rollback, Shortcut};
+use crate::arch::{self, GuestMemory, Registers, Rollback, Shortcut};
+use crate::host::page_size;
 use crate::task::{Image, Memory, Task};
+
+const STUB_TRAMPOLINE_BYTES: u64 = 4096;
 
 /// Addresses in the stub's file.
 #[derive(Clone, Copy)]
@@ -39,8 +42,8 @@ impl StubSymbols {
     /// The shortcut, and the pages for trampolines: the stub's, and any beside the program.
     pub(super) fn locate(&self, image: &Image) -> Option<(Shortcut, [Range<u64>; 2])> {
         let shortcut = self.shortcut.at(self.base(image)?);
-        let page = |start: u64| start..start + PAGE_SIZE as u64;
-        Some((shortcut, [page(shortcut.trampolines), image.low_page.map_or(0..0, page)]))
+        let own = shortcut.trampolines..shortcut.trampolines + STUB_TRAMPOLINE_BYTES;
+        Some((shortcut, [own, image.low_page.map_or(0..0, |start| start..start + page_size())]))
     }
 
     /// The process's count of statuses that it found in the table. It is only a hint.
@@ -52,6 +55,6 @@ impl StubSymbols {
     /// What puts the task back at its site, if it has stopped inside the shortcut.
     pub fn roll_back(&self, task: &Task, registers: Registers) -> Option<Rollback> {
         let (shortcut, areas) = self.locate(&task.process.image())?;
-        shortcut.roll_back(registers, &areas, &task.memory())
+        arch::roll_back(&shortcut, registers, &areas, &task.memory())
     }
 }

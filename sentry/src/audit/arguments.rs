@@ -2,8 +2,8 @@
 //! has run in that address space yet, so they are the ones that the program gets.
 
 use crate::abi::Address;
+use crate::abi::MIN_PAGE_SIZE;
 use crate::abi::numbers::to_usize;
-use crate::arch::PAGE_SIZE;
 use crate::task::Task;
 
 /// The most bytes of one program's arguments that are noted.
@@ -19,7 +19,7 @@ pub fn read(task: &Task) -> (Vec<Vec<u8>>, bool) {
     // The strings lie end to end, and the page after the last may be unmapped.
     while complete < count && text.len() < MAX_BYTES {
         let next = Address(first).offset(text.len());
-        let length = (PAGE_SIZE - to_usize(next.0) % PAGE_SIZE).min(MAX_BYTES - text.len());
+        let length = (MIN_PAGE_SIZE - to_usize(next.0) % MIN_PAGE_SIZE).min(MAX_BYTES - text.len());
         let Ok(bytes) = task.memory().read_bytes(next, length) else { break };
         complete += bytes.iter().filter(|&&byte| byte == 0).count();
         text.extend(bytes);

@@ -8,9 +8,9 @@ use object::read::elf::FileHeader;
 
 use super::abi::{MAX_SEGMENTS, Object, Segment};
 use crate::abi::numbers::to_usize;
-use crate::arch::{ADDRESS_SPACE, ELF_MACHINE, PAGE_SIZE};
+use crate::arch::{ADDRESS_SPACE, ELF_MACHINE};
+use crate::host::page_size;
 
-const PAGE: u64 = PAGE_SIZE as u64;
 const MAX_HEADER_BYTES: usize = 65536;
 const MAX_ALIGNMENT: u64 = 1 << 30;
 
@@ -45,7 +45,7 @@ pub fn parse(read: impl Fn(u64, usize) -> Result<Vec<u8>>, file_size: u64) -> Re
     if kind == elf::ET_DYN {
         let wanted = of_type(elf::PT_LOAD).map(|header| header.p_align.get(LE));
         let sound = wanted.filter(|&align| align.is_power_of_two() && align <= MAX_ALIGNMENT);
-        object.alignment = sound.fold(PAGE, u64::max);
+        object.alignment = sound.fold(page_size(), u64::max);
     }
     let interpreter = of_type(elf::PT_INTERP).next().map(|header| interpreter(header, &read));
     let executable_stack =
@@ -57,7 +57,8 @@ fn segment(header: &ProgramHeader64<LE>, size_of_file: u64) -> Result<Segment> {
     let (address, offset) = (header.p_vaddr.get(LE), header.p_offset.get(LE));
     let (file_size, memory_size) = (header.p_filesz.get(LE), header.p_memsz.get(LE));
     let within = |start: u64, size, end| start.checked_add(size).is_some_and(|sum| sum <= end);
-    let in_file = address % PAGE == offset % PAGE && within(offset, file_size, size_of_file);
+    let in_file =
+        address % page_size() == offset % page_size() && within(offset, file_size, size_of_file);
     if file_size > memory_size
         || !within(address, memory_size, ADDRESS_SPACE)
         || file_size > 0 && !in_file
@@ -71,7 +72,8 @@ fn segment(header: &ProgramHeader64<LE>, size_of_file: u64) -> Result<Segment> {
 }
 
 fn layout(segments: &[Segment], headers_at: u64) -> Result<Object> {
-    let start = segments.iter().map(|segment| segment.address).min().ok_or(ENOEXEC)? / PAGE * PAGE;
+    let start = segments.iter().map(|segment| segment.address).min().ok_or(ENOEXEC)?;
+    let start = start - start % page_size();
     let end =
         segments.iter().map(|segment| segment.address + segment.memory_size).fold(0, u64::max);
     if segments.len() > MAX_SEGMENTS || end == start {
@@ -81,7 +83,7 @@ fn layout(segments: &[Segment], headers_at: u64) -> Result<Object> {
         let inside = headers_at.checked_sub(segment.offset)?;
         (inside < segment.file_size).then(|| segment.address + inside)
     });
-    let (span, segment_count) = (end.next_multiple_of(PAGE) - start, segments.len() as u64);
+    let (span, segment_count) = (end.next_multiple_of(page_size()) - start, segments.len() as u64);
     let headers = headers.unwrap_or(0);
     let mut object = Object { start, span, headers, segment_count, ..Object::default() };
     object.segments[..segments.len()].copy_from_slice(segments);

@@ -14,8 +14,8 @@ use super::program::Program;
 use super::stub::Stub;
 use crate::abi::numbers::register;
 use crate::abi::{Address, Fd};
-use crate::arch::PAGE_SIZE;
 use crate::fd::copy_up;
+use crate::host::page_size;
 use crate::task::{Image, NextStep, PendingCall, Reply, Task};
 
 pub struct PendingExec {
@@ -55,8 +55,7 @@ impl PendingExec {
     /// The stub has started in `task`.
     pub fn started(self, task: &Task, call_site: u64, stack: u64) {
         let program = self.program.as_ref().map(|program| program.file.clone());
-        let low_page =
-            self.program.as_ref().and_then(|it| it.plan.program.low_page(PAGE_SIZE as u64));
+        let low_page = self.program.as_ref().and_then(|it| it.plan.program.low_page(page_size()));
         let image = Image { program, call_site: Some(call_site), stack, low_page };
         task.process.set_image(Arc::new(image));
         task.set_identity(task.identity().after_exec());
@@ -95,6 +94,7 @@ pub fn load(
             if let Some(interpreter) = interpreter {
                 plan.interpreter.descriptor = register(call.add_descriptor(interpreter, true)?.0);
             }
+            plan.page_size = page_size();
             let (user, group) = (call.identity.user, call.identity.group);
             plan.ids = [user.real, user.effective, group.real, group.effective].map(u64::from);
             (plan, path)

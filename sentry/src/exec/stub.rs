@@ -20,11 +20,11 @@ use vfs::FileId;
 use crate::abi::numbers::to_usize;
 use crate::answers::StubSymbols;
 use crate::answers::layout::TABLE_WORDS;
-use crate::arch::PAGE_SIZE;
+use crate::arch::MAX_PAGE_SIZE;
 use crate::host;
 
 const EXECUTABLE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/stub"));
-const TABLE_OFFSET: u64 = EXECUTABLE.len().next_multiple_of(PAGE_SIZE) as u64;
+const TABLE_OFFSET: u64 = (EXECUTABLE.len() as u64).next_multiple_of(MAX_PAGE_SIZE);
 const TABLE_SIZE: u64 = (TABLE_WORDS * size_of::<u64>()) as u64;
 
 pub struct Stub {
@@ -87,7 +87,7 @@ fn with_table_segment() -> Option<Vec<u8>> {
     let end = headers[last].p_vaddr.get(LE) + headers[last].p_memsz.get(LE);
     let spare = headers[last..].iter_mut().find(|it| it.p_type.get(LE) == elf::PT_DYNAMIC)?;
     let (address, size) =
-        (U64::new(LE, end.next_multiple_of(PAGE_SIZE as u64)), U64::new(LE, TABLE_SIZE));
+        (U64::new(LE, end.next_multiple_of(MAX_PAGE_SIZE)), U64::new(LE, TABLE_SIZE));
     *spare = ProgramHeader64 {
         p_type: U32::new(LE, elf::PT_LOAD),
         p_flags: U32::new(LE, elf::PF_R),
@@ -96,7 +96,7 @@ fn with_table_segment() -> Option<Vec<u8>> {
         p_paddr: address,
         p_filesz: size,
         p_memsz: size,
-        p_align: U64::new(LE, PAGE_SIZE as u64),
+        p_align: U64::new(LE, MAX_PAGE_SIZE),
     };
     Some(bytes)
 }

@@ -25,8 +25,7 @@ use super::limit::Lifted;
 use super::table::Reservation;
 use super::{scan, tags};
 use crate::abi::Fd;
-use crate::abi::numbers::register;
-use crate::arch::PAGE_SIZE;
+use crate::abi::numbers::{register, to_usize};
 use crate::host::{self, id_of, open_host_file, rights, send_signal, stat_file};
 use crate::task::{InjectedCall, Mapping, Outcome, PendingCall, Task, mappings};
 
@@ -117,20 +116,20 @@ impl HostFile {
 
 /// The stretches of `range` in which the task has written no page.
 fn unwritten(task: &Task, range: Range<u64>) -> Result<Vec<Range<u64>>> {
-    const PAGE: u64 = PAGE_SIZE as u64;
+    let size = host::page_size();
     let [present, swapped, of_file] = [63, 62, 61].map(|bit| 1 << bit);
     let open = |tid| open_host_file(&*format!("/proc/{tid}/pagemap"), OFlag::O_RDONLY);
     let pagemap = task.while_alive(open)?;
     let (mut stretches, mut entries) = (Vec::<Range<u64>>::new(), [0u64; 512]);
-    for first in range.clone().step_by(entries.len() * PAGE_SIZE) {
-        pread(&pagemap, entries.as_mut_bytes(), (first / PAGE * 8).cast_signed())?;
-        for (page, entry) in (first..range.end).step_by(PAGE_SIZE).zip(entries) {
+    for first in range.clone().step_by(entries.len() * to_usize(size)) {
+        pread(&pagemap, entries.as_mut_bytes(), (first / size * 8).cast_signed())?;
+        for (page, entry) in (first..range.end).step_by(to_usize(size)).zip(entries) {
             let is_full = stretches.len() == MAX_STRETCHES;
             match stretches.last_mut() {
                 _ if entry & (present | swapped) != 0 && entry & of_file == 0 => {}
-                Some(last) if last.end == page => last.end += PAGE,
+                Some(last) if last.end == page => last.end += size,
                 _ if is_full => return Err(Errno::ENOMEM),
-                _ => stretches.push(page..page + PAGE),
+                _ => stretches.push(page..page + size),
             }
         }
     }

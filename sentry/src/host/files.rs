@@ -11,18 +11,19 @@ use vfs::{FileId, Stat, Time};
 
 use crate::abi::numbers::low_u32;
 
+#[allow(clippy::useless_conversion, reason = "the fields are narrower on arm64")]
 pub fn stat_of(raw: &FileStat) -> Stat {
     let time = |seconds, nanos: i64| Time { seconds, nanos: low_u32(nanos.cast_unsigned()) };
     Stat {
         dev: raw.st_dev,
         ino: raw.st_ino,
         mode: raw.st_mode,
-        nlink: raw.st_nlink,
+        nlink: raw.st_nlink.into(),
         uid: raw.st_uid,
         gid: raw.st_gid,
         rdev: raw.st_rdev,
         size: raw.st_size.cast_unsigned(),
-        block_size: low_u32(raw.st_blksize.cast_unsigned()),
+        block_size: raw.st_blksize.try_into().unwrap_or(0),
         blocks: raw.st_blocks.cast_unsigned(),
         atime: time(raw.st_atime, raw.st_atime_nsec),
         mtime: time(raw.st_mtime, raw.st_mtime_nsec),

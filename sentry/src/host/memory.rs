@@ -9,6 +9,12 @@ use object::elf::{FileHeader64, SHT_DYNSYM};
 use object::read::elf::{FileHeader, Sym};
 use object::{NativeEndian, pod};
 
+/// This kernel's, which on arm64 may be 4, 16 or 64 KiB.
+pub fn page_size() -> u64 {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) }
+}
+
 /// Maps `count` words of a memory file for good. The file must hold them, and never shrink.
 pub fn map_words(file: BorrowedFd<'_>, offset: i64, count: usize) -> Result<&'static [AtomicU64]> {
     let (rights, length) = (libc::PROT_READ | libc::PROT_WRITE, count * size_of::<u64>());

@@ -46,7 +46,7 @@ pub struct Stopped(Pid);
 
 /// # Safety
 /// `address` and `data` must be what `request` takes.
-pub unsafe fn ptrace(request: libc::c_uint, tid: Pid, address: usize, data: usize) -> Result<()> {
+unsafe fn ptrace(request: libc::c_uint, tid: Pid, address: usize, data: usize) -> Result<()> {
     // SAFETY: the caller's promise.
     let result = unsafe { libc::syscall(libc::SYS_ptrace, request, tid.as_raw(), address, data) };
     Errno::result(result).map(drop)
@@ -91,6 +91,37 @@ impl Stopped {
         let data = std::ptr::from_ref(value).expose_provenance();
         // SAFETY: the caller's promise.
         _ = unsafe { ptrace(request, self.0, size_of::<T>(), data) };
+    }
+
+    /// Reads the register set that an ELF note's type names.
+    ///
+    /// # Safety
+    /// Any bytes must be a valid `T`.
+    #[cfg(target_arch = "aarch64")]
+    pub unsafe fn read_set<T>(&self, note: i32) -> Result<T> {
+        let mut value = MaybeUninit::<T>::zeroed();
+        let mut buffer =
+            libc::iovec { iov_base: value.as_mut_ptr().cast(), iov_len: size_of::<T>() };
+        let (note, data) = (note.cast_unsigned() as usize, (&raw mut buffer).expose_provenance());
+        // SAFETY: the kernel fills no more than the buffer, and the rest is the caller's promise.
+        unsafe { ptrace(libc::PTRACE_GETREGSET, self.0, note, data).map(|()| value.assume_init()) }
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    pub fn write_set<T>(&self, note: i32, value: &T) {
+        let iov_base = std::ptr::from_ref(value).cast_mut().cast();
+        let mut buffer = libc::iovec { iov_base, iov_len: size_of::<T>() };
+        let (note, data) = (note.cast_unsigned() as usize, (&raw mut buffer).expose_provenance());
+        // SAFETY: the kernel only reads the value.
+        _ = unsafe { ptrace(libc::PTRACE_SETREGSET, self.0, note, data) };
+    }
+
+    /// Whether this is a [`Stop::Syscall`] at the start of a call.
+    #[cfg(target_arch = "aarch64")]
+    pub fn is_at_entry(&self) -> bool {
+        // SAFETY: this request fills as many bytes as the address says, and the first is the kind.
+        let kind = unsafe { self.get::<u8>(libc::PTRACE_GET_SYSCALL_INFO) };
+        kind == Ok(libc::PTRACE_SYSCALL_INFO_ENTRY)
     }
 
     /// The new task of a [`Stop::Clone`], or the former id of the task of a [`Stop::Exec`].

@@ -8,7 +8,6 @@ use nix::unistd::Pid;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::table::{Object, Table};
-use crate::arch::PAGE_SIZE;
 use crate::host;
 use crate::task::{Mapping, Tasks, mappings};
 
@@ -31,7 +30,7 @@ pub struct Segment {
 impl Segment {
     pub fn new(size: u64, creator: Pid) -> Result<Self> {
         let length = size
-            .checked_next_multiple_of(PAGE_SIZE as u64)
+            .checked_next_multiple_of(host::page_size())
             .and_then(|length| i64::try_from(length).ok());
         let file = host::memfd(c"SYSV", 0)?;
         nix::unistd::ftruncate(&file, length.filter(|&length| length > 0).ok_or(Errno::EINVAL)?)?;

@@ -1,6 +1,8 @@
 //! The handlers, a file to a subject. Each decodes, calls on `vfs`, `netstack` or the sentry's own
 //! state, and encodes.
 
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "handlers of older spellings"))]
+
 mod arguments;
 pub mod attributes;
 mod call;

@@ -8,7 +8,8 @@ use vfs::{Follow, Resolve};
 use super::call::Call;
 use crate::abi::numbers::low_i32;
 use crate::abi::{Address, Fd, GuestPath, Mode};
-use crate::arch::{O_LARGEFILE, PAGE_SIZE};
+use crate::arch::O_LARGEFILE;
+use crate::host::page_size;
 use crate::task::Reply;
 
 const KNOWN_FLAGS: OFlag = OFlag::all().union(O_LARGEFILE);
@@ -31,7 +32,7 @@ pub fn openat2(call: &Call, dir: Fd, path: GuestPath, how: Address, size: usize)
     const KNOWN_SIZE: usize = 24;
     if size < KNOWN_SIZE {
         return Err(Errno::EINVAL);
-    } else if size > PAGE_SIZE {
+    } else if size as u64 > page_size() {
         return Err(Errno::E2BIG);
     }
     let [flags, mode, resolve] = call.memory().read::<[u64; 3]>(how.cast())?;

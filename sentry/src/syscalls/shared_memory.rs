@@ -10,12 +10,10 @@ use zerocopy::{Immutable, IntoBytes};
 use super::call::Call;
 use crate::abi::Address;
 use crate::abi::numbers::register;
-use crate::arch::PAGE_SIZE;
 use crate::host;
+use crate::host::page_size;
 use crate::ipc::{Permissions, READ, Segment, WRITE};
 use crate::task::{InjectedCall, Outcome, Reply, mappings};
-
-const PAGE: u64 = PAGE_SIZE as u64;
 
 /// The kernel's `shmid64_ds`.
 #[repr(C)]
@@ -47,7 +45,7 @@ pub fn shmget(call: &Call, key: i32, size: u64, flags: i32) -> Result<Reply> {
 
 pub fn shmat(call: &Call, id: i32, Address(address): Address, flags: i32) -> Result<Reply> {
     let has = |flag| flags & flag != 0;
-    let address = if has(libc::SHM_RND) { address / PAGE * PAGE } else { address };
+    let address = if has(libc::SHM_RND) { address - address % page_size() } else { address };
     let (wanted, access, protection) = match has(libc::SHM_RDONLY) {
         true => (READ, OFlag::O_RDONLY, libc::PROT_READ),
         false => (READ | WRITE, OFlag::O_RDWR, libc::PROT_READ | libc::PROT_WRITE),

@@ -6,6 +6,7 @@ use syscalls::Sysno::*;
 use super::row::{Builder, Test};
 use crate::abi::F_GETSIG;
 use crate::answers::layout::MARK;
+use crate::arch;
 use crate::syscalls::{
     attributes, clocks, control, directories, events, exec, futex, identity, inotify, legacy,
     locks, messages, names, open, posix_queues, processes, scheduling, semaphores, shared_memory,
@@ -144,7 +145,7 @@ fn metadata(table: &mut Builder) {
     table.serve(fstat, status::fstat).pass_when([Test::equal(5, MARK)]).repeatable();
 
     table.because("Answered from the overlay");
-    table.serve(newfstatat, status::newfstatat).repeatable();
+    table.serve(arch::FSTATAT, status::newfstatat).repeatable();
     table.serve(statx, status::statx).repeatable();
     table.serve(statfs, status::statfs).repeatable();
     table.serve(fstatfs, status::fstatfs).repeatable();
@@ -237,6 +238,7 @@ fn tasks(table: &mut Builder) {
     table
         .serve(prctl, processes::prctl)
         .pass_values(0, processes::PASSED_PRCTLS)
+        .pass_values(0, arch::PROCESSOR_PRCTLS)
         // With no capability, this only tells the kernel where the caller's heap and arguments are.
         .pass_when([Test::int(0, libc::PR_SET_MM), Test::int(1, libc::PR_SET_MM_MAP)]);
 

@@ -1,7 +1,7 @@
 //! The one syscall table. The filter, the dispatch, trace names and the docs all come from it.
 //!
 //! Adding a syscall is one row and one handler. The row goes in `common.rs`, `sockets.rs` or
-//! `refusals.rs`, or in the architecture's own file if not all of them have the call.
+//! `refusals.rs`, or in `x86_64.rs` if arm64 lacks the call. arm64 has none of its own.
 
 mod common;
 pub(crate) mod compact;
@@ -52,7 +52,9 @@ mod tests {
 
     #[test]
     fn every_syscall_has_exactly_one_row_with_a_reason() {
-        let known: Vec<_> = (0..1024).filter_map(Sysno::new).map(|call| call.name()).collect();
+        // Only 32-bit programs have the numbers in between.
+        let numbers = (0..403).chain(424..1024);
+        let known: Vec<_> = numbers.filter_map(Sysno::new).map(|call| call.name()).collect();
         assert_eq!(rows().iter().map(Row::name).collect::<Vec<_>>(), known);
         for expected in rows() {
             assert!(!expected.reason.is_empty(), "{}", expected.name());

@@ -192,6 +192,7 @@ impl Builder {
     }
 
     /// Gives the next rows the reason that the row of `syscall` has.
+    #[cfg(target_arch = "x86_64")]
     pub(super) fn because_of(&mut self, syscall: Sysno) {
         let row = self.rows.iter().find(|row| row.syscall == syscall);
         self.reason = row.expect("the common rows come first").reason;

@@ -8,9 +8,9 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::thread::Task;
+use crate::abi::MIN_PAGE_SIZE;
 use crate::abi::numbers::to_usize;
 use crate::abi::{Address, GuestPath, Pointer};
-use crate::arch::PAGE_SIZE;
 
 const PATH_MAX: usize = 4096;
 /// Nearly every path fits, so that one host call reads it.
@@ -78,8 +78,8 @@ impl Memory<'_> {
         while bytes.len() < limit {
             let (start, next) = (bytes.len(), string.0.offset(bytes.len()));
             // The next page may be unmapped although the string is sound.
-            let on_page = PAGE_SIZE - to_usize(next.0) % PAGE_SIZE;
-            let wanted = if start == 0 { FIRST_READ } else { PAGE_SIZE };
+            let on_page = MIN_PAGE_SIZE - to_usize(next.0) % MIN_PAGE_SIZE;
+            let wanted = if start == 0 { FIRST_READ } else { MIN_PAGE_SIZE };
             bytes.resize(start + wanted.min(on_page).min(limit - start), 0);
             self.read_into(next, &mut bytes[start..])?;
             if let Some(length) = bytes[start..].iter().position(|&byte| byte == 0) {

@@ -8,7 +8,6 @@ use super::walk::{self, AT_FDCWD, is_null, path_at};
 use crate::arch::{Frame, RawStat};
 use crate::sys::{self, *};
 
-const AT_SYMLINK_NOFOLLOW: u64 = 0x100;
 const AT_EACCESS: u64 = 0x200;
 const AT_NO_AUTOMOUNT: u64 = 0x800;
 const AT_EMPTY_PATH: u64 = 0x1000;
@@ -47,20 +46,15 @@ fn int(register: u64) -> i32 {
 }
 
 pub unsafe fn answer(table: &Table, frame: *mut Frame) -> Option<i64> {
-    let [first, second, third, fourth, fifth, _] = (*frame).args;
+    let (number, [first, second, third, fourth, fifth]) = call_in(&*frame);
     let (fd, low) = (int(first), |register: u64| register & 0xffff_ffff);
-    match (*frame).number {
-        STAT => stat(table, AT_FDCWD, first, 0, Out::Stat(second)),
-        LSTAT => stat(table, AT_FDCWD, first, AT_SYMLINK_NOFOLLOW, Out::Stat(second)),
+    match number {
         FSTAT => stat_descriptor(table, fd, Out::Stat(second)),
         NEWFSTATAT => stat(table, fd, second, low(fourth), Out::Stat(third)),
         STATX if int(fourth) >= 0 => stat(table, fd, second, low(third), Out::Statx(fifth)),
-        ACCESS => access(table, AT_FDCWD, first, low(second), 0),
         FACCESSAT => access(table, fd, second, low(third), 0),
         FACCESSAT2 => access(table, fd, second, low(third), low(fourth)),
-        READLINK => read_link(table, AT_FDCWD, first, second, int(third)),
         READLINKAT => read_link(table, fd, second, third, int(fourth)),
-        OPEN => open(table, AT_FDCWD, first, second),
         OPENAT => open(table, fd, second, third),
         GETDENTS64 => list(table, frame, fd, second, low(third)),
         _ => None,

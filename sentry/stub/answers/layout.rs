@@ -131,6 +131,7 @@ pub const STATX_SIZE: usize = 256;
 
 impl Status {
     #[expect(clippy::cast_possible_truncation, reason = "these fields are narrower in statx")]
+    #[allow(clippy::unnecessary_cast, reason = "on arm64 they are as narrow in stat")]
     pub fn statx(&self) -> StatxHead {
         const BASIC_STATS: u32 = 0x7ff;
         const BIRTH: u32 = 0x800;

@@ -39,8 +39,9 @@ impl Value {
 
 impl Table {
     pub unsafe fn open() -> Option<Self> {
-        let mut table =
-            Self { words: sys::image_end().next_multiple_of(sys::PAGE) as _, epoch: 0, now: 0 };
+        let (start, end) = sys::image();
+        let words = start + (end - start).next_multiple_of(sys::MAX_PAGE_SIZE);
+        let mut table = Self { words: words as _, epoch: 0, now: 0 };
         table.epoch = table.word(EPOCH);
         if table.epoch & 1 == 0 {
             return None;

@@ -1,6 +1,7 @@
 //! Git's part of a commit, with real git on both sides.
 
 mod branch;
+#[cfg(target_arch = "x86_64")]
 mod faults;
 mod formats;
 mod guard;
@@ -90,4 +91,11 @@ impl Git for Host {
     fn has_overlay(&self, name: &str) -> bool {
         self.state.join("overlays").join(name).exists()
     }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+#[test]
+#[ignore = "injects its faults through x86-64's registers"]
+fn faults() {
+    unimplemented!()
 }

@@ -63,8 +63,9 @@ pub fn make_layout(host: &Host, folder: &str, config: Value, layers: &[Vec<u8>])
         layers.iter().map(|tar| blob("application/vnd.oci.image.layer.v1.tar", tar)).collect();
     let digests: Vec<&Value> = layers.iter().map(|layer| &layer["digest"]).collect();
     let rootfs = json!({ "type": "layers", "diff_ids": digests });
+    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
     let config =
-        json!({ "os": "linux", "architecture": "amd64", "config": config, "rootfs": rootfs });
+        json!({ "os": "linux", "architecture": architecture, "config": config, "rootfs": rootfs });
     let config = blob("application/vnd.oci.image.config.v1+json", config.to_string().as_bytes());
     let manifest = json!({ "schemaVersion": 2, "config": config, "layers": layers });
     let manifest = blob(MANIFEST, manifest.to_string().as_bytes());

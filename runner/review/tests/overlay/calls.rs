@@ -196,7 +196,7 @@ impl Call {
                 flags.set(AtFlags::AT_SYMLINK_NOFOLLOW, *follow == Follow::No);
                 let stat = stat::fstatat(top, &*path.0, flags)?;
                 let (owner, size) = ((stat.st_uid, stat.st_gid), stat.st_size.cast_unsigned());
-                return Ok(describe(stat.st_mode, owner, stat.st_nlink, size, stat.st_mtime));
+                return Ok(describe(stat.st_mode, owner, stat.st_nlink as _, size, stat.st_mtime));
             }
             Call::Access(path, mode) => {
                 unistd::faccessat(top, &*path.0, *mode, AtFlags::AT_EACCESS)

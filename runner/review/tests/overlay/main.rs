@@ -3,6 +3,7 @@
 mod calls;
 mod commit_like_linux;
 mod conflicts;
+#[cfg(target_arch = "x86_64")]
 mod crashes;
 mod damage;
 mod fixture;
@@ -19,3 +20,10 @@ mod persist;
 mod picture;
 mod upkeep;
 mod watching;
+
+#[cfg(not(target_arch = "x86_64"))]
+#[test]
+#[ignore = "injects its faults through x86-64's registers"]
+fn crashes() {
+    unimplemented!()
+}

@@ -3,6 +3,9 @@
 #[cfg(not(usrun_stub))]
 use zerocopy::{FromBytes, IntoBytes};
 
+/// Pages have only this size here.
+pub const MAX_PAGE_SIZE: u64 = 4096;
+
 /// What [`Frame::outcome`] is once the call has its answer.
 pub const ANSWERED: u64 = 1 << 30;
 

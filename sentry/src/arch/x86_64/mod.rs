@@ -10,18 +10,17 @@ mod syscalls;
 
 use nix::fcntl::OFlag;
 
-pub use self::frame::ANSWERED;
+pub use self::frame::{ANSWERED, MAX_PAGE_SIZE};
 pub use self::layouts::{epoll_event, semid_tail};
 pub use self::patch::{BYTES_AFTER_SITE, BYTES_BEFORE_SITE, Patch, TRAMPOLINE_SIZE};
 pub use self::registers::{
     BREAKPOINT, REGISTER_REQUESTS, Registers, SYSCALL_INSTRUCTION_LENGTH, SignalFrames,
     VectorRegisters,
 };
-pub use self::rollback::{GuestMemory, Rollback, Shortcut};
+pub use self::rollback::{Rollback, roll_back};
 pub use self::stat::RawStat;
 pub use self::syscalls::*;
 
-pub const PAGE_SIZE: usize = 4096;
 /// The end of the addresses that a program may be loaded at.
 pub const ADDRESS_SPACE: u64 = 1 << 47;
 pub const ELF_MACHINE: u16 = object::elf::EM_X86_64;

@@ -10,6 +10,7 @@ use std::ops::Range;
 use yaxpeax_arch::LengthedInstruction;
 use yaxpeax_x86::long_mode::{InstDecoder, Instruction, Opcode, Operand, RegSpec};
 
+use super::frame::MAX_PAGE_SIZE;
 use crate::abi::numbers::to_usize;
 
 /// How much of the code around a site is looked at.
@@ -64,7 +65,7 @@ impl Patch {
             }
         };
         // A page can go back to what its file has, and must then take the whole patch along.
-        let page = |address: u64| address / super::PAGE_SIZE as u64;
+        let page = |address: u64| address / MAX_PAGE_SIZE;
         let ends = jumps.iter().map(|(address, bytes)| address + bytes.len() as u64 - 1);
         if ends.into_iter().any(|end| page(end) != page(at(start))) {
             return None;

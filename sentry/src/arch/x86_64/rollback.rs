@@ -5,30 +5,12 @@
 
 use std::ops::Range;
 
-use zerocopy::{FromBytes, IntoBytes};
-
 use super::frame::{ANSWERED, FRAME_DEPTH, Frame, STACK_SIZE, STACKS, VECTORS};
 use super::patch::{ENTER_AT, SITE_AT, START_AT, TRAMPOLINE_SIZE, target_of};
 use super::registers::{Registers, SYSCALL_INSTRUCTION_LENGTH, VectorRegisters};
+use crate::arch::labels::{GuestMemory, Shortcut};
 
 const SINGLE_STEP: u64 = 0x100;
-
-/// Where the labels of `shortcut.rs` are.
-#[derive(Clone, Copy)]
-pub struct Shortcut {
-    pub enter: u64,
-    pub trampolines: u64,
-    saved: u64,
-    left: u64,
-    claimed: u64,
-    stacks: u64,
-}
-
-/// The memory of a stopped thread.
-pub trait GuestMemory {
-    fn read<T: FromBytes + IntoBytes>(&self, address: u64) -> Option<T>;
-    fn write_word(&self, address: u64, word: u64);
-}
 
 pub struct Rollback {
     pub registers: Registers,
@@ -37,72 +19,51 @@ pub struct Rollback {
     pub hides_fault: bool,
 }
 
-impl Shortcut {
-    pub fn find(symbol: impl Fn(&str) -> Option<u64>) -> Option<Self> {
-        Some(Self {
-            enter: symbol("usrun_enter")?,
-            trampolines: symbol("usrun_trampolines")?,
-            saved: symbol("usrun_saved")?,
-            left: symbol("usrun_left")?,
-            claimed: symbol("usrun_claimed")?,
-            stacks: symbol("usrun_stacks")?,
-        })
+/// `None` if the thread is not inside the shortcut. Its trampolines are in `areas`.
+pub fn roll_back(
+    shortcut: &Shortcut,
+    mut now: Registers,
+    areas: &[Range<u64>],
+    memory: &impl GuestMemory,
+) -> Option<Rollback> {
+    let all = &mut now.0;
+    let (mut vectors, mut hides_fault) = (None, true);
+    let stack = all.rsp & !(STACK_SIZE - 1);
+    if (shortcut.enter..shortcut.saved).contains(&all.rip) {
+        (all.rip, all.rsp) = (all.rcx, all.r11);
+    } else if (shortcut.saved..shortcut.left).contains(&all.rip) {
+        restore(all, all.r11, None, memory)?;
+    } else if stack.wrapping_sub(shortcut.stacks) < STACKS * STACK_SIZE {
+        // Read first, since another thread may take the stack once it is free.
+        vectors = Some(Box::new(VectorRegisters(memory.read(stack + VECTORS)?)));
+        let outcome = (all.rip == shortcut.claimed).then_some(all.rax);
+        restore(all, memory.read(stack)?, outcome, memory)?;
+    } else {
+        all.rip = place_in_program(shortcut, all, areas, memory).filter(|&it| it != all.rip)?;
+        hides_fault = false;
     }
+    // It may have stopped on its way out of one of the shortcut's own calls.
+    all.orig_rax = u64::MAX;
+    Some(Rollback { registers: now, vectors, hides_fault })
+}
 
-    /// The same labels in a stub that was mapped at `base`.
-    pub fn at(self, base: u64) -> Self {
-        let Self { enter, trampolines, saved, left, claimed, stacks } = self;
-        let [enter, trampolines, saved, left, claimed, stacks] =
-            [enter, trampolines, saved, left, claimed, stacks].map(|it| it.wrapping_add(base));
-        Self { enter, trampolines, saved, left, claimed, stacks }
+/// For a thread in a trampoline or at a jump to one: the same point in the program's own code.
+fn place_in_program(
+    shortcut: &Shortcut,
+    all: &libc::user_regs_struct,
+    areas: &[Range<u64>],
+    memory: &impl GuestMemory,
+) -> Option<u64> {
+    let in_area = |at: u64| Some((at, areas.iter().find(|area| area.contains(&at))?));
+    let (at, area) =
+        in_area(all.rip).or_else(|| in_area(target_of(memory.read(all.rip)?, all.rip)?))?;
+    let offset = (at - area.start) % TRAMPOLINE_SIZE as u64;
+    let word = |index: usize| memory.read::<u64>(at - offset + index as u64);
+    // A thread that steps itself would come back here for ever.
+    if word(ENTER_AT)? != shortcut.enter || offset == 0 && all.eflags & SINGLE_STEP != 0 {
+        return None;
     }
-
-    /// `None` if the thread is not inside it. Its trampolines are in the pages of `areas`.
-    pub fn roll_back(
-        &self,
-        mut now: Registers,
-        areas: &[Range<u64>],
-        memory: &impl GuestMemory,
-    ) -> Option<Rollback> {
-        let all = &mut now.0;
-        let (mut vectors, mut hides_fault) = (None, true);
-        let stack = all.rsp & !(STACK_SIZE - 1);
-        if (self.enter..self.saved).contains(&all.rip) {
-            (all.rip, all.rsp) = (all.rcx, all.r11);
-        } else if (self.saved..self.left).contains(&all.rip) {
-            restore(all, all.r11, None, memory)?;
-        } else if stack.wrapping_sub(self.stacks) < STACKS * STACK_SIZE {
-            // Read first, since another thread may take the stack once it is free.
-            vectors = Some(Box::new(VectorRegisters(memory.read(stack + VECTORS)?)));
-            let outcome = (all.rip == self.claimed).then_some(all.rax);
-            restore(all, memory.read(stack)?, outcome, memory)?;
-        } else {
-            all.rip = self.place_in_program(all, areas, memory).filter(|&it| it != all.rip)?;
-            hides_fault = false;
-        }
-        // It may have stopped on its way out of one of the shortcut's own calls.
-        all.orig_rax = u64::MAX;
-        Some(Rollback { registers: now, vectors, hides_fault })
-    }
-
-    /// For a thread in a trampoline or at a jump to one: the same point in the program's own code.
-    fn place_in_program(
-        &self,
-        all: &libc::user_regs_struct,
-        areas: &[Range<u64>],
-        memory: &impl GuestMemory,
-    ) -> Option<u64> {
-        let in_area = |at: u64| Some((at, areas.iter().find(|area| area.contains(&at))?));
-        let (at, area) =
-            in_area(all.rip).or_else(|| in_area(target_of(memory.read(all.rip)?, all.rip)?))?;
-        let offset = (at - area.start) % TRAMPOLINE_SIZE as u64;
-        let word = |index: usize| memory.read::<u64>(at - offset + index as u64);
-        // A thread that steps itself would come back here for ever.
-        if word(ENTER_AT)? != self.enter || offset == 0 && all.eflags & SINGLE_STEP != 0 {
-            return None;
-        }
-        Some(word(START_AT)?.wrapping_add(offset).min(word(SITE_AT)?))
-    }
+    Some(word(START_AT)?.wrapping_add(offset).min(word(SITE_AT)?))
 }
 
 fn restore(

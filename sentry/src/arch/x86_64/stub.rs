@@ -9,9 +9,10 @@ mod stat;
 
 use core::arch::asm;
 
-pub use self::frame::{ANSWERED, Frame};
+pub use self::frame::{ANSWERED, Frame, MAX_PAGE_SIZE};
 pub use self::shortcut::claim_listing;
 pub use self::stat::RawStat;
+use crate::sys::{AT_FDCWD, AT_SYMLINK_NOFOLLOW};
 
 pub const READ: u64 = 0;
 pub const WRITE: u64 = 1;
@@ -30,16 +31,11 @@ pub const RT_SIGPROCMASK: u64 = 14;
 pub const IOCTL: u64 = 16;
 pub const ACCESS: u64 = 21;
 pub const GETPID: u64 = 39;
-pub const FORK: u64 = 57;
+pub const CLONE: u64 = 56;
 pub const EXECVE: u64 = 59;
 pub const WAIT4: u64 = 61;
 pub const FCNTL: u64 = 72;
 pub const CHDIR: u64 = 80;
-pub const MKDIR: u64 = 83;
-pub const RMDIR: u64 = 84;
-pub const LINK: u64 = 86;
-pub const UNLINK: u64 = 87;
-pub const SYMLINK: u64 = 88;
 pub const READLINK: u64 = 89;
 pub const FCHMOD: u64 = 91;
 pub const SETPGID: u64 = 109;
@@ -50,7 +46,11 @@ pub const GETDENTS64: u64 = 217;
 pub const CLOCK_GETTIME: u64 = 228;
 pub const EXIT_GROUP: u64 = 231;
 pub const OPENAT: u64 = 257;
+pub const MKDIRAT: u64 = 258;
 pub const NEWFSTATAT: u64 = 262;
+pub const UNLINKAT: u64 = 263;
+pub const LINKAT: u64 = 265;
+pub const SYMLINKAT: u64 = 266;
 pub const READLINKAT: u64 = 267;
 pub const FACCESSAT: u64 = 269;
 pub const UTIMENSAT: u64 = 280;
@@ -66,14 +66,22 @@ pub const ANSWERED_CALLS: &[u64] = &[
     OPENAT, GETDENTS64,
 ];
 
-pub const PAGE: u64 = 4096;
+/// The call's number and arguments, with an older spelling turned into its successor.
+pub fn call_in(frame: &Frame) -> (u64, [u64; 5]) {
+    let [first, second, third, fourth, fifth, _] = frame.args;
+    let (number, third, fourth) = match frame.number {
+        STAT => (NEWFSTATAT, second, 0),
+        LSTAT => (NEWFSTATAT, second, AT_SYMLINK_NOFOLLOW),
+        ACCESS => (FACCESSAT, second, 0),
+        READLINK => (READLINKAT, second, third),
+        OPEN => (OPENAT, second, 0),
+        number => return (number, [first, second, third, fourth, fifth]),
+    };
+    (number, [AT_FDCWD, first, third, fourth, 0])
+}
+
 pub const O_DIRECTORY: u64 = 0o200_000;
 pub const O_NOFOLLOW: u64 = 0o400_000;
-/// Offsets in a `struct stat`.
-pub const MODE_OFFSET: u64 = 24;
-pub const UID_OFFSET: u64 = 28;
-pub const SIZE_OFFSET: u64 = 48;
-pub const MTIME_OFFSET: u64 = 88;
 
 // The tracer borrows the instruction before the entry point for calls that it injects.
 core::arch::global_asm!(
@@ -107,12 +115,15 @@ pub unsafe fn jump(entry: u64, stack: *mut u64) -> ! {
         options(noreturn))
 }
 
-/// Where the stub's own memory ends.
-pub fn image_end() -> u64 {
-    let end;
-    // SAFETY: it only computes an address.
-    unsafe { asm!("lea {}, [rip + _end]", out(reg) end, options(pure, nomem, nostack)) };
-    end
+/// Where the stub's own memory starts and ends.
+pub fn image() -> (u64, u64) {
+    let (start, end);
+    // SAFETY: it only computes addresses.
+    unsafe {
+        asm!("lea {}, [rip + __ehdr_start]", "lea {}, [rip + _end]", out(reg) start, out(reg) end,
+            options(pure, nomem, nostack));
+    }
+    (start, end)
 }
 
 /// The compiler would call `memcpy`, which the stub does not have.

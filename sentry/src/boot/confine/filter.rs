@@ -24,7 +24,7 @@ const OTHERWISE: SeccompAction = match cfg!(debug_assertions) {
 #[rustfmt::skip]
 const CALLS: &[(&str, &[Sysno])] = &[
     ("Reading the host tree and /proc, within the Landlock domain", &[
-        openat, openat2, newfstatat, fstat, statx, fstatfs, readlinkat, getdents64,
+        openat, openat2, arch::FSTATAT, fstat, statx, fstatfs, readlinkat, getdents64,
         fgetxattr, flistxattr,
     ]),
     ("Descriptors that it holds", &[read, pread64, write, pwrite64, lseek, close, copy_file_range]),
@@ -56,7 +56,7 @@ const CALLS: &[(&str, &[Sysno])] = &[
         gettid, tgkill, set_robust_list, rseq, sigaltstack, rt_sigaction, rt_sigprocmask,
         rt_sigreturn, exit, exit_group,
     ]),
-    ("Older spellings of the calls above", arch::LEGACY_SENTRY_CALLS),
+    ("Other spellings of the calls above", arch::SENTRY_SPELLINGS),
     ("Answered with ENOSYS by a second filter, so that libc makes threads with clone", &[clone3]),
 ];
 

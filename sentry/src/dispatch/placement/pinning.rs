@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use syscalls::Sysno::{self, *};
 
 use crate::abi::Syscall;
-use crate::arch::LEGACY_FILE_CALLS;
+use crate::arch::{FSTATAT, LEGACY_FILE_CALLS};
 use crate::host::Wakeup;
 use crate::task::Task;
 
@@ -31,7 +31,7 @@ const PIN_TIMEOUT: Duration = Duration::from_millis(5);
 /// Calls that do not tell or pass on an affinity, and start no thread short of slow work.
 #[rustfmt::skip]
 const FILE_CALLS: &[Sysno] = &[
-    openat, newfstatat, fstat, statx, getdents64, readlinkat, faccessat2, unlinkat, mkdirat,
+    openat, FSTATAT, fstat, statx, getdents64, readlinkat, faccessat2, unlinkat, mkdirat,
     utimensat, fchmod, fchown, fadvise64, getcwd, execveat, prctl,
 ];
 
