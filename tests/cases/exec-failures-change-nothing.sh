@@ -9,7 +9,7 @@ def attempt(action):
     except OSError as error:
         print(errno.errorcode[error.errno], os.dup(0), signal.pthread_sigmask(signal.SIG_BLOCK, []))
 
-attempt(lambda: os.execv("/bin/true", ["true", "x" * 200000]))
+attempt(lambda: os.execv("/bin/true", ["true", "x" * 33 * os.sysconf("SC_PAGESIZE")]))
 shutil.copy("/bin/echo", "echo")
 with open("echo", "ab"):
     attempt(lambda: os.execv("./echo", ["echo"]))

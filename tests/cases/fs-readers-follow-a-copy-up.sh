@@ -11,7 +11,7 @@ wake, waker = os.pipe()
 if os.fork() == 0:
     poller = select.epoll()
     poller.register(wake, select.EPOLLIN)
-    print("woken", ctypes.CDLL(None).epoll_wait(poller.fileno(), ctypes.create_string_buffer(12), 1, 10000))
+    print("woken", ctypes.CDLL(None).epoll_wait(poller.fileno(), ctypes.create_string_buffer(16), 1, 10000))
     print(os.read(shared, 2), os.pread(separate, 20, 0), os.get_inheritable(shared))
     os._exit(0)
 time.sleep(0.1)

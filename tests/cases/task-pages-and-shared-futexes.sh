@@ -10,9 +10,9 @@ before() {
 #include <unistd.h>
 int main(void) {
     unsigned char seen[2];
-    int *words = mmap(0, 8192, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    int *words = mmap(0, 2 * getpagesize(), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     words[0] = 0;
-    printf("%d ", mincore(words, 8192, seen));
+    printf("%d ", mincore(words, 2 * getpagesize(), seen));
     printf("%d %d\n", seen[0] & 1, seen[1] & 1);
     fflush(stdout);
     if (fork() == 0) _exit(syscall(SYS_futex, words, FUTEX_WAIT, 0, NULL));

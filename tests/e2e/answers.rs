@@ -19,7 +19,7 @@ scenarios!(
 
 fn compile(host: &Host, name: &str, source: &str) {
     host.write(format!("{name}.c"), source);
-    host.native(&format!("cc -w -pthread -fexceptions -o {name} {name}.c")).ok();
+    host.native(&format!("cc -w -pthread -fexceptions -fno-plt -o {name} {name}.c")).ok();
 }
 
 fn without_answers(mut usrun: Command) -> Command {

@@ -27,12 +27,12 @@ enum { PAGE = 65536, ENOUGH = 300, SIGNALS = 400 };
 // long stat_on(path, out, stack): stat on that stack, with every other register, the flags and the
 // red zone set to known values. Returns 1 if any of them has changed.
 long stat_on(const char *path, struct stat *out, char *stack);
-extern const unsigned char stat_site[];
+extern __attribute__((visibility("hidden"))) const unsigned char stat_site[];
 
 // As in Go, this site has only short instructions and padding behind its function, or on arm64 takes
 // its number from the stack.
 long short_stat(const char *path, struct stat *out, long number);
-extern const unsigned char short_site[], short_end[];
+extern __attribute__((visibility("hidden"))) const unsigned char short_site[], short_end[];
 
 #ifdef __x86_64__
 asm("stat_on:\n"

@@ -386,6 +386,7 @@ impl Lower {
         let mut to_ask: Vec<Box<[u8]>> = self.view.names_in(&folder.scope).map(Box::from).collect();
         let named = to_ask.len();
         if folder.scope.is_shown() {
+            let now = host::ticks();
             let is_live = !self.is_in_frozen_tree(&folder.path);
             let opened = match is_live.then(|| self.open_folder(folder, FOLDER_READ)) {
                 None | Some(Err(Errno::EACCES)) => None,
@@ -398,11 +399,13 @@ impl Lower {
                 None => to_ask.push(name.into()),
             };
             if let Some(opened) = opened {
-                if_present(host::read_folder(opened, |name, ino, kind| {
+                if_present(host::read_folder(&opened, |name, ino, kind| {
                     if !self.is_frozen(&folder.path, name) {
                         visit(name, ino, kind);
                     }
                 }))?;
+                // Its entries are often asked about next.
+                self.hold(folder, opened, now);
             }
             if let Some(frozen) = self.frozen.get().map(RwLock::read) {
                 for (name, FrozenFile { stat, .. }) in frozen.list(&folder.path) {
@@ -437,10 +440,15 @@ impl Lower {
                 return Ok(handle);
             }
         }
-        let handle = Arc::new(self.open_folder(folder, FOLDER_HANDLE)?);
+        Ok(self.hold(folder, self.open_folder(folder, FOLDER_HANDLE)?, now))
+    }
+
+    /// `handle` was opened no earlier than `now`.
+    fn hold(&self, folder: &HostFolder, handle: OwnedFd, now: i64) -> Arc<OwnedFd> {
+        let handle = Arc::new(handle);
         *folder.handle.lock() = (Arc::downgrade(&handle), now + FRESH_FOR);
         self.held.hold(Arc::clone(&handle));
-        Ok(handle)
+        handle
     }
 }
 

@@ -14,7 +14,7 @@ use super::publisher::Publisher;
 use super::shortcut::StubSymbols;
 use super::table::Opening;
 use super::users::Answers;
-use crate::abi::numbers::to_usize;
+use crate::abi::numbers::{low_i32, to_usize};
 use crate::abi::{Address, Syscall};
 use crate::arch::{self, BYTES_AFTER_SITE, BYTES_BEFORE_SITE, Patch, TRAMPOLINE_SIZE};
 use crate::host::ptrace::Stopped;
@@ -98,7 +98,9 @@ impl Patcher {
 
     /// The task has made a trip for `call`, from `site`. `is_missing` says that it gets ENOENT.
     pub fn note_trip(&'static self, task: &Arc<Task>, call: Syscall, site: u64, is_missing: bool) {
-        let is_question = call.is_among(QUESTIONS) || call.is_among(arch::LEGACY_QUESTIONS);
+        let is_question = call.is_among(QUESTIONS)
+            || call.is_among(arch::LEGACY_QUESTIONS)
+            || call.is(fcntl) && low_i32(call.args[1]) == libc::F_GETFL;
         if !(is_question || is_missing && call.is_among(arch::OPENS)) || !self.answers.is_possible()
         {
             return;

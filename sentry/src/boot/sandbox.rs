@@ -142,6 +142,7 @@ impl Sandbox {
             services,
             housekeeping,
             strace: self.config.strace,
+            is_root: self.config.root,
             reporter: sender,
         };
         Tracer::new(&self.platform.listener, &self.platform.tracer, &hooks, &hooks, init).run();

@@ -10,10 +10,11 @@ use crate::abi::{Exit, Syscall};
 use crate::arch::{Registers, Rollback};
 use crate::exec::PendingExec;
 use crate::fd::{copy_up, limit};
-use crate::host::{Wakeup, read_host_file};
+use crate::host::{SignalInfo, Wakeup, read_host_file};
 use crate::platform::{CallHooks, Entry, Lifecycle, Repair, TracerHandle};
 use crate::protocol::{Limit, Strace};
 use crate::syscalls::Services;
+use crate::syscalls::signals::with_guests_sender;
 use crate::task::{Fields, Image, Role, Task, TaskStat};
 
 pub struct TracerHooks {
@@ -21,6 +22,8 @@ pub struct TracerHooks {
     pub tracer: &'static TracerHandle<Task>,
     pub housekeeping: &'static Wakeup,
     pub strace: Strace,
+    /// Only then do the guest's users differ from the real one.
+    pub is_root: bool,
     pub reporter: mpsc::Sender<TracerEvent>,
 }
 
@@ -150,6 +153,14 @@ impl CallHooks<Task> for TracerHooks {
             self.services.limiter.report(Limit::Disk);
         }
         restarts::forget_call_if_handled(task, signal);
+    }
+
+    fn signal_info(
+        &self,
+        task: &Task,
+        real: &dyn Fn() -> Option<SignalInfo>,
+    ) -> Option<SignalInfo> {
+        self.is_root.then(|| with_guests_sender(self.services.tasks, task, real()?))?
     }
 }
 

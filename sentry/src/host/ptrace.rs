@@ -124,6 +124,25 @@ impl Stopped {
         kind == Ok(libc::PTRACE_SYSCALL_INFO_ENTRY)
     }
 
+    /// The first argument of the task's last call, which no register has any more.
+    ///
+    /// The kernel tells it only at the stops of a call, and knows those by their `siginfo`. `/proc`
+    /// would show it once the task is given a call's number, but newer kernels then overwrite it.
+    #[cfg(target_arch = "aarch64")]
+    pub fn last_first_argument(&self) -> Result<u64> {
+        let (own, mut of_seccomp_stop) = (self.signal_info()?, SignalInfo::default());
+        let code = libc::SIGTRAP | libc::PTRACE_EVENT_SECCOMP << 8;
+        [of_seccomp_stop[0], of_seccomp_stop[1]] =
+            [libc::SIGTRAP, code].map(crate::abi::numbers::register);
+        self.set_signal_info(&of_seccomp_stop);
+        // SAFETY: this request fills as many bytes as the address says.
+        let info = unsafe { self.get::<[u64; 5]>(libc::PTRACE_GET_SYSCALL_INFO) };
+        self.set_signal_info(&own);
+        let [kind, _pc, _stack, _number, first] = info?;
+        let is_told = kind & 0xff == libc::PTRACE_SYSCALL_INFO_SECCOMP.into();
+        is_told.then_some(first).ok_or(Errno::EINVAL)
+    }
+
     /// The new task of a [`Stop::Clone`], or the former id of the task of a [`Stop::Exec`].
     pub fn event_task(&self) -> Result<Pid> {
         // SAFETY: this request fills an unsigned long.

@@ -11,6 +11,7 @@ use nix::unistd::Pid;
 use super::injection::InjectedCall;
 use crate::abi::{Exit, Syscall};
 use crate::arch::{Registers, Rollback};
+use crate::host::SignalInfo;
 
 /// A guest thread, and the state of its call that the tracer shares with the workers.
 pub trait Thread: Sized + Send + Sync + 'static {
@@ -75,6 +76,8 @@ pub trait CallHooks<T> {
     fn roll_back(&self, task: &T, registers: Registers) -> Option<Rollback>;
     /// The task is about to take `signal`.
     fn delivering(&self, task: &T, signal: i32);
+    /// What its handler is to be told of that signal, if not what `real` gives.
+    fn signal_info(&self, task: &T, real: &dyn Fn() -> Option<SignalInfo>) -> Option<SignalInfo>;
 }
 
 /// What becomes of a call that a watched task is entering.

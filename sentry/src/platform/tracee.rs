@@ -114,6 +114,8 @@ impl<'a, T: Thread> Tracee<'a, T> {
         } else if signal != 0 {
             self.frames.note(|| stopped.registers().ok());
             self.hooks.delivering(&self.task, signal);
+            let info = self.hooks.signal_info(&self.task, &|| stopped.signal_info().ok());
+            info.inspect(|info| stopped.set_signal_info(info));
         }
         let is_masked = matches!(&self.state, State::Injected(it) if it.mask.is_some());
         if let Some(deferred) = self.deferred.as_mut().filter(|_| !is_masked) {
@@ -336,13 +338,16 @@ impl<'a, T: Thread> Tracee<'a, T> {
         let Some(result) = answer.or_else(|| Some(stopped.registers().ok()?.result())) else {
             return;
         };
-        let first_argument = |call: Syscall| call.args[0];
-        let is_like_own_exit = answer.is_none()
-            && saved.syscall().map(first_argument) == Some(first_argument(call.syscall));
+        let has_other_argument =
+            saved.syscall().is_some_and(|own| own.args[0] != call.syscall.args[0]);
         let mut interrupted = None;
         let registers = if !asks_for_restart(result) {
             match (call.then)(&self.task, decode(result)) {
                 Outcome::Return(result) => saved.with_result(encode(result)),
+                Outcome::Again if has_other_argument && !asks_for_restart(saved.result()) => {
+                    let last = without_effect(Sysno::getpid, &saved);
+                    return self.inject(stopped, saved, mask, last, site);
+                }
                 Outcome::Again => saved,
                 Outcome::Inject(next) => return self.inject(stopped, saved, mask, next, site),
             }
@@ -356,7 +361,7 @@ impl<'a, T: Thread> Tracee<'a, T> {
             saved
         };
         self.restore(stopped, &registers, mask);
-        self.restarting.take_if(|_| is_like_own_exit);
+        self.restarting.take_if(|_| answer.is_none() && !has_other_argument);
         interrupted.inspect(|own| self.task.note_may_sleep(own.number));
         // The kernel restarts calls only where it looks for signals, and a stop sends it there.
         // That stop is also where a call that the tracer cut short is repaired.
@@ -401,8 +406,8 @@ impl<'a, T: Thread> Tracee<'a, T> {
     }
 }
 
-/// A call that ignores its arguments. It gets the first of the task's own call, since arm64's kernel
-/// keeps the last call's for a restart.
+/// A call that ignores its arguments. It gets the first of the task's own call, since on arm64 a
+/// restart and a repair find only the last call's.
 fn without_effect<T>(name: Sysno, own: &Registers) -> InjectedCall<T> {
     let first = own.syscall().map_or(0, |call| call.args[0]);
     InjectedCall::new(name, [first]).then(|_, _| Outcome::Again)

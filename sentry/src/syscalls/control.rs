@@ -37,7 +37,7 @@ const F_GETOWN_EX: i32 = 16;
 pub const PASSED_FCNTLS: &[i32] = {
     use libc::*;
     &[
-        F_GETFL, F_SETFD, F_GETFD, F_SETFL, F_GETOWN, F_GETOWN_EX,
+        F_SETFD, F_GETFD, F_SETFL, F_GETOWN, F_GETOWN_EX,
         F_GETPIPE_SZ, F_SETPIPE_SZ, F_ADD_SEALS, F_GET_SEALS, F_GETLEASE,
     ]
 };
@@ -76,6 +76,11 @@ pub fn fcntl(call: &Call, fd: Fd, command: i32, argument: u64) -> Result<Reply> 
         }
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => {
             inotify::dupfd(call, fd, command, low_u32(argument))
+        }
+        // Safe to continue: with the shortcut's mark, the filter passes it.
+        libc::F_GETFL => {
+            let path_flags = call.descriptor(fd)?.path_flags();
+            Ok(path_flags.map_or(Reply::Continue, |flags| Reply::Value(flags.bits().into())))
         }
         // Safe on any descriptor: the owner is in a register, and is checked.
         libc::F_SETOWN => signals::continue_on_owner(call, low_i32(argument)),

@@ -13,8 +13,8 @@ use syscalls::Sysno;
 use super::call::Call;
 use crate::abi::numbers::{low_i32, register};
 use crate::abi::{Address, Pointer};
-use crate::host::{SignalInfo, queue_signal_info, send_signal};
-use crate::task::{Fields, InjectedCall, Reply, Role, Target, Task};
+use crate::host::{SignalInfo, queue_signal_info};
+use crate::task::{Fields, InjectedCall, Outcome, Reply, Role, Target, Task, Tasks};
 
 const LAST_SIGNAL: i32 = 64;
 
@@ -61,16 +61,21 @@ pub fn kill(call: &Call, pid: i32, signal: i32) -> Result<Reply> {
     }
 }
 
-/// Sends from the sentry, where no single task keeps the target's id from being reused.
+/// Where no single task keeps the target's id from being reused, has the caller signal each process.
+/// Those calls are checked like any other.
 fn signal_each(call: &Call, targets: Vec<Target>, signal: i32) -> Result<Reply> {
-    let send = |target| match target {
-        Target::Zombie(_) => Ok(()),
-        Target::Live(task) if may_signal(call, &task, signal) => {
-            task.while_alive(|pid| send_signal(pid, signal))
-        }
-        Target::Live(_) => Err(Errno::EPERM),
-    };
-    targets.into_iter().map(send).fold(Err(Errno::ESRCH), Result::or).map(|()| Reply::OK)
+    let mut pids: Vec<_> = targets.iter().map(Target::id).collect();
+    // Its own comes last, since the signal may end it.
+    pids.sort_by_key(|&pid| pid != call.task.process.pid);
+    signal_next(pids, signal, Err(Errno::ESRCH)).map(Reply::Inject).ok_or(Errno::ESRCH)
+}
+
+fn signal_next(mut pids: Vec<Pid>, signal: i32, so_far: Result<i64>) -> Option<InjectedCall> {
+    let args = [pids.pop()?.as_raw(), signal].map(register);
+    Some(InjectedCall::new(Sysno::kill, args).then(move |_, result| {
+        let so_far = if result == Err(Errno::ESRCH) { so_far } else { so_far.or(result) };
+        signal_next(pids, signal, so_far).map_or(Outcome::Return(so_far), Outcome::Inject)
+    }))
 }
 
 /// The caller names the sender, so the sentry can send it just as well.
@@ -104,6 +109,21 @@ pub fn tgkill(call: &Call, pid: i32, tid: i32, signal: i32) -> Result<Reply> {
         _ if pid == call.task.process.pid.as_raw() => Ok(Reply::Continue),
         _ => continue_on(call, Target::Live(thread(call, tid)?), signal),
     }
+}
+
+/// Where the kernel has named the real user as a signal's sender, names the sender's user inside.
+/// One that has ended since is taken to have been the receiver's.
+pub fn with_guests_sender(tasks: &Tasks, receiver: &Task, info: SignalInfo) -> Option<SignalInfo> {
+    let mut fields: [i32; 32] = zerocopy::transmute!(info);
+    let [signal, _, code, _, pid, uid, ..] = &mut fields;
+    let is_of_child = *signal == libc::SIGCHLD && *code > 0;
+    if !(is_of_child || [libc::SI_USER, libc::SI_TKILL].contains(code)) {
+        return None;
+    }
+    let sender =
+        tasks.get(Pid::from_raw(*pid)).map_or_else(|| receiver.identity(), |it| it.identity());
+    *uid = sender.user.real.cast_signed();
+    Some(zerocopy::transmute!(fields))
 }
 
 pub fn sigpending(call: &Call, out: Address, size: usize) -> Result<Reply> {

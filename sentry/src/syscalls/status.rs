@@ -49,14 +49,17 @@ fn ask(
         publish(&node);
     }
     if let Some(folder) = folder.filter(|_| wanted == Wanted::Status) {
-        answers::prefill(
+        let (vfs, stub) = (call.vfs(), &call.services.stub.symbols);
+        if !answers::read_ahead(
             &to,
-            call.vfs(),
-            &call.services.stub.symbols,
+            vfs,
+            stub,
             call,
-            (&folder, node.kind()),
-            publish,
-        );
+            (location.at().path, &folder, &node),
+            &publish,
+        ) {
+            answers::prefill(&to, vfs, stub, call, (&folder, node.kind()), publish);
+        }
     }
     Ok(node)
 }

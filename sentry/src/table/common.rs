@@ -81,6 +81,7 @@ fn descriptors(table: &mut Builder) {
         .check(fcntl, control::fcntl)
         .pass_values(1, control::PASSED_FCNTLS)
         .pass_when([Test::int(1, F_GETSIG), Test::equal(5, MARK)])
+        .pass_when([Test::int(1, libc::F_GETFL), Test::equal(5, MARK)])
         .pass_unless_on(inotify::NUMBERS, &[Test::int(1, libc::F_DUPFD_CLOEXEC)])
         .pass_unless_on(inotify::NUMBERS, &[Test::int(1, libc::F_DUPFD)])
         .gaps("No leases and no F_NOTIFY; F_SETOWN_EX cannot name a thread");

@@ -12,6 +12,8 @@ const AT_EACCESS: u64 = 0x200;
 const AT_NO_AUTOMOUNT: u64 = 0x800;
 const AT_EMPTY_PATH: u64 = 0x1000;
 const AT_STATX_DONT_SYNC: u64 = 0x4000;
+const F_GETFL: u64 = 3;
+const O_ACCMODE: i64 = 3;
 const O_CREAT: u64 = 0o100;
 const O_TMPFILE: u64 = 0o20_000_000;
 const SEEK_CUR: u64 = 1;
@@ -57,8 +59,15 @@ pub unsafe fn answer(table: &Table, frame: *mut Frame) -> Option<i64> {
         READLINKAT => read_link(table, fd, second, third, int(fourth)),
         OPENAT => open(table, fd, second, third),
         GETDENTS64 => list(table, frame, fd, second, low(third)),
+        FCNTL if low(second) == F_GETFL => status_flags(fd),
         _ => None,
     }
+}
+
+/// The kernel's answer is true of all but a token, which has both access bits.
+unsafe fn status_flags(fd: i32) -> Option<i64> {
+    let flags = syscall!(FCNTL, fd.cast_unsigned(), F_GETFL, 0, 0, 0, MARK);
+    (flags >= 0 && flags & O_ACCMODE != O_ACCMODE).then_some(flags)
 }
 
 unsafe fn stat(table: &Table, dir: i32, path: u64, flags: u64, out: Out) -> Option<i64> {

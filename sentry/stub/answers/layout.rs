@@ -9,8 +9,8 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::arch::{ANSWERED, RawStat};
 
-/// In a call's sixth argument, it has the filter pass `fstat` and `F_GETSIG`. It is no secret, since
-/// both are harmless: it only keeps a program from getting the kernel's answer by accident.
+/// In a call's sixth argument, it has the filter pass `fstat`, `F_GETSIG` and `F_GETFL`. It is no
+/// secret, since they are harmless: it only keeps a program from getting the kernel's answer by accident.
 pub const MARK: u64 = 0x7573_7275_6e2d_7261;
 
 // The header's words.

@@ -27,7 +27,7 @@ const CACHED_NAMES: usize = 32 * 1024;
 /// The most folder listings that are remembered.
 const CACHED_LISTINGS: usize = 256;
 /// And of small ones, so that a tree whose files were all asked about is not then listed again.
-const CACHED_SMALL_LISTINGS: usize = 2048;
+const CACHED_SMALL_LISTINGS: usize = 8192;
 
 /// Tells host files apart. The time of birth guards against a reused inode number.
 type LinkKey = (FileId, Option<Time>);

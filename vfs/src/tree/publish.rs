@@ -117,12 +117,16 @@ impl Vfs {
     ) -> Option<Node> {
         let now = host::ticks();
         if entry.kind == Kind::File
-            && self.publish_host_file(to, who, folder, &entry.name, now).is_some()
+            && (to.has(Subject::Name(folder.serial(), &entry.name), now)
+                || self.publish_host_file(to, who, folder, &entry.name, now).is_some())
         {
             return None;
         }
         let node = self.find(who, folder, &entry.name, now).ok()?.node;
         name(to, folder, &entry.name, node.as_ref(), now);
+        node.iter()
+            .filter(|it| it.is_folder() && it.foreign().is_none())
+            .for_each(|it| self::folder(to, who, it, now));
         node
     }
 

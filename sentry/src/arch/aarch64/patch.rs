@@ -70,8 +70,9 @@ fn may_move(instruction: u32) -> bool {
     let (with_constant, with_registers) =
         (has(0x1c00_0000, 0x1000_0000), has(0x0e00_0000, 0x0a00_0000));
     let takes_own_address = has(0x1f00_0000, 0x1000_0000);
-    let loads_from_stack = has(0xbfc0_03e0, 0xb940_03e0);
-    with_constant && !takes_own_address || with_registers || loads_from_stack
+    // Through a base register: one at a time, or a pair.
+    let loads_or_stores = has(0x3e00_0000, 0x3800_0000) || has(0x3e00_0000, 0x2800_0000);
+    with_constant && !takes_own_address || with_registers || loads_or_stores
 }
 
 #[cfg(test)]
@@ -87,14 +88,14 @@ mod tests {
 
     #[test]
     fn what_sets_up_a_call_is_moved_and_what_depends_on_its_address_is_not() {
-        // mov x8, #79; mov x6, x7; sxtw x0, w0; ldr x8, [sp, #8]
-        for moved in [0xd280_09e8, 0xaa07_03e6, 0x9340_7c00, 0xf940_07e8] {
+        // mov x8, #79; mov x6, x7; sxtw x0, w0; ldr x8, [sp, #8]; ldr x8, [x1]
+        for moved in [0xd280_09e8, 0xaa07_03e6, 0x9340_7c00, 0xf940_07e8, 0xf940_0028] {
             let Patch(writes) = plan(moved, ADDRESS - 64).unwrap();
             assert!(writes[0].1.starts_with(&moved.to_le_bytes()));
             assert_eq!(writes[1], (ADDRESS, 0x17ff_fff0_u32.to_le_bytes().into()));
         }
-        // adr, adrp, a load of a literal, bl, cbz, and a load through x1
-        for kept in [0x1000_0001, 0x9000_0001, 0x5800_0041, 0x9400_0001, 0xb400_0040, 0xf940_0028] {
+        // adr, adrp, a load of a literal, bl, cbz, and ldxr
+        for kept in [0x1000_0001, 0x9000_0001, 0x5800_0041, 0x9400_0001, 0xb400_0040, 0xc85f_7c20] {
             assert_eq!(plan(kept, ADDRESS - 64), None, "{kept:x}");
         }
     }

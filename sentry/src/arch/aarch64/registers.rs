@@ -11,12 +11,11 @@
 use std::arch::asm;
 
 use nix::Result;
-use nix::errno::Errno;
 
 use crate::abi::numbers::{low_i32, register};
 use crate::abi::{ERESTARTNOINTR, ERESTARTSYS, Syscall, asks_for_restart};
+use crate::host::Breakpoint;
 use crate::host::ptrace::Stopped;
-use crate::host::{Breakpoint, read_host_file};
 
 pub const SYSCALL_INSTRUCTION_LENGTH: u64 = 4;
 /// `svc #0`.
@@ -88,17 +87,6 @@ fn is_svc(stopped: &Stopped, address: u64) -> bool {
     word.is_ok_and(|word| (word >> (address % 8 * 8)) & 0xffff_ffff == u64::from(SVC))
 }
 
-/// The first argument of the task's last call. No register has it, but `/proc` shows it for a task
-/// that seems to be in a call.
-fn last_first_argument(stopped: &Stopped) -> Result<u64> {
-    stopped.write_set(NT_ARM_SYSTEM_CALL, &0);
-    let line = read_host_file(&format!("/proc/{}/syscall", stopped.tid()));
-    stopped.write_set(NT_ARM_SYSTEM_CALL, &NO_CALL);
-    let line = String::from_utf8(line?).unwrap_or_default();
-    let digits = line.split(" 0x").nth(1).ok_or(Errno::ESRCH)?;
-    u64::from_str_radix(digits, 16).map_err(|_| Errno::ESRCH)
-}
-
 impl Registers {
     /// At a call's exit, the first argument is not known.
     pub fn read(stopped: &Stopped) -> Result<Self> {
@@ -111,7 +99,7 @@ impl Registers {
             all.regs[0] = (-ERESTARTSYS).cast_unsigned();
             Place::AtSite
         } else if is_svc(stopped, all.pc.wrapping_sub(SYSCALL_INSTRUCTION_LENGTH)) {
-            first = last_first_argument(stopped)?;
+            first = stopped.last_first_argument()?;
             Place::Leaving
         } else {
             Place::Outside

@@ -55,7 +55,7 @@ pub const FACCESSAT2: u64 = 439;
 
 /// The calls that the shortcut may answer.
 pub const ANSWERED_CALLS: &[u64] =
-    &[FSTAT, NEWFSTATAT, STATX, FACCESSAT, FACCESSAT2, READLINKAT, OPENAT, GETDENTS64];
+    &[FSTAT, NEWFSTATAT, STATX, FACCESSAT, FACCESSAT2, READLINKAT, OPENAT, GETDENTS64, FCNTL];
 
 /// The call's number and arguments. None has an older spelling here.
 pub fn call_in(frame: &Frame) -> (u64, [u64; 5]) {

@@ -63,7 +63,7 @@ pub const FACCESSAT2: u64 = 439;
 #[rustfmt::skip]
 pub const ANSWERED_CALLS: &[u64] = &[
     STAT, LSTAT, FSTAT, NEWFSTATAT, STATX, ACCESS, FACCESSAT, FACCESSAT2, READLINK, READLINKAT, OPEN,
-    OPENAT, GETDENTS64,
+    OPENAT, GETDENTS64, FCNTL,
 ];
 
 /// The call's number and arguments, with an older spelling turned into its successor.

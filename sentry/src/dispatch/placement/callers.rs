@@ -24,13 +24,18 @@ impl RecentCallers {
     /// there. A shell comes back only when its child has ended.
     pub fn note(&mut self, caller: Pid, now: Instant, is_alive: impl Fn(Pid) -> bool) {
         if let Some(place) = self.tasks.iter().position(|&task| task == caller) {
-            if self.tasks.range(..place).copied().any(is_alive) {
+            if self.tasks.range(..place).copied().any(&is_alive) {
                 let going_on = self.turns.filter(|&(_, last)| now - last < LONGEST_SPELL);
                 self.turns = Some((going_on.map_or(now, |(first, _)| first), now));
             }
             self.tasks.remove(place);
         }
         self.tasks.truncate(REMEMBERED_CALLERS - 1);
+        // A task that has outlived all the others is alone at once.
+        if self.tasks.back().is_some_and(|&oldest| !is_alive(oldest)) {
+            self.tasks.pop_back();
+        }
+        self.turns = self.turns.filter(|_| !self.tasks.is_empty());
         self.tasks.push_front(caller);
     }
 
@@ -59,6 +64,15 @@ mod tests {
     fn a_shell_and_its_children_do_not_take_turns() {
         assert!(side_by_side_after(&[1, 2, 1], 0));
         assert!(!side_by_side_after(&[1, 11, 1, 12, 1], 0) && !side_by_side_after(&[1; 9], 0));
+    }
+
+    #[test]
+    fn turns_end_with_the_last_other_task() {
+        let (mut recent, now) = (RecentCallers::default(), Instant::now());
+        [1, 2, 1].into_iter().for_each(|task| recent.note(Pid::from_raw(task), now, |_| true));
+        assert!(recent.are_side_by_side(now));
+        recent.note(Pid::from_raw(1), now, |_| false);
+        assert!(!recent.are_side_by_side(now));
     }
 
     #[test]

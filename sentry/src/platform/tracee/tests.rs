@@ -157,6 +157,14 @@ impl CallHooks<FakeThread> for Fake {
         self.rollback.take()
     }
 
+    fn signal_info(
+        &self,
+        _: &FakeThread,
+        _: &dyn Fn() -> Option<SignalInfo>,
+    ) -> Option<SignalInfo> {
+        None
+    }
+
     fn delivering(&self, _: &FakeThread, signal: i32) {
         self.delivered.borrow_mut().push(signal);
     }
