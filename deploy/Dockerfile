@@ -2,14 +2,17 @@
 #
 #   docker build -f deploy/Dockerfile -t usrun .
 #
+# With `--platform linux/arm64` on x86-64, usrun is cross-compiled and only the last stage is emulated.
 # Sandboxes see this image's programs, so add your toolchains in an image built on it.
 ARG BUILDER=docker.io/library/rust:1-bookworm
 ARG BASE=docker.io/library/debian:bookworm-slim
 
-FROM ${BUILDER} AS build
+FROM --platform=${BUILDPLATFORM} ${BUILDER} AS build
+ARG TARGETARCH
 WORKDIR /source
 COPY . .
-RUN scripts/build-deb /packages
+RUN if [ "$TARGETARCH" = arm64 ]; then scripts/for-arm64 scripts/build-deb /packages; \
+    else scripts/build-deb /packages; fi
 
 FROM ${BASE}
 COPY --from=build /packages /packages

@@ -8,6 +8,7 @@ use crate::harness::{Execute, Host, effort};
 scenarios!(
     repeated_questions_make_no_trips,
     a_folders_answers_are_filled_in_ahead,
+    a_sorted_scan_is_read_ahead_across_folders,
     no_answer_is_stale,
     no_answer_is_stale_after_a_rewind,
     the_hosts_changes_show_within_a_second,
@@ -80,6 +81,16 @@ fn a_folders_answers_are_filled_in_ahead(host: &Host) {
     host.native("for d in $(seq 20); do mkdir $d; seq -f $d/file%g 50 | xargs touch; done").ok();
     let count = trips(traced(host, "stat -c %s */file* | grep -c 0 | grep -x 1000"), "/file");
     assert!(count < 200, "{count}");
+}
+
+fn a_sorted_scan_is_read_ahead_across_folders(host: &Host) {
+    host.native("mkdir -p {10..39}/{a,b,c}; for d in */*; do echo $d > $d/file; done").ok();
+    let script = "stat -c '%n %s' */*/file";
+    let output = traced(host, script).run().exits(0);
+    assert_eq!(output.stdout, host.native(script).ok());
+    let count =
+        output.stderr.lines().filter(|it| it.contains("statx(") && it.contains("/file")).count();
+    assert!((1..50).contains(&count), "{count}");
 }
 
 const STALE: &str = include_str!("../programs/stale.c");

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::dispatch::Placement;
 use crate::fd::copy_up;
-use crate::host::Wakeup;
+use crate::host::{Wakeup, trim_heap};
 use crate::syscalls::Services;
 
 const FLUSH_DELAY: Duration = Duration::from_millis(100);
@@ -39,6 +39,7 @@ pub fn run(wakeup: &Wakeup, services: &Services, placement: &Placement) {
             ipc.segments.drop_removed(tasks);
             files.sweep();
             copy_up::drop_arrived(files);
+            trim_heap();
             sweep_delay = SWEEP_DELAY.max(now.elapsed() * SWEEP_SHARE);
             // The flush removes the content that the sweep has freed.
             flush_at.get_or_insert(now);

@@ -200,6 +200,15 @@ pub fn statfs_words(statfs: libc::statfs64) -> [u64; 15] {
     unsafe { std::mem::transmute(statfs) }
 }
 
+/// Gives back the free pages in the middle of the heap, which glibc would keep for good.
+pub fn trim_heap() {
+    // SAFETY: the call takes no pointer.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Has all threads share one heap. What one worker puts in a cache another replaces, so with an
 /// arena for each thread, as glibc would have it, every arena grows to hold the whole cache.
 pub fn share_one_heap() {
