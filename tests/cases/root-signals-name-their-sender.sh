@@ -21,6 +21,11 @@ int main(void) {
     }
     setpgid(member, founder), kill(founder, SIGKILL), waitpid(founder, NULL, 0);
     setresuid(7, 0, 0), kill(-founder, SIGUSR1), waitpid(member, NULL, 0);
+    sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
+    sigaction(SIGCHLD, &(struct sigaction){.sa_sigaction = note, .sa_flags = SA_SIGINFO}, NULL);
+    if (fork() == 0) _exit(setuid(1234));
+    sigsuspend(&none);
+    printf("child's uid %d\n", user);
     printf("nobody left %d\n", kill(-founder, SIGUSR1));
 }
 EOF
@@ -29,5 +34,5 @@ run() {
     ./prog
 }
 expected() {
-    printf 'from the parent 1, uid 7\nnobody left -1\n'
+    printf 'from the parent 1, uid 7\nchild\047s uid 1234\nnobody left -1\n'
 }

@@ -160,7 +160,7 @@ impl CallHooks<Task> for TracerHooks {
         task: &Task,
         real: &dyn Fn() -> Option<SignalInfo>,
     ) -> Option<SignalInfo> {
-        self.is_root.then(|| with_guests_sender(self.services.tasks, task, real()?))?
+        with_guests_sender(self.services.tasks, task, self.is_root, real)
     }
 }
 

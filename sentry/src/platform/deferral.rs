@@ -36,7 +36,14 @@ impl DeferredSignal {
         stopped.set_blocked_signals(!(u64::from(self.is_sent) << (CARRIER - 1)));
     }
 
-    pub fn unblock_others(&mut self, stopped: &impl StoppedTask) {
+    /// The call that the signal waited for has its answer. Once sent, it waits for no call.
+    pub fn end_wait(&mut self, stopped: &impl StoppedTask) {
+        if !self.is_sent {
+            self.unblock_others(stopped);
+        }
+    }
+
+    fn unblock_others(&mut self, stopped: &impl StoppedTask) {
         self.mask.take().inspect(|&own| stopped.set_blocked_signals(own));
     }
 

@@ -168,7 +168,7 @@ impl<'a, T: Thread> Tracee<'a, T> {
 
     /// Ends such a wait: the task is now leaving `call`, made at `site`, with `result`.
     pub fn answer(&mut self, stopped: &impl StoppedTask, call: Syscall, site: u64, result: i64) {
-        self.deferred.iter_mut().for_each(|deferred| deferred.unblock_others(stopped));
+        self.deferred.iter_mut().for_each(|deferred| deferred.end_wait(stopped));
         if let State::Injected(injected) = &mut self.state {
             injected.answer = Some(result);
         } else if let Some(own) = stopped.registers().ok().filter(|own| own.is_at(site)) {

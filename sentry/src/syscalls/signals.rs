@@ -7,14 +7,16 @@ use std::sync::Arc;
 
 use nix::Result;
 use nix::errno::Errno;
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpid};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use syscalls::Sysno;
 
 use super::call::Call;
 use crate::abi::numbers::{low_i32, register};
 use crate::abi::{Address, Pointer};
-use crate::host::{SignalInfo, queue_signal_info};
-use crate::task::{Fields, InjectedCall, Outcome, Reply, Role, Target, Task, Tasks};
+use crate::host::{SignalInfo, queue_signal_info, send_signal};
+use crate::task::{Fields, InjectedCall, Reply, Role, Target, Task, Tasks};
 
 const LAST_SIGNAL: i32 = 64;
 
@@ -44,38 +46,43 @@ pub fn kill(call: &Call, pid: i32, signal: i32) -> Result<Reply> {
             let is_other = |task: &Arc<Task>| {
                 !task.process.role.is_internal() && task.tid != call.task.process.pid
             };
-            signal_each(
-                call,
-                tasks.leaders().into_iter().filter(is_other).map(Target::Live).collect(),
-                signal,
-            )
+            let others =
+                || tasks.leaders().into_iter().filter(is_other).map(Target::Live).collect();
+            signal_each(call, others, signal)
         }
         _ => {
             let group = Pid::from_raw(pid.checked_neg().ok_or(Errno::ESRCH)?);
             match tasks.get(group) {
                 // A group has the id of the process that made it, so this one is the sandbox's.
                 Some(founder) => continue_on(call, Target::Live(founder), signal),
-                None => signal_each(call, tasks.group(group), signal),
+                None => signal_each(call, || tasks.group(group), signal),
             }
         }
     }
 }
 
-/// Where no single task keeps the target's id from being reused, has the caller signal each process.
-/// Those calls are checked like any other.
-fn signal_each(call: &Call, targets: Vec<Target>, signal: i32) -> Result<Reply> {
-    let mut pids: Vec<_> = targets.iter().map(Target::id).collect();
-    // Its own comes last, since the signal may end it.
-    pids.sort_by_key(|&pid| pid != call.task.process.pid);
-    signal_next(pids, signal, Err(Errno::ESRCH)).map(Reply::Inject).ok_or(Errno::ESRCH)
-}
+/// For each process, who last had the sentry send it each signal.
+#[derive(Default)]
+struct Senders(Mutex<FxHashMap<i32, Pid>>);
 
-fn signal_next(mut pids: Vec<Pid>, signal: i32, so_far: Result<i64>) -> Option<InjectedCall> {
-    let args = [pids.pop()?.as_raw(), signal].map(register);
-    Some(InjectedCall::new(Sysno::kill, args).then(move |_, result| {
-        let so_far = if result == Err(Errno::ESRCH) { so_far } else { so_far.or(result) };
-        signal_next(pids, signal, so_far).map_or(Outcome::Return(so_far), Outcome::Inject)
-    }))
+/// Sends from the sentry, where no single task keeps the target's id from being reused.
+fn signal_each(call: &Call, targets: impl Fn() -> Vec<Target>, signal: i32) -> Result<Reply> {
+    // On Linux, no fork comes between the listing and the sending.
+    let _held = (signal != 0 && !targets().is_empty()).then(|| {
+        (call.worker.before_slow_work)();
+        call.files().hold_tasks()
+    });
+    let send = |target| match target {
+        Target::Zombie(_) => Ok(()),
+        Target::Live(task) if may_signal(call, &task, signal) => {
+            let mut senders = task.process.locals.get::<Senders>().0.lock();
+            task.while_alive(|pid| send_signal(pid, signal))?;
+            senders.insert(signal, call.task.process.pid);
+            Ok(())
+        }
+        Target::Live(_) => Err(Errno::EPERM),
+    };
+    targets().into_iter().map(send).fold(Err(Errno::ESRCH), Result::or).map(|()| Reply::OK)
 }
 
 /// The caller names the sender, so the sentry can send it just as well.
@@ -111,18 +118,26 @@ pub fn tgkill(call: &Call, pid: i32, tid: i32, signal: i32) -> Result<Reply> {
     }
 }
 
-/// Where the kernel has named the real user as a signal's sender, names the sender's user inside.
-/// One that has ended since is taken to have been the receiver's.
-pub fn with_guests_sender(tasks: &Tasks, receiver: &Task, info: SignalInfo) -> Option<SignalInfo> {
-    let mut fields: [i32; 32] = zerocopy::transmute!(info);
+/// What a handler is told of a signal whose sender the kernel names as the sentry, or as the real user
+/// where the guest `has_own_users`.
+pub fn with_guests_sender(
+    tasks: &Tasks,
+    receiver: &Task,
+    has_own_users: bool,
+    real: &dyn Fn() -> Option<SignalInfo>,
+) -> Option<SignalInfo> {
+    let senders = receiver.process.locals.get::<Senders>().0.lock();
+    let mut fields: [i32; 32] =
+        zerocopy::transmute!((has_own_users || !senders.is_empty()).then(real)??);
     let [signal, _, code, _, pid, uid, ..] = &mut fields;
     let is_of_child = *signal == libc::SIGCHLD && *code > 0;
     if !(is_of_child || [libc::SI_USER, libc::SI_TKILL].contains(code)) {
         return None;
+    } else if let Some(sender) = senders.get(signal).filter(|_| *pid == getpid().as_raw()) {
+        *pid = sender.as_raw();
     }
-    let sender =
-        tasks.get(Pid::from_raw(*pid)).map_or_else(|| receiver.identity(), |it| it.identity());
-    *uid = sender.user.real.cast_signed();
+    *uid =
+        tasks.user_of(Pid::from_raw(*pid)).unwrap_or(receiver.identity().user.real).cast_signed();
     Some(zerocopy::transmute!(fields))
 }
 

@@ -6,7 +6,7 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 use parking_lot::{Mutex, RwLock};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::inspect::TaskStat;
 use super::thread::Task;
@@ -14,8 +14,8 @@ use super::thread::Task;
 #[derive(Default)]
 pub struct Tasks {
     live: RwLock<FxHashMap<Pid, Arc<Task>>>,
-    /// Ended processes that may still be zombies.
-    exited: Mutex<FxHashSet<Pid>>,
+    /// Ended processes that may still be zombies, with their real uids.
+    exited: Mutex<FxHashMap<Pid, u32>>,
 }
 
 /// What an id that the guest names stands for.
@@ -69,6 +69,12 @@ impl Tasks {
         }
     }
 
+    /// The real uid of a task, also for a while after it has ended.
+    pub fn user_of(&self, id: Pid) -> Option<u32> {
+        let live = self.get(id).map(|task| task.identity().user.real);
+        live.or_else(|| self.exited.lock().get(&id).copied())
+    }
+
     /// Makes a host call that names `target`, and returns its result only if the id was not reused.
     ///
     /// A zombie's id is checked afterwards, so on one `act` must only read.
@@ -82,7 +88,7 @@ impl Tasks {
 
     /// Forgets the ended processes that have been waited for, and returns the others.
     pub fn forget_reaped(&self) -> Vec<Pid> {
-        let exited: Vec<_> = self.exited.lock().iter().copied().collect();
+        let exited: Vec<_> = self.exited.lock().keys().copied().collect();
         let (zombies, gone): (Vec<_>, Vec<_>) =
             exited.into_iter().partition(|&pid| self.is_zombie(pid));
         gone.iter().for_each(|pid| _ = self.exited.lock().remove(pid));
@@ -123,7 +129,7 @@ impl Tasks {
     /// Forgets a task, once no host call that names it is under way.
     pub fn remove(&self, task: &Task) {
         if task.is_leader() {
-            self.exited.lock().insert(task.tid);
+            self.exited.lock().insert(task.tid, task.identity().user.real);
         }
         self.live.write().remove(&task.tid);
         task.mark_dead();

@@ -46,8 +46,8 @@ impl Tenant {
         let _permit = self.command_permit()?;
         let take = move |overlay: Option<Overlay>| {
             let overlay = overlay.ok_or_else(nothing_has_run)?;
-            let named = overlay.history()?.iter().filter(|it| it.name.is_some()).count();
-            if name.is_some() && named >= MAX_NAMED {
+            let count_named = |all: Vec<Checkpoint>| all.iter().flat_map(|it| &it.name).count();
+            if name.is_some() && count_named(overlay.history()?) >= MAX_NAMED {
                 let problem = format!("it may have {MAX_NAMED} named checkpoints; give no name");
                 return Err(Problem::quota(problem));
             }

@@ -409,6 +409,23 @@ fn a_signal_that_ends_a_served_wait_comes_after_the_answer_and_before_any_other(
 }
 
 #[test]
+fn a_refresh_before_a_signal_that_was_put_off_leaves_the_mask_as_it_was() {
+    let fake = Fake::leaving_with(-ERESTARTSYS);
+    let mut tracee = fake.tracee();
+    tracee.keep_waiting(&fake, Stop::Signal(libc::SIGALRM));
+    tracee.answer(&&fake, own_call(), SITE, 9);
+    tracee.at_interrupt(&fake);
+    tracee.task.0.lock().refresh_site = Some(0x9000);
+    tracee.at_interrupt(&fake);
+    tracee.answer(&&fake, fake.next_call().0, 0x9000, 1000);
+    assert_eq!(fake.mask.get(), u64::MAX);
+    tracee.at_interrupt(&fake);
+    let carrier = tracee.task.0.lock().sent.pop().unwrap();
+    tracee.at_signal(&fake, carrier);
+    fake.assert_own_call_has(&tracee, 9);
+}
+
+#[test]
 fn a_signal_that_only_stops_is_not_put_off() {
     for (signal, delivered) in
         [(libc::SIGSTOP, true), (libc::SIGTSTP, true), (libc::SIGTTIN, false)]
