@@ -89,6 +89,11 @@ impl<'a, T: Thread> Tracee<'a, T> {
         matches!(self.state, State::Own)
     }
 
+    /// Whether its next stop is to last.
+    pub fn must_stay_stopped(&self) -> bool {
+        self.is_held || self.paused_until.is_some()
+    }
+
     pub fn is_parked(&self) -> bool {
         matches!(self.state, State::Parked(_))
     }
@@ -121,8 +126,9 @@ impl<'a, T: Thread> Tracee<'a, T> {
         if let Some(deferred) = self.deferred.as_mut().filter(|_| !is_masked) {
             deferred.send(&*self.task, &stopped);
         }
-        // Every stop clears a pending interrupt, and a task that is due a refresh needs one.
-        if !matches!(self.state, State::Injected(_)) && self.task.refresh_site().is_some() {
+        // Every stop clears a pending interrupt, also a fork's, at which no task is kept.
+        let needs_stop = self.must_stay_stopped() || self.task.refresh_site().is_some();
+        if needs_stop && !matches!(self.state, State::Injected(_)) {
             stopped.interrupt();
         }
         stopped.resume(match self.state {

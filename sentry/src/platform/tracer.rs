@@ -271,12 +271,10 @@ impl<'a, T: Thread> Tracer<'a, T> {
         match why {
             Stop::Clone => self.cloned(stopped),
             Stop::Exec => self.executed(stopped),
-            _ if tracee.is_held || tracee.paused_until.is_some() || is_awaited => {
-                match stopped.acknowledge() {
-                    Some(Stop::Exec) => self.executed(stopped),
-                    _ => self.hold(stopped, why),
-                }
-            }
+            _ if tracee.must_stay_stopped() || is_awaited => match stopped.acknowledge() {
+                Some(Stop::Exec) => self.executed(stopped),
+                _ => self.hold(stopped, why),
+            },
             Stop::Syscall => tracee.at_syscall(stopped),
             Stop::Interrupt => tracee.at_interrupt(stopped),
             Stop::Signal(signal) => tracee.at_signal(stopped, signal),
@@ -329,10 +327,19 @@ impl<'a, T: Thread> Tracer<'a, T> {
         if former != pid {
             self.forget(former);
             task = self.lifecycle.became_leader(&task);
-            self.adopt(task.clone());
+            // A hold or a pause is ended by id, so the old leader's passes to the new one.
+            let mut leader = Tracee::new(task.clone(), self.hooks);
+            if let Some(old) = self.tracees.get(&pid) {
+                (leader.is_held, leader.paused_until) = (old.is_held, old.paused_until);
+            }
+            self.tracees.insert(pid, leader);
         }
         deferred.iter_mut().for_each(|deferred| deferred.send(&*task, &stopped));
         self.tracees.entry(pid).and_modify(|tracee| tracee.deferred = deferred);
+        // This stop may have taken the place of the one that a hold or a pause asked for.
+        if self.tracees[&pid].must_stay_stopped() {
+            ptrace::interrupt(pid);
+        }
         match self.lifecycle.executed(&task, registers.call_site(), registers.stack_pointer()) {
             true => stopped.run(0),
             false => kill(pid),

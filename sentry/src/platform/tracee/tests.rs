@@ -437,6 +437,17 @@ fn a_signal_that_only_stops_is_not_put_off() {
 }
 
 #[test]
+fn a_held_or_paused_task_stops_again_after_a_fork() {
+    for (is_held, paused_until, stops) in
+        [(true, None, true), (false, Some(Instant::now()), true), (false, None, false)]
+    {
+        let fake = Fake::leaving_with(0);
+        Tracee { is_held, paused_until, ..fake.tracee() }.resume(&fake, 0);
+        assert_eq!(fake.is_interrupted.get(), stops);
+    }
+}
+
+#[test]
 fn an_exec_puts_the_signal_mask_back() {
     let fake = Fake::leaving_with(-ERESTARTNOINTR);
     let mut tracee = fake.started(Injection::Call(InjectedCall::new(Sysno::execveat, [])));
