@@ -243,10 +243,12 @@ fn involvement(
         let mut asked = (0..count).filter(|fd| set[fd / 8] & 1 << (fd % 8) != 0);
         asked.find(|&fd| wanted(low_i32(fd as u64)).is_some()).map(Involvement::Select)
     } else if call.is_among(EPOLL_WAITS) || call.is(Sysno::epoll_pwait2) {
-        let info = task.descriptor_info(Fd(low_i32(first))).ok()?;
-        let failed = failed(&task.process);
-        let is_due = |id| failed.get(&id) == Some(&false) && is_wanted(id);
-        let (socket, data) = info.all("tfd").filter_map(epoll_entry).find(|(id, _)| is_due(*id))?;
+        let mut due = failed(&task.process).clone();
+        due.retain(|&id, is_told| !*is_told && is_wanted(id));
+        // The kernel takes long to list the entries, which would use up the thread's share.
+        let info = (!due.is_empty()).then(|| task.descriptor_info(Fd(low_i32(first))))?.ok()?;
+        let mut entries = info.all("tfd").filter_map(epoll_entry);
+        let (socket, data) = entries.find(|(id, _)| due.contains_key(id))?;
         Some(Involvement::Epoll(socket, data))
     } else {
         None
