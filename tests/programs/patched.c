@@ -21,18 +21,20 @@
 #include <unwind.h>
 
 #define CHECK(condition) ((condition) ? 0 : (printf("line %d: %s\n", __LINE__, #condition), exit(1), 0))
+// Without this, arm64's linker gives the local symbols of the assembly one entry in the GOT.
+#define LOCAL extern __attribute__((visibility("hidden")))
 // Any kernel's page size divides PAGE.
 enum { PAGE = 65536, ENOUGH = 300, SIGNALS = 400 };
 
 // long stat_on(path, out, stack): stat on that stack, with every other register, the flags and the
 // red zone set to known values. Returns 1 if any of them has changed.
-long stat_on(const char *path, struct stat *out, char *stack);
-extern __attribute__((visibility("hidden"))) const unsigned char stat_site[];
+LOCAL long stat_on(const char *path, struct stat *out, char *stack);
+LOCAL const unsigned char stat_site[];
 
 // As in Go, this site has only short instructions and padding behind its function, or on arm64 takes
 // its number from the stack.
-long short_stat(const char *path, struct stat *out, long number);
-extern __attribute__((visibility("hidden"))) const unsigned char short_site[], short_end[];
+LOCAL long short_stat(const char *path, struct stat *out, long number);
+LOCAL const unsigned char short_site[], short_end[];
 
 #ifdef __x86_64__
 asm("stat_on:\n"
@@ -73,7 +75,7 @@ asm(".balign 4\n stat_on: sub sp, sp, 96\n" CALLERS("str")
     "1: ldr x9, [sp]\n mov sp, x9\n" CALLERS("ldr") "add sp, sp, 96\n ret\n"
     "2: mov x0, 1\n b 1b\n"
     "short_stat: str x2, [sp, -16]!\n" SET_UP_CALL
-    "short_site: ldr x8, [sp]\n svc 0\n add sp, sp, 16\n ret\n short_end:");
+    "short_site: ldr x8, [sp]\n svc 0\n add sp, sp, 16\n ret\n short_end: nop");
 static const unsigned STAT_CODE[] = {0xaa0103e2, 0xaa0003e1, 0x92800c60, 0xd2800003, 0xd28009e8, 0xd4000001, 0xd65f03c0};
 #define STAT_NUMBER SYS_newfstatat
 #define PLACE(context) ((ucontext_t *)context)->uc_mcontext.pc
@@ -88,16 +90,27 @@ static volatile int signals, strays;
 
 static long own_stat(const char *path, struct stat *out) { return stat_on(path, out, roomy + sizeof roomy); }
 
+static void (*volatile storm_handler)(int, siginfo_t *, void *);
+
+static void set_alarm(void) { setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, 500}}, NULL); }
+
+// With a periodic timer, a slow machine would run nothing but handlers.
+static void on_alarm(int signal, siginfo_t *info, void *context) {
+    if (storm_handler) storm_handler(signal, info, context);
+    set_alarm();
+}
+
+// The handler sees no signal that arrives inside the C library's setitimer.
 static void storm(void (*handler)(int, siginfo_t *, void *), int flags) {
-    struct sigaction action = {.sa_sigaction = handler, .sa_flags = SA_SIGINFO | flags};
-    sigaction(SIGALRM, &action, NULL);
-    setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
+    sigaction(SIGALRM, &(struct sigaction){.sa_sigaction = on_alarm, .sa_flags = SA_SIGINFO | flags}, NULL);
+    set_alarm();
+    storm_handler = handler;
 }
 
 static void note_place(int signal, siginfo_t *info, void *context) {
     extern const char __executable_start[], etext[];
     const char *at = (const char *)PLACE(context);
-    strays += signals++ > 0 && signals < SIGNALS && (at < __executable_start || at >= etext);
+    strays += ++signals < SIGNALS && (at < __executable_start || at >= etext);
 }
 
 // As in Go: handlers have a stack of their own, and the thread's has a few hundred bytes left.
