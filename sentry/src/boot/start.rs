@@ -4,6 +4,7 @@
 use std::os::fd::AsFd;
 use std::path::Path;
 
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use seccompiler::BpfProgram;
@@ -63,6 +64,7 @@ struct EarlyInit {
 impl EarlyInit {
     fn run() -> Result<Self, BootError> {
         let features = Features::detect();
+        grow_descriptor_table();
         // Signals from the user's terminal are the runner's to pass on.
         _ = nix::unistd::setsid();
         // Under Yama, only an ancestor may read a process, so orphans must stay descendants.
@@ -76,6 +78,15 @@ impl EarlyInit {
             features,
         })
     }
+}
+
+/// Once threads share the table, the kernel waits for an RCU grace period, some 10 ms, each time
+/// that it doubles.
+fn grow_descriptor_table() {
+    const SIZE: i32 = 4096;
+    let (allowed, _) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or_default();
+    let last = i32::try_from(allowed).map_or(SIZE, |allowed| allowed.min(SIZE)) - 1;
+    _ = fcntl(std::io::stdin(), FcntlArg::F_DUPFD_CLOEXEC(last)).and_then(nix::unistd::close);
 }
 
 fn prepare(early: EarlyInit, config: &Config, runner: &'static Runner) -> Result<Parts, BootError> {
