@@ -9,6 +9,7 @@ scenarios!(
     repeated_questions_make_no_trips,
     a_folders_answers_are_filled_in_ahead,
     a_sorted_scan_is_read_ahead_across_folders,
+    names_that_are_looked_for_in_each_folder_are_filled_in,
     no_answer_is_stale,
     no_answer_is_stale_after_a_rewind,
     the_hosts_changes_show_within_a_second,
@@ -91,6 +92,22 @@ fn a_sorted_scan_is_read_ahead_across_folders(host: &Host) {
     let count =
         output.stderr.lines().filter(|it| it.contains("statx(") && it.contains("/file")).count();
     assert!((1..50).contains(&count), "{count}");
+}
+
+fn names_that_are_looked_for_in_each_folder_are_filled_in(host: &Host) {
+    host.native("mkdir {100..299}; touch {150,250,280}/sought").ok();
+    let walker = "import os
+for folder in map(str, range(100, 300)):
+    os.close(os.open(folder, os.O_DIRECTORY))
+    if folder == '270': open('270/sought', 'w').close()
+    if os.path.exists(f'{folder}/sought'): print(folder)";
+    let hidden = "**/28*/sought";
+    let options = ["--discard", "--strace", "--hide", hidden, "--", "python3", "-c", walker];
+    let output = host.usrun(&options).exits(0);
+    assert_eq!(output.stdout, "150\n250\n270\n");
+    let trips: Vec<_> = output.stderr.lines().filter(|line| line.contains("/sought")).collect();
+    assert!(trips.len() < 100, "{}", trips.len());
+    assert_eq!(trips.iter().filter(|line| line.contains("\"28")).count(), 10);
 }
 
 const STALE: &str = include_str!("../programs/stale.c");

@@ -10,6 +10,7 @@
 pub mod layout;
 mod patching;
 mod prefill;
+mod probes;
 mod publisher;
 mod read_ahead;
 mod shortcut;
@@ -18,6 +19,7 @@ mod users;
 
 pub use patching::Patcher;
 pub use prefill::prefill;
+pub use probes::{fill_in_probes, note_missing};
 pub use publisher::{Publisher, status_of};
 pub use read_ahead::read_ahead;
 pub use shortcut::StubSymbols;

@@ -3,11 +3,12 @@
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use vfs::{Follow, Resolve};
+use vfs::{Follow, Opened, Resolve};
 
 use super::call::Call;
 use crate::abi::numbers::low_i32;
 use crate::abi::{Address, Fd, GuestPath, Mode};
+use crate::answers;
 use crate::arch::O_LARGEFILE;
 use crate::host::page_size;
 use crate::task::Reply;
@@ -79,8 +80,14 @@ fn open_resolving(
         let follow = if flags.contains(OFlag::O_NOFOLLOW) { Follow::No } else { Follow::Yes };
         to.working_folder(call.task);
         call.vfs().publish_again(&to, &call.caller(), &location.at(), follow);
+        answers::note_missing(&to, call.task, location.at().path);
     }
     let opened = opened?;
+    if let Opened::Handle(node) = &opened
+        && let Some(to) = call.publisher()
+    {
+        answers::fill_in_probes(&to, call.vfs(), call, &location.at(), node);
+    }
     let name = call.vfs().name_of_program(&call.caller(), &location.at(), &opened);
     let reply = call.install(opened, flags)?;
     if let (Some(name), Reply::Value(fd)) = (name, &reply) {

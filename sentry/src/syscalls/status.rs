@@ -43,7 +43,11 @@ fn ask(
     let location = call.location_of(dir, path, Resolve::empty())?;
     let follow =
         if flags.contains(AtFlags::AT_SYMLINK_NOFOLLOW) { Follow::No } else { Follow::Yes };
-    let (node, folder) = call.vfs().lookup_and_publish(&to, who, &location.at(), follow)?;
+    let found = call.vfs().lookup_and_publish(&to, who, &location.at(), follow);
+    if matches!(found, Err(Errno::ENOENT)) {
+        answers::note_missing(&to, call.task, location.at().path);
+    }
+    let (node, folder) = found?;
     let publish = |node: &Node| call.files().publish_status(&to, who, node);
     if wanted != Wanted::Name {
         publish(&node);

@@ -106,6 +106,15 @@ impl Vfs {
         to.publish(subject, Fact::Status { stat: &stat, rights }, expiry(&state, now));
     }
 
+    /// Publishes what `name` stands for in a folder of the tree, as a walk through it would.
+    pub fn publish_name(&self, to: &dyn Publisher, who: &Credentials, folder: &Node, name: &[u8]) {
+        let now = host::ticks();
+        if let Some(found) = self.find(who, folder, name, now).ok().filter(|it| !it.is_withheld) {
+            self::folder(to, who, folder, now);
+            self::name(to, folder, name, found.node.as_ref(), now);
+        }
+    }
+
     /// Publishes a name and its status, in a folder that the caller may search. If that takes a
     /// node, the node is returned, and its status is left to the caller.
     pub fn publish_entry(

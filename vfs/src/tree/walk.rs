@@ -247,7 +247,7 @@ impl Vfs {
         Ok((walk.node(&at.start, at.path, follow)?, walk.last_folder.take()))
     }
 
-    /// Publishes the steps of a walk that has just failed, and so has been reported if withheld.
+    /// Publishes the steps of a walk that has just been made, and so has been reported if withheld.
     pub fn publish_again(&self, to: &dyn Publisher, caller: &Caller, at: &At, follow: Follow) {
         let mut walk = Walk::new(self, caller, at);
         walk.publisher = Some(to);
