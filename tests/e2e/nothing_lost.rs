@@ -161,6 +161,14 @@ fn a_full_disk_still_allows_a_look_a_partial_commit_and_a_resume() {
     }
 }
 
+#[test]
+fn checkpoints_do_not_fill_a_small_disk() {
+    let script = "mkdir ../disk; mount -t tmpfs -o size=16m none ../disk; export USRUN_HOME=$PWD/../disk/state
+        for n in $(seq 8); do usrun --name work -- sh -c \"rm -f *; head -c 3M /dev/zero > $n\"; done
+        usrun status";
+    assert_eq!(with_mounts(script).ok(), "A\t8\n");
+}
+
 /// As in a container's build: the project, and then the state too, lie in a lower layer.
 #[test]
 fn commit_and_undo_work_on_overlayfs() {

@@ -10,6 +10,8 @@ use crate::Result;
 
 /// The most checkpoints without a name. Past it, a tenth of them go.
 const MOST_AUTOMATIC: usize = 1000;
+/// Versions take at most this fraction of their filesystem, or they would crowd out a small one's work.
+const DISK_SHARE: u64 = 16;
 
 impl History {
     /// Drops checkpoints without a name until the rest fit, and then the versions that none has.
@@ -21,7 +23,12 @@ impl History {
                 merged.insert(self.merge(index));
             }
         }
-        while self.needed_bytes() > self.bound {
+        // A filesystem without a limit gives its size as zero.
+        let disk = host::statfs(self.contents.folder()).ok().filter(|disk| disk.f_blocks > 0);
+        let share = disk
+            .map(|disk| (disk.f_blocks / DISK_SHARE).saturating_mul(disk.f_frsize.cast_unsigned()));
+        let bound = self.bound.min(share.unwrap_or(u64::MAX));
+        while self.needed_bytes() > bound {
             let oldest: Vec<usize> = self.droppable().collect();
             if oldest.is_empty() {
                 break;
