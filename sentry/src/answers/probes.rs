@@ -2,6 +2,7 @@
 //! for `.gitignore`.
 
 use parking_lot::{Mutex, MutexGuard};
+use vfs::bytes_path::split;
 use vfs::{At, Follow, Kind, Node, Publisher as _, Serial, Subject, Vfs};
 
 use super::publisher::Publisher;
@@ -30,7 +31,7 @@ fn probes(task: &Task) -> MutexGuard<'_, Probes> {
 
 /// The task has made a trip to learn that `path` is missing, and that has been published.
 pub fn note_missing(to: &Publisher, task: &Task, path: &[u8]) {
-    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    let (_, name) = split(path);
     let Probes { last_opened, names } = &mut *probes(task);
     if !to.has(Subject::Name(*last_opened, name), 0) {
         return;

@@ -127,8 +127,9 @@ impl<'a, T: Thread> Tracee<'a, T> {
             deferred.send(&*self.task, &stopped);
         }
         // Every stop clears a pending interrupt, also a fork's, at which no task is kept.
-        let needs_stop = self.must_stay_stopped() || self.task.refresh_site().is_some();
-        if needs_stop && !matches!(self.state, State::Injected(_)) {
+        if !matches!(self.state, State::Injected(_))
+            && (self.must_stay_stopped() || self.task.refresh_site().is_some())
+        {
             stopped.interrupt();
         }
         stopped.resume(match self.state {
